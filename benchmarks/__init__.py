@@ -1,0 +1,1 @@
+"""Races tgrad against eager PyTorch, torch.compile and Liger-Kernel: `python -m benchmarks.race`."""
