@@ -1,0 +1,122 @@
+"""Primitives that run as calls into torch: matrix products, library calls and checks on values."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from tgrad.ir.movement import PERMUTE, reshape, swap_axes
+from tgrad.ir.node import Kind, Node, Primitive, Scalar, Shape, make
+from tgrad.ir.reductions import reduce_sum
+
+
+class TensorType(NamedTuple):
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+    @staticmethod
+    def of(tensor: torch.Tensor) -> TensorType:
+        return TensorType(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+
+def matmul(a: Node, b: Node, *bias: Node) -> Node:
+    """The product of two matrices or two batches of them, plus a bias of the same rank that may broadcast."""
+    if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
+        raise ValueError(f"cannot multiply {a} by {b}")
+    return make(MATMUL, (a, b, *bias), (), (*a.shape[:-1], b.shape[-1]))
+
+
+def matmul_function(node: Node) -> Any:
+    """The torch function for a product. It takes the bias first."""
+    return ((torch.mm, torch.addmm), (torch.bmm, torch.baddbmm))[node.ndim - 2][len(node.inputs) - 2]
+
+
+def _transposed(x: Node) -> Node:
+    return swap_axes(x, -1, -2)
+
+
+def _product_laid_out_like(operand: Node, a: Node, b: Node) -> Node:
+    """The gradient of a transposed weight is computed transposed, so that it needs no copy."""
+    if operand.op is PERMUTE and operand.attrs[0][-2] == operand.ndim - 1:
+        return _transposed(matmul(_transposed(b), _transposed(a)))
+    return matmul(a, b)
+
+
+def _matmul_derivative(node: Node, g: Node, needed: Sequence[bool]) -> list[Node | None]:
+    a, b, *bias = node.inputs
+    return [
+        _product_laid_out_like(a, g, _transposed(b)) if needed[0] else None,
+        _product_laid_out_like(b, _transposed(a), g) if needed[1] else None,
+        *(reshape(reduce_sum(g, [i for i, n in enumerate(x.shape) if n != g.shape[i]]), x.shape) for x in bias),
+    ]
+
+
+MATMUL = Primitive(
+    "matmul", Kind.OPAQUE, matmul, lambda node, a, b, *bias: matmul_function(node)(*bias, a, b), _matmul_derivative
+)
+
+
+class Routine(Protocol):
+    """A torch op with its non-tensor arguments bound. It maps real tensors to a tuple of fresh real tensors."""
+
+    name: str
+    operands: Sequence[TensorType]
+    results: Sequence[TensorType]
+    differentiable: Sequence[bool]
+
+    def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]: ...
+
+    def derivative(
+        self, node: Node, cotangents: Sequence[Node | None], needed: Sequence[bool]
+    ) -> list[Node | None]: ...
+
+
+def _build_library(*args: Any) -> Node:
+    *operands, routine = args
+    device = routine.results[0].device if routine.results else operands[0].device
+    return make(LIBRARY, operands, (routine,), (), torch.float32, device)
+
+
+LIBRARY = Primitive(
+    "library",
+    Kind.OPAQUE,
+    _build_library,
+    lambda node, *tensors: node.attrs[0](*tensors),
+    lambda node, cotangents, needed: node.attrs[0].derivative(node, cotangents, needed),
+)
+"""Its value is a tuple, which only `result` reads."""
+
+
+def result(call: Node, position: int) -> Node:
+    routine: Routine = call.attrs[0]
+    shape, _, dtype, device = routine.results[position]
+    return make(RESULT, (call,), (position,), shape, dtype, device, differentiable=routine.differentiable[position])
+
+
+RESULT = Primitive("result", Kind.OPAQUE, result, lambda node, results: results[node.attrs[0]])
+
+
+def library(routine: Routine, operands: Sequence[Node]) -> list[Node]:
+    call = _build_library(*operands, routine)
+    return [result(call, position) for position in range(len(routine.results))]
+
+
+class ValueChanged(Exception):
+    """A value that Python read during tracing is different now, so the trace does not apply."""
+
+
+def expect(x: Node, value: Scalar) -> Node:
+    """Stops the program unless the single element of `x` is `value`."""
+    return make(EXPECT, (x,), (repr(value),), (), torch.bool)
+
+
+def _evaluate_expect(node: Node, x: torch.Tensor) -> None:
+    if repr(x.item()) != node.attrs[0]:
+        raise ValueChanged(f"the value read at {node.origin.line if node.origin else 'run time'} changed")
+
+
+EXPECT = Primitive("expect", Kind.OPAQUE, lambda x, text: make(EXPECT, (x,), (text,), (), torch.bool), _evaluate_expect)

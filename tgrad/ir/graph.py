@@ -1,0 +1,49 @@
+"""Graphs, and the two traversals that every pass is built on."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+from tgrad.ir.node import Node, coming_from
+
+
+@dataclass(frozen=True, eq=False)
+class Graph:
+    """A pure function of its inputs. `checks` are `expect` nodes, which run first and in order."""
+
+    inputs: Sequence[Node]
+    outputs: Sequence[Node]
+    checks: Sequence[Node] = ()
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return ancestors([*self.checks, *self.outputs])
+
+
+def ancestors(roots: Iterable[Node], stop_at: Container[Node] = ()) -> list[Node]:
+    """The roots and all that they depend on, operands first. Nodes in `stop_at` are listed but not entered."""
+    seen = set(roots)
+    stack = list(seen)
+    while stack:
+        node = stack.pop()
+        if node not in stop_at:
+            for operand in node.inputs:
+                if operand not in seen:
+                    seen.add(operand)
+                    stack.append(operand)
+    return sorted(seen, key=lambda node: node.serial)
+
+
+def rebuild(
+    roots: Sequence[Node], replaced: Mapping[Node, Node] | None = None, rewrite: Callable[[Node], Node] | None = None
+) -> list[Node]:
+    """The roots with some nodes replaced, and `rewrite` applied to every other node from the inputs up."""
+    new = dict(replaced or {})
+    for node in ancestors(roots, new):
+        if node not in new:
+            built = node.with_inputs([new[x] for x in node.inputs])
+            with coming_from(node.origin):
+                new[node] = rewrite(built) if rewrite else built
+    return [new[root] for root in roots]

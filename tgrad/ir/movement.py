@@ -1,0 +1,213 @@
+"""Index maps, and the sum that undoes a broadcast. Each primitive here is linear, so its derivative is another."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tgrad.ir.node import PRIMITIVES, Kind, Node, Primitive, make
+from tgrad.ir.sources import CONST, full_like, index_dtype, iota
+
+
+def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+def _uniform(x: Node, shape: Sequence[int]) -> Node | None:
+    return full_like(x, x.attrs[0], shape) if x.op is CONST else None
+
+
+def reshape(x: Node, shape: Sequence[int]) -> Node:
+    shape = tuple(shape)
+    if math.prod(shape) != x.numel:
+        raise ValueError(f"cannot reshape {x} to {shape}")
+    if x.op is RESHAPE:
+        x = x.inputs[0]
+    if shape == x.shape:
+        return x
+    if (folded := _uniform(x, shape)) is not None:
+        return folded
+    return make(RESHAPE, (x,), (shape,), shape)
+
+
+RESHAPE = Primitive(
+    "reshape",
+    Kind.MOVEMENT,
+    reshape,
+    lambda node, x: x.reshape(node.shape),
+    lambda node, g, _: [reshape(g, node.inputs[0].shape)],
+)
+
+
+def permute(x: Node, order: Sequence[int]) -> Node:
+    order = tuple(order)
+    if x.op is PERMUTE:
+        x, order = x.inputs[0], tuple(x.attrs[0][axis] for axis in order)
+    shape = tuple(x.shape[axis] for axis in order)
+    moved = [axis for axis in order if x.shape[axis] != 1]
+    if moved == sorted(moved) or x.op is CONST:
+        return reshape(x, shape)
+    return make(PERMUTE, (x,), (order,), shape)
+
+
+def inverse_order(order: Sequence[int]) -> list[int]:
+    return sorted(range(len(order)), key=order.__getitem__)
+
+
+PERMUTE = Primitive(
+    "permute",
+    Kind.MOVEMENT,
+    permute,
+    lambda node, x: x.permute(node.attrs[0]),
+    lambda node, g, _: [permute(g, inverse_order(node.attrs[0]))],
+)
+
+
+def broadcast(x: Node, shape: Sequence[int]) -> Node:
+    """Repeats `x` along its axes of size 1 and along new leading axes."""
+    shape = tuple(shape)
+    if x.op is BROADCAST:
+        x = x.inputs[0]
+    x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
+    if any(old not in (1, new) for old, new in zip(x.shape, shape, strict=True)):
+        raise ValueError(f"cannot broadcast {x} to {shape}")
+    if shape == x.shape:
+        return x
+    if (folded := _uniform(x, shape)) is not None:
+        return folded
+    return make(BROADCAST, (x,), (shape,), shape)
+
+
+def _sum_over_repeats(node: Node, g: Node, _: Sequence[bool]) -> list[Node]:
+    axes = [axis for axis, size in enumerate(node.inputs[0].shape) if size != node.shape[axis]]
+    return [PRIMITIVES["sum"].build(g, axes)]
+
+
+BROADCAST = Primitive("broadcast", Kind.MOVEMENT, broadcast, lambda node, x: x.expand(node.shape), _sum_over_repeats)
+
+
+def narrow(x: Node, axis: int, start: int, size: int) -> Node:
+    if not 0 <= start <= start + size <= x.shape[axis]:
+        raise ValueError(f"cannot take [{start}:{start + size}] along axis {axis} of {x}")
+    shape = resized(x.shape, axis, size)
+    if shape == x.shape:
+        return x
+    if (folded := _uniform(x, shape)) is not None:
+        return folded
+    if x.op is NARROW and x.attrs[0] == axis:
+        return narrow(x.inputs[0], axis, x.attrs[1] + start, size)
+    if x.op is CONCAT and x.attrs[0] == axis:
+        for piece, offset in zip(x.inputs, piece_offsets(x), strict=True):
+            if offset <= start and start + size <= offset + piece.shape[axis]:
+                return narrow(piece, axis, start - offset, size)
+    return make(NARROW, (x,), (axis, start, size), shape)
+
+
+def _pad_back(node: Node, g: Node, _: Sequence[bool]) -> list[Node]:
+    axis, start, size = node.attrs
+    return [pad(g, axis, start, node.inputs[0].shape[axis] - start - size)]
+
+
+NARROW = Primitive("narrow", Kind.MOVEMENT, narrow, lambda node, x: x.narrow(*node.attrs), _pad_back)
+
+
+def pad(x: Node, axis: int, before: int, after: int) -> Node:
+    """Adds zeros at both ends of an axis."""
+    if before == after == 0:
+        return x
+    return make(PAD, (x,), (axis, before, after), resized(x.shape, axis, before + x.shape[axis] + after))
+
+
+def _evaluate_pad(node: Node, x: torch.Tensor) -> torch.Tensor:
+    axis, before, after = node.attrs
+    return torch.constant_pad_nd(x, (0, 0) * (node.ndim - 1 - axis) + (before, after))
+
+
+PAD = Primitive(
+    "pad",
+    Kind.MOVEMENT,
+    pad,
+    _evaluate_pad,
+    lambda node, g, _: [narrow(g, node.attrs[0], node.attrs[1], node.inputs[0].shape[node.attrs[0]])],
+)
+
+
+def concat(pieces: Sequence[Node], axis: int) -> Node:
+    first = pieces[0]
+    if len({(resized(x.shape, axis, 0), x.dtype) for x in pieces}) != 1:
+        raise ValueError(f"cannot concatenate {pieces} along axis {axis}")
+    if len(pieces) == 1:
+        return first
+    starts = list(itertools.accumulate((x.shape[axis] for x in pieces), initial=0))
+    if first.op is NARROW and all(
+        x.op is NARROW and x.inputs[0] is first.inputs[0] and x.attrs[:2] == (axis, start)
+        for x, start in zip(pieces, starts, strict=False)
+    ):
+        return narrow(first.inputs[0], axis, 0, starts[-1])
+    return make(CONCAT, pieces, (axis,), resized(first.shape, axis, starts[-1]))
+
+
+def piece_offsets(joined: Node) -> list[int]:
+    """Where each operand of a concatenation starts."""
+    return list(itertools.accumulate((x.shape[joined.attrs[0]] for x in joined.inputs[:-1]), initial=0))
+
+
+def _build_concat(*args: Any) -> Node:
+    return concat(args[:-1], args[-1])
+
+
+def _split_back(node: Node, g: Node, _: Sequence[bool]) -> list[Node]:
+    (axis,) = node.attrs
+    return [narrow(g, axis, at, x.shape[axis]) for x, at in zip(node.inputs, piece_offsets(node), strict=True)]
+
+
+CONCAT = Primitive("concat", Kind.MOVEMENT, _build_concat, lambda node, *xs: torch.cat(xs, node.attrs[0]), _split_back)
+
+
+def flip(x: Node, axis: int) -> Node:
+    return x if x.shape[axis] <= 1 or x.op is CONST else make(FLIP, (x,), (axis,), x.shape)
+
+
+FLIP = Primitive(
+    "flip", Kind.MOVEMENT, flip, lambda node, x: x.flip(node.attrs), lambda node, g, _: [flip(g, *node.attrs)]
+)
+
+VIEWS = frozenset({RESHAPE, PERMUTE, BROADCAST, NARROW})
+"""The primitives that strides alone can often express."""
+
+
+def squeeze(x: Node, axes: Sequence[int]) -> Node:
+    return reshape(x, [size for axis, size in enumerate(x.shape) if axis not in axes])
+
+
+def unsqueeze(x: Node, axis: int) -> Node:
+    return reshape(x, (*x.shape[:axis], 1, *x.shape[axis:]))
+
+
+def select(x: Node, axis: int, position: int) -> Node:
+    return squeeze(narrow(x, axis, position, 1), [axis])
+
+
+def swap_axes(x: Node, first: int, second: int) -> Node:
+    order = list(range(x.ndim))
+    order[first], order[second] = order[second], order[first]
+    return permute(x, order)
+
+
+def every_nth(x: Node, axis: int, start: int, size: int, step: int) -> Node:
+    """A slice with a step: one column of the axis folded into rows of `step`."""
+    if step == 1 or size <= 1:
+        return narrow(x, axis, start, size)
+    x = pad(x, axis, 0, -x.shape[axis] % step)
+    folded = reshape(x, (*x.shape[:axis], x.shape[axis] // step, step, *x.shape[axis + 1 :]))
+    return select(narrow(folded, axis, start // step, size), axis + 1, start % step)
+
+
+def positions(shape: Sequence[int], axis: int, device: torch.device, dtype: torch.dtype | None = None) -> Node:
+    """Each element's coordinate along `axis`."""
+    line = iota(shape[axis], dtype or index_dtype(shape[axis]), device)
+    return broadcast(reshape(line, resized((1,) * len(shape), axis, shape[axis])), shape)

@@ -1,0 +1,99 @@
+"""Prints a graph as Python."""
+
+from __future__ import annotations
+
+import keyword
+import os
+import re
+from typing import Any
+
+import torch
+
+from tgrad.ir.calls import LIBRARY
+from tgrad.ir.graph import Graph
+from tgrad.ir.markers import CUSTOM
+from tgrad.ir.node import Node
+from tgrad.ir.sources import CONST
+
+DTYPE_NAMES = {
+    torch.float16: "f16",
+    torch.bfloat16: "bf16",
+    torch.float32: "f32",
+    torch.float64: "f64",
+    torch.bool: "bool",
+    torch.uint8: "u8",
+    torch.int8: "i8",
+    torch.int16: "i16",
+    torch.int32: "i32",
+    torch.int64: "i64",
+}
+_INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^", "shl": "<<", "shr": ">>"}
+INFIX = _INFIX | {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
+"""The operators that Python, Triton and C spell alike."""
+
+
+class Names:
+    """Hands out distinct ASCII identifiers that resemble the user's names."""
+
+    def __init__(self) -> None:
+        self._taken: set[str] = set()
+
+    def new(self, wish: str) -> str:
+        stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")[-40:].strip("_") or "value"
+        if stem[0].isdigit() or keyword.iskeyword(stem):
+            stem = f"v_{stem}"
+        name, count = stem, 1
+        while name in self._taken:
+            count += 1
+            name = f"{stem}_{count}"
+        self._taken.add(name)
+        return name
+
+
+def as_comment(text: str) -> str:
+    """Text from the user's program, made safe to put on one comment line of Python or C."""
+    return re.sub(r"[^\w .,:;()\[\]<>=+-]", "_", text, flags=re.ASCII)
+
+
+def short_line(line: str) -> str:
+    return as_comment(os.path.basename(line))
+
+
+def _type(node: Node) -> str:
+    return f"{DTYPE_NAMES.get(node.dtype, node.dtype)}[{', '.join(map(str, node.shape)) or '()'}]"
+
+
+def _attribute(value: Any) -> str:
+    if isinstance(value, torch.device):
+        return repr(str(value))
+    return value.__name__ if callable(value) and hasattr(value, "__name__") else repr(value)
+
+
+def _expression(node: Node, operands: list[str]) -> str:
+    if node.op.name in INFIX:
+        return f" {INFIX[node.op.name]} ".join(operands)
+    if node.op.name == "not":
+        return f"~{operands[0]}"
+    if node.op is LIBRARY:
+        return f"{node.attrs[0].name}({', '.join(operands)})"
+    attrs = () if node.op is CUSTOM else node.attrs
+    return f"{node.op.name}({', '.join([*operands, *map(_attribute, attrs)])})"
+
+
+def format_graph(graph: Graph, name: str = "graph") -> str:
+    names = Names()
+    text = {node: names.new(node.attrs[0]) for node in graph.inputs}
+    lines = [f"def {Names().new(name)}({', '.join(f'{text[x]}: {_type(x)}' for x in graph.inputs)}):"]
+    last_line = None
+    for node in graph.nodes:
+        if node.op is CONST:
+            text[node] = repr(node.attrs[0])
+        elif node not in text:
+            text[node] = names.new(f"t{len(text)}")
+            if node.origin and node.origin.line != last_line:
+                last_line = node.origin.line
+                lines.append(f"    # {short_line(last_line)}")
+            annotation = "" if node.op in (LIBRARY, CUSTOM) else f": {_type(node)}"
+            lines.append(f"    {text[node]}{annotation} = {_expression(node, [text[x] for x in node.inputs])}")
+    lines.append(f"    return {', '.join(text[x] for x in graph.outputs) or '()'}")
+    return "\n".join(lines)

@@ -1,0 +1,62 @@
+"""Arithmetic on shapes and strides."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator, Sequence
+
+from tgrad.ir.node import Shape
+
+
+def dense_strides(shape: Sequence[int], like: Sequence[float] | None = None) -> Shape:
+    """Strides without gaps: row-major, or with the axes in the order of the strides `like`."""
+    order = list(range(len(shape)))
+    if like is not None:
+        placed = [axis for axis in order if like[axis] and shape[axis] > 1]
+        for slot, axis in zip(placed, sorted(placed, key=lambda axis: -like[axis]), strict=True):
+            order[slot] = axis
+    strides, step = [0] * len(shape), 1
+    for axis in reversed(order):
+        strides[axis], step = step, step * max(shape[axis], 1)
+    return tuple(strides)
+
+
+def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
+    """Strides of axes of size 1, and of empty tensors, mean nothing."""
+    return 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
+
+
+def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    return same_layout(shape, strides, dense_strides(shape, strides))
+
+
+def span(shape: Sequence[int], strides: Sequence[int]) -> int:
+    """The number of elements from the first to the last, gaps included."""
+    return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
+
+
+def reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
+    """The smallest runs of axes of two non-empty shapes that hold the same elements. Axes of size 1 are left out."""
+    olds, news = ([axis for axis, size in enumerate(shape) if size != 1][::-1] for shape in (old, new))
+    while olds:
+        left, right = [olds.pop()], [news.pop()]
+        while difference := math.prod(old[a] for a in left) - math.prod(new[a] for a in right):
+            if difference < 0:
+                left.append(olds.pop())
+            else:
+                right.append(news.pop())
+        yield left, right
+
+
+def reshaped_strides(old: Sequence[int], strides: Sequence[int], new: Sequence[int]) -> Shape | None:
+    """The strides of a reshape that moves no data, or None if it would have to."""
+    result = list(dense_strides(new))
+    if 0 in old:
+        return tuple(result)
+    for left, right in reshape_groups(old, new):
+        if any(strides[a] != strides[b] * old[b] for a, b in zip(left, left[1:], strict=False)):
+            return None
+        step = strides[left[-1]]
+        for axis in reversed(right):
+            result[axis], step = step, step * new[axis]
+    return tuple(result)
