@@ -1,0 +1,32 @@
+// Template, once for each compute type: what floats and integers have in common.
+
+INLINE $V splat_$V($S value) { return ($V){EACH_$L(SAME, value)}; }
+INLINE $V iota_$V(void) { return ($V){EACH_$L(INDEX, 0)}; }
+
+// As in C, a float that the integer type cannot hold gives an unspecified value.
+INLINE f32x$L to_f32_$V($V v) { return CONVERT_$L(f32x$L, v); }
+INLINE f64x$L to_f64_$V($V v) { return CONVERT_$L(f64x$L, v); }
+INLINE i32x$L to_i32_$V($V v) { return CONVERT_$L(i32x$L, v); }
+INLINE i64x$L to_i64_$V($V v) { return CONVERT_$L(i64x$L, v); }
+
+// C's comparisons give masks as wide as their operands. blend takes those, and select takes i32 masks.
+INLINE $V blend_$V($I mask, $V a, $V b) { return ($V)((mask & ($I)a) | (~mask & ($I)b)); }
+INLINE $V select_$V(i32x$L mask, $V a, $V b) { return blend_$V(BY_$S(mask, CONVERT_$L($I, mask)), a, b); }
+INLINE i32x$L eq_$V($V a, $V b) { return BY_$S(a == b, to_i32_$I(($I)(a == b))); }
+INLINE i32x$L ne_$V($V a, $V b) { return BY_$S(a != b, to_i32_$I(($I)(a != b))); }
+INLINE i32x$L lt_$V($V a, $V b) { return BY_$S(a < b, to_i32_$I(($I)(a < b))); }
+INLINE i32x$L le_$V($V a, $V b) { return BY_$S(a <= b, to_i32_$I(($I)(a <= b))); }
+
+INLINE $V add_$V($V a, $V b) { return a + b; }
+INLINE $V mul_$V($V a, $V b) { return a * b; }
+INLINE $V maximum_$V($V a, $V b);
+INLINE $V minimum_$V($V a, $V b);
+
+// Combines the lanes pairwise, in a fixed order.
+#define FOLD_STEP_$V(op, v, distance) \
+    if (distance < $L) v = op(v, SHUFFLE($I, v, v, EACH_$L(PARTNER, distance % $L)));
+#define FOLD_$V(op, v) FOLD_STEP_$V(op, v, 8) FOLD_STEP_$V(op, v, 4) FOLD_STEP_$V(op, v, 2) FOLD_STEP_$V(op, v, 1)
+INLINE $S sum_$V($V v) { FOLD_$V(add_$V, v) return v[0]; }
+INLINE $S prod_$V($V v) { FOLD_$V(mul_$V, v) return v[0]; }
+INLINE $S max_$V($V v) { FOLD_$V(maximum_$V, v) return v[0]; }
+INLINE $S min_$V($V v) { FOLD_$V(minimum_$V, v) return v[0]; }
