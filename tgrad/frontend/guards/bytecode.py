@@ -1,0 +1,183 @@
+"""Whose code a frame runs, and which names that code can read."""
+
+from __future__ import annotations
+
+import dis
+import enum
+import functools
+import os
+import re
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import CodeType, FrameType
+from typing import Any
+
+import numpy as np
+import torch
+
+# A variable followed by attributes: `self.config.size` is ("self", "config", "size").
+Chain = tuple[str, ...]
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_NUMPY = os.path.dirname(np.__file__) + os.sep
+_STDLIB = os.path.dirname(functools.__file__) + os.sep
+_TGRAD = str(Path(__file__).parents[2]) + os.sep
+
+_LOAD_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
+_LOAD_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
+_LOAD_VARIABLE = (*_LOAD_GLOBAL, "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
+
+
+class Origin(enum.Enum):
+    USER = enum.auto()  # third-party packages too
+    TORCH = enum.auto()
+    STDLIB = enum.auto()  # numpy too
+    TGRAD = enum.auto()
+
+
+@functools.cache
+def file_origin(file: str) -> Origin:
+    if file.startswith(_TGRAD):
+        return Origin.TGRAD
+    if file.startswith(_TORCH):
+        return Origin.USER if file.startswith(_TORCH + "testing") else Origin.TORCH
+    installed = "site-packages" in file or "dist-packages" in file
+    if file.startswith(("<frozen ", _NUMPY)) or (file.startswith(_STDLIB) and not installed):
+        return Origin.STDLIB
+    return Origin.USER
+
+
+def module_origin(name: object) -> Origin:
+    package = str(name).partition(".")[0]
+    file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
+    if isinstance(file, str):
+        return file_origin(file)
+    return Origin.STDLIB if package in sys.stdlib_module_names else Origin.USER
+
+
+def user_line(frame: FrameType | None = None) -> str:
+    """The "file:line" of the innermost frame of user code, or failing that of torch.nn."""
+    frame = frame or sys._getframe(1)
+    layer = None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        origin = file_origin(file)
+        if origin is Origin.USER:
+            return f"{file}:{frame.f_lineno}"
+        if origin is Origin.TGRAD and layer is not None:
+            break  # a torch.nn module was jitted as it is: its line says more than the caller's
+        if layer is None and file.startswith(_TORCH + "nn"):
+            layer = f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return layer or "<unknown>:0"
+
+
+@dataclass
+class Names:
+    """What one code object mentions, on any of its branches."""
+
+    attributes: set[str] = field(default_factory=set)  # with the strings that could be handed to getattr
+    globals: list[Chain] = field(default_factory=list)
+    imports: list[str] = field(default_factory=list)  # relative ones keep their dots
+    opened: list[Chain | None] = field(default_factory=list)  # objects read as a whole; None for "any object"
+    assigns_data: int | None = None  # the line of a `tensor.data = ...`
+
+
+@functools.lru_cache(maxsize=4096)
+def _instructions(code: CodeType) -> list[dis.Instruction]:
+    """The code's instructions, less prefixes, with the fused pairs of Python 3.13 taken apart."""
+    found = []
+    jumped_to = False
+    for op in dis.get_instructions(code):
+        if op.opname == "EXTENDED_ARG":
+            jumped_to |= op.is_jump_target
+            continue
+        if jumped_to or op.is_jump_target:
+            found.append(op._replace(opname="JOIN"))
+            jumped_to = False
+        if op.opname.count("_FAST") == 2:
+            kinds = [word + "_FAST" for word in op.opname.split("_") if word in ("LOAD", "STORE")]
+            found += [op._replace(opname=kind, argval=name) for kind, name in zip(kinds, op.argval, strict=True)]
+        else:
+            found.append(op)
+    return found
+
+
+def _strings(constant: Any) -> list[str]:
+    if isinstance(constant, tuple | frozenset):
+        return [name for item in constant for name in _strings(item)]
+    if not isinstance(constant, str):
+        return []
+    if constant.isidentifier():
+        return [constant]
+    return [name for field in re.findall(r"{\w*\.([\w.]+)", constant) for name in field.split(".")]  # "{0.name}"
+
+
+@functools.lru_cache(maxsize=4096)
+def names_in(code: CodeType) -> Names:
+    names = Names(attributes=set(_strings(code.co_consts)))
+    ops = _instructions(code)
+    assigned = {op.argval for op in ops if op.opname in ("STORE_FAST", "STORE_DEREF")}
+    chain: Chain = ()
+    is_global = False
+    for index, op in enumerate(ops):
+        name = op.argval
+        if op.opname in _LOAD_ATTRIBUTE:
+            # The function `torch.autograd.grad` is no reason to guard every tensor's `.grad`.
+            if name != "grad" or not chain or chain[-1] not in ("autograd", "func", "tgrad"):
+                names.attributes.add(name)
+            if name == "__dict__":
+                names.opened.append(chain if chain and chain[0] not in assigned else None)
+            chain = (*chain, name) if chain else ()
+            if is_global:
+                names.globals[-1] = chain
+            continue
+        if op.opname in ("STORE_ATTR", "DELETE_ATTR", "IMPORT_FROM", "LOAD_SUPER_ATTR"):
+            names.attributes.add(name)
+            if op.opname == "STORE_ATTR" and name == "data" and chain != ("self",):
+                names.assigns_data = (op.positions and op.positions.lineno) or code.co_firstlineno
+        elif op.opname in (*_LOAD_GLOBAL, "STORE_GLOBAL", "DELETE_GLOBAL"):
+            names.globals.append((name,))
+            if name in ("getattr", "hasattr", "vars") and "NULL" not in op.argrepr:
+                names.opened.append(None)  # handed to `map` or `reduce`, whose calls no hook sees
+        elif op.opname == "IMPORT_NAME":
+            names.imports.append("." * ops[index - 2].argval + name)
+        elif op.opname == "MATCH_CLASS" and op.arg:
+            names.opened.append(None)
+        chain = (name,) if op.opname in _LOAD_VARIABLE else ()
+        is_global = op.opname in _LOAD_GLOBAL
+    if "__getattribute__" in names.attributes:
+        names.opened.append(code.co_varnames[:1] if code.co_name.startswith("__getattr") else None)
+    if not {"attrgetter", "methodcaller"}.isdisjoint(code.co_names):
+        names.opened.append(None)
+    return names
+
+
+@functools.lru_cache(maxsize=4096)
+def call_arguments(code: CodeType, offset: int) -> list[Chain | str | None]:
+    """The arguments of the call at `offset`: each a chain, a string constant, or None if it is anything else."""
+    ops = [op for op in _instructions(code) if op.offset <= offset]
+    call = ops.pop()
+    if call.opname != "CALL":
+        return []
+    if ops[-1].opname == "PRECALL":
+        ops.pop()
+    arguments: list[Chain | str | None] = []
+    for _ in range(call.argval):
+        # Read backwards, an argument ends as soon as its instructions leave one value on the stack.
+        part: list[dis.Instruction] = []
+        depth = 0
+        while depth < 1:
+            op = ops.pop()
+            if op.opname == "JOIN":
+                return []
+            part.insert(0, op)
+            depth += 1 if op.opname == "LOAD_FAST" else dis.stack_effect(op.opcode, op.arg)
+        if len(part) == 1 and part[0].opname == "LOAD_CONST":
+            arguments.insert(0, str(part[0].argval))
+        elif part[0].opname in _LOAD_VARIABLE and all(op.opname == "LOAD_ATTR" for op in part[1:]):
+            arguments.insert(0, tuple(op.argval for op in part))
+        else:
+            arguments.insert(0, None)
+    return arguments

@@ -1,0 +1,453 @@
+"""The objects that a call can get at, and the test that each must pass on a later call.
+
+Python code gets from one object to the next by naming an attribute, or by looking into a container. So containers
+are followed whole, and an attribute is followed once any code that runs mentions its name. Names arrive as frames
+are entered, before the frame can act, which makes the shallow copy taken of each object a picture from before the
+call. Every step along a path appends a line to the guard.
+"""
+
+from __future__ import annotations
+
+import functools
+import gc
+import threading
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
+from types import (
+    BuiltinFunctionType,
+    CellType,
+    CodeType,
+    FunctionType,
+    MethodDescriptorType,
+    ModuleType,
+    SimpleNamespace,
+)
+from typing import Any
+
+import torch
+
+from tgrad.frontend.guards import kinds, values
+from tgrad.frontend.guards.bytecode import Chain, Origin, file_origin, module_origin
+from tgrad.frontend.guards.calls import Call, classify
+from tgrad.frontend.guards.guard import Script, Step, unsupported_kind
+from tgrad.frontend.guards.values import MISSING, is_value, reader, same
+
+MAX_ITEMS = 10_000  # in a container of things other than plain values
+
+_CACHED_FUNCTION = type(functools.cache(len))
+_MEMBER_DICTS = ("._modules", "._parameters", "._buffers")
+_MODULE_TABLES = frozenset(vars(torch.nn.Module()))
+_TENSOR_METADATA = "(@.shape, @.stride(), @.dtype, @.requires_grad)"
+
+
+@dataclass(eq=False)
+class Node:
+    obj: Any
+    name: str
+    var: str  # the variable or constant that holds it in the guard
+
+
+@dataclass(eq=False)
+class Namespace:
+    """The attributes of an instance, a class or a module."""
+
+    live: Any
+    prefix: str
+    var: str
+    is_shared: bool  # of a class or module, and so a constant in the guard
+    is_library: bool
+    before: dict[str, Any] = field(init=False)
+    followed: set[str] = field(default_factory=set)
+    names: set[str] | None = None  # which names apply to it; a module that is only some code's globals has none
+    is_open: bool = False  # all of its attributes matter
+
+    def __post_init__(self) -> None:
+        self.before = self.live.copy()
+
+
+class Reach:
+    def __init__(self) -> None:
+        self.script = Script()
+        self.nodes: dict[int, Node] = {}
+        self.tensors: list[Node] = []
+        self.cached_code: set[int] = set()  # of functions under lru_cache
+        self.problems: list[str] = []  # why the call cannot be guarded
+        self._names: set[str] = set()
+        self._user_names: set[str] = set()
+        self._entered: set[int] = set()
+        self._tensor_facts: set[str] = set()
+        self._namespaces: dict[int, Namespace] = {}  # by the id of the owner, or of a module's dict
+        self._waiting: defaultdict[str, list[Namespace]] = defaultdict(list)
+        self._not_entered: defaultdict[int, list[Node]] = defaultdict(list)
+        self._special: defaultdict[int, list[tuple[Namespace, str]]] = defaultdict(list)  # by the id of their code
+        self._seen: list[tuple[Any, str, Any, str]] = []  # object, expression, what it gave, name
+        self._lookalikes: defaultdict[object, list[Node]] = defaultdict(list)
+        self._queue: deque[Node] = deque()
+        self._all_open = False
+
+    # Ways in. Each leaves work in the queue for `settle`.
+
+    def add(self, source: str, obj: Any, name: str) -> None:
+        """Guard that the expression `source` gives something like `obj`."""
+        if is_value(obj):
+            return self.script.test_value(source, obj, name)
+        if kinds.has_identity(obj):
+            self.script.compare(source, "is", obj, name)
+            return self.add_constant(obj, name)
+        if (first := self.nodes.get(id(obj))) is not None:
+            return self.script.test(f"{source} is {first.var}", name, f"is no longer the same object as {first.name}")
+        var = source if source.isidentifier() else f"v{len(self.nodes)}"
+        if var != source:
+            self.script.assign(var, source, name)
+        self.script.compare(f"type({var})", "is", type(obj), f"type({name})")
+        self._discover(Node(obj, name, var))
+
+    def add_constant(self, obj: Any, name: str) -> None:
+        if id(obj) not in self.nodes:
+            self._discover(Node(obj, name, self.script.constant(obj)))
+
+    def add_names(self, names: Iterable[str], by_user: bool) -> None:
+        for name in sorted(set(names) - (self._user_names if by_user else self._names)):
+            self._names.add(name)
+            if by_user:
+                self._user_names.add(name)
+            for space in self._waiting.get(name, ()):
+                if space.names is not None and name in space.names:
+                    self._follow(space, name)
+
+    def add_tensor_facts(self, names: set[str]) -> None:
+        for fact in sorted((values.TENSOR_FACTS.keys() & names) - self._tensor_facts):
+            self._tensor_facts.add(fact)
+            for node in self.tensors:
+                self._field(node, values.TENSOR_FACTS[fact], f"{node.name}.{fact}")
+
+    def add_global(self, scope: dict[str, Any], builtins: dict[str, Any], chain: Chain) -> None:
+        space = self._module(scope)
+        if chain[0] not in space.before:
+            if space.is_library:
+                return
+            self._follow(space, chain[0])
+            space = self._module(builtins)
+        for name in chain:
+            if name not in space.before:
+                break
+            self._follow(space, name)
+            if not issubclass(type(space.before[name]), ModuleType):
+                break
+            space = self._module(vars(space.before[name]))
+
+    def enter(self, code: CodeType) -> None:
+        """The closures and defaults of a function matter from when it runs."""
+        self._entered.add(id(code))
+        for node in self._not_entered.pop(id(code), ()):
+            self._closure(node)
+        for space, name in self._special.pop(id(code), ()):
+            self._follow(space, name)
+
+    def open(self, obj: Any) -> None:
+        """Guard every attribute of `obj`, or of every object of the user's if it is MISSING."""
+        if obj is MISSING:
+            self._all_open = True
+            spaces = [space for space in self._namespaces.values() if space.names is self._names]
+        else:
+            owner = vars(obj) if issubclass(type(obj), ModuleType) else obj
+            classes = obj.__mro__ if issubclass(type(obj), type) else type(obj).__mro__
+            spaces = [self._namespaces[id(each)] for each in (owner, *classes) if id(each) in self._namespaces]
+        for space in spaces:
+            if not space.is_library or space.names is self._user_names:
+                self._open(space)
+
+    def notice_imports(self) -> None:
+        """A package that has gained a submodule is taken to have had it all along."""
+        for space in [space for space in self._namespaces.values() if space.is_shared]:
+            for name in space.live.keys() - space.before.keys():
+                if issubclass(type(space.live[name]), ModuleType):
+                    space.before[name] = space.live[name]
+                    self._offer(space, [name])
+
+    def settle(self) -> None:
+        while self._queue:
+            self._look_inside(self._queue.popleft())
+
+    # Results.
+
+    def finished_script(self) -> Script:
+        """The script so far, plus the tests that need every name and object to be known."""
+        script = Script(self.script.steps, self.script.constants)
+        absent_given: dict[frozenset[str], frozenset[str]] = {}
+        for space in self._namespaces.values():
+            name = space.prefix.rstrip(".") or "the module"
+            if space.is_open and not space.is_library:
+                script.compare(f"tuple({space.var})", "==", tuple(space.before), f"the attributes of {name}")
+            elif space.names is self._names and self._names:
+                present = frozenset(space.followed)
+                if present not in absent_given:
+                    absent_given[present] = frozenset(self._names - present)
+                absent = script.constant(absent_given[present])
+                # Either form loops over its argument, so the smaller side goes there.
+                if space.is_shared and len(space.before) > len(self._names):
+                    test = f"{script.constant(space.live.keys())}.isdisjoint({absent})"
+                else:
+                    test = f"{absent}.isdisjoint({space.var})"
+                added = f"tuple(sorted({absent}.intersection({space.var})))"
+                script.steps.append(Step(test, True, f"the set of attributes added to {name}", added, ()))
+        for group in self._lookalikes.values():
+            if len(group) > 1:
+                ids = ", ".join(f"id({node.var})" for node in group)
+                test = f"{group[0].var} is not {group[1].var}" if len(group) == 2 else f"len({{{ids}}}) == {len(group)}"
+                names = ", ".join(node.name for node in group[:4]) + ", ..." * (len(group) > 4)
+                script.test(test, names, "are no longer distinct objects")
+        return script
+
+    def changed(self) -> str | None:
+        """The name of something that is not as it was before the call."""
+        for space in self._namespaces.values():
+            keys: Iterable[str] = space.before.keys() | space.live.keys()
+            if space.is_shared and not space.is_open:  # Python itself keeps caches in classes and modules
+                keys = space.followed | (space.live.keys() & (space.names or ()))
+            for key in keys:
+                if not same(space.live.get(key, MISSING), space.before.get(key, MISSING)):
+                    return f"{space.prefix}{key}"
+        return next((name for obj, read, old, name in self._seen if not same(reader(read)(obj), old)), None)
+
+    # Looking inside objects.
+
+    def _discover(self, node: Node) -> None:
+        self.nodes[id(node.obj)] = node
+        self._queue.append(node)
+
+    def _look_inside(self, node: Node) -> None:
+        obj, kind = node.obj, type(node.obj)
+        if issubclass(kind, type):
+            return self._class(obj)
+        if issubclass(kind, ModuleType):
+            return self._subscribe(self._module(vars(obj)))
+        if kind is FunctionType:
+            return self._function(node)
+        if module_origin(kind.__module__) is Origin.TGRAD and hasattr(obj, "__wrapped__"):
+            return self._field(node, "@.__wrapped__", node.name)
+        if issubclass(kind, torch.Tensor):
+            return self._tensor(node)
+        if (cause := kinds.hidden_state(obj)) is not None:
+            return self.problems.append(f"it can reach `{node.name}`, {cause}")
+        if kinds.is_handle(obj):
+            return None
+
+        base, slots = values.layout_of(kind)
+        self.add_constant(kind, kind.__name__)
+        if base is _CACHED_FUNCTION:
+            self._cached_results(node)
+        for expression in values.FIELDS.get(base, ()):
+            is_self = expression == "@.__self__" and node.var == "fn"
+            self._field(node, expression, "self" if is_self else expression.replace("@", node.name))
+        for name in slots:
+            self._field(node, f"slot(@, {name!r})", f"{node.name}.{name}")
+        if base is functools.partial and type(obj.func) in (BuiltinFunctionType, MethodDescriptorType):
+            verdict, label = classify(obj.func)  # no hook sees a call from C to C
+            if verdict is Call.IMPURE:
+                self.problems.append(f"it can reach `{node.name}`, which calls {label}()")
+        if issubclass(base, values.MAPPINGS + values.SEQUENCES):
+            self._container(node, next(each for each in values.MAPPINGS + values.SEQUENCES if issubclass(base, each)))
+        elif base is object:
+            self._lookalikes[kind].append(node)
+        if issubclass(kind, torch.nn.Module):
+            self.add_names(["__call__"], by_user=False)
+        if not (kind.__module__ == "collections" and base is kind):  # a module's many hook dicts have no attributes
+            self._instance(node)
+
+    def _field(self, node: Node, expression: str, name: str) -> None:
+        value = reader(expression)(node.obj)
+        self._seen.append((node.obj, expression, value, name))
+        self.add(expression.replace("@", node.var), value, name)
+
+    def _tensor(self, node: Node) -> None:
+        self.script.test_tensor(node.var, node.obj, node.name)
+        if (kind := unsupported_kind(node.obj)) is not None:
+            return self.problems.append(f"`{node.name}` is {kind}")
+        metadata = reader(_TENSOR_METADATA)(node.obj)
+        self._seen.append((node.obj, _TENSOR_METADATA, metadata, f"the shape or requires_grad of {node.name}"))
+        self._lookalikes[type(node.obj), metadata].append(node)
+        self.tensors.append(node)
+        for fact in sorted(self._tensor_facts):
+            self._field(node, values.TENSOR_FACTS[fact], f"{node.name}.{fact}")
+        self.add_constant(type(node.obj), "Tensor")
+        self._instance(node)
+
+    def _container(self, node: Node, base: type) -> None:
+        # A subclass may redefine iteration, so it is read through its base.
+        own = type(node.obj) is base
+        of_base = f"type(@).__mro__[{type(node.obj).__mro__.index(base)}]"
+        keys = "@" if own else f"{of_base}.__iter__(@)"
+        if own and not node.obj:
+            self._seen.append((node.obj, "len(@)", 0, node.name))
+            return self.script.test_length(node.var, 0, node.name)
+        if base not in values.MAPPINGS:
+            self._items(node, keys, node.name, lambda index: f"{node.name}[{index}]")
+            return None
+        found = self._items(node, keys, f"the keys of {node.name}", lambda index: f"list({node.name})[{index}]")
+
+        def name_of(index: int) -> str:
+            if node.var == "kwargs":
+                return str(found[index])
+            if node.name.endswith(_MEMBER_DICTS):
+                return f"{node.name.rpartition('.')[0]}.{found[index]}"
+            return f"{node.name}[{values.describe(found[index])}]"
+
+        self._items(node, "@.values()" if own else f"{of_base}.values(@)", node.name, name_of, counted=True)
+
+    def _items(
+        self, node: Node, expression: str, name: str, name_of: Callable[[int], str], counted: bool = False
+    ) -> tuple[Any, ...]:
+        whole = f"(*{expression},)"
+        items: tuple[Any, ...] = reader(whole)(node.obj)
+        self._seen.append((node.obj, whole, items, node.name))
+        source = whole.replace("@", node.var)
+        if not counted and all(type(item) is str for item in items):
+            self.script.compare(source, "==", items, name)
+        elif len(items) > 8 and is_value(items):
+            self.script.test_value(source, items, name)
+        elif len(items) > MAX_ITEMS:
+            self.problems.append(f"it can reach `{node.name}`, which has too many items to check on every call")
+        elif items:
+            if not counted:
+                self.script.test_length(node.var if expression == "@" else source, len(items), node.name)
+            targets = [f"v{len(self.script.steps)}_{index}" for index in range(len(items))]
+            self.script.assign(", ".join(targets) + ",", expression.replace("@", node.var), name)
+            for index, item in enumerate(items):
+                self.add(targets[index], item, name_of(index))
+        return items
+
+    def add_arguments(self, args: tuple[Any, ...], names: list[str]) -> None:
+        self.script.test_length("args", len(args), "args")
+        if args:
+            self.script.assign("".join(f"a{index}, " for index in range(len(args))).rstrip(), "args", "args")
+        for index, arg in enumerate(args):
+            self.add(f"a{index}", arg, names[index])
+
+    def _function(self, node: Node) -> None:
+        code = node.obj.__code__
+        origin = file_origin(code.co_filename)
+        if origin is not Origin.USER and kinds.has_identity(node.obj):
+            return None
+        self.script.compare(f"{node.var}.__code__", "is", code, node.name)
+        if origin is Origin.TGRAD and hasattr(node.obj, "__wrapped__"):
+            return self._field(node, "@.__wrapped__", node.name)
+        self._lookalikes[id(code)].append(node)
+        self._instance(node)
+        if id(code) in self._entered or origin is Origin.TGRAD:
+            return self._closure(node)
+        self._not_entered[id(code)].append(node)
+
+    def _closure(self, node: Node) -> None:
+        function, code = node.obj, node.obj.__code__
+        self.script.compare(f"{node.var}.__globals__", "is", function.__globals__, f"the globals of {node.name}")
+        if function.__defaults__:  # without any, the traced call passed every argument, and so will this one
+            self._field(node, "@.__defaults__", f"{node.name}.__defaults__")
+        if function.__kwdefaults__:
+            self._field(node, "@.__kwdefaults__", f"{node.name}.__kwdefaults__")
+        for index, name in enumerate(code.co_freevars):
+            cell: CellType = function.__closure__[index]
+            value = values.contents(cell)
+            self._seen.append((cell, "contents(@)", value, name))
+            source = f"{node.var}.__closure__[{index}]"
+            self.add(f"contents({source})" if value is MISSING else f"{source}.cell_contents", value, name)
+
+    def _cached_results(self, node: Node) -> None:
+        """An lru_cache hands out objects without running any code, and they can change afterwards."""
+        self.cached_code.add(id(getattr(node.obj.__wrapped__, "__code__", None)))
+        for held in gc.get_referents(node.obj):
+            if held is not vars(node.obj):
+                # A bounded cache refers to each result itself, an unbounded one to a table of them.
+                is_table = type(held) is dict and node.obj.cache_info().maxsize is None
+                for result in held.values() if is_table else [held]:
+                    self.add_result(result, f"{node.name}()")
+
+    def add_result(self, result: Any, name: str) -> None:
+        kind = type(result)
+        is_table = kind is dict and any(type(each).__name__ == "_lru_list_elem" for each in result.values())
+        is_plain = kind in (dict, list, SimpleNamespace) and bool(result) and not is_table
+        if is_plain or module_origin(kind.__module__) is Origin.USER:
+            self.add_constant(result, name)
+
+    # Namespaces.
+
+    def _instance(self, node: Node) -> None:
+        kind = type(node.obj)
+        if not kind.__dictoffset__ and not issubclass(kind, threading.local):
+            return
+        expression = "slot(@, '__dict__')" if type(kind.__getattribute__) is FunctionType else "@.__dict__"
+        live, var = reader(expression)(node.obj), expression.replace("@", node.var)
+        if live:
+            self.script.assign(f"d{len(self._namespaces)}", var, node.name)
+            var = f"d{len(self._namespaces)}"
+        space = self._namespaces[id(node.obj)] = Namespace(live, f"{node.name}.", var, False, False)
+        self._subscribe(space)
+
+    def _class(self, kind: type) -> None:
+        origin = module_origin(kind.__module__)
+        if kind.__flags__ & 1 << 8 or origin is Origin.TGRAD:  # immutable, or ours
+            return
+        live = vars(kind)
+        space = Namespace(live, f"{kind.__name__}.", self.script.constant(live), True, origin is not Origin.USER)
+        self._namespaces[id(kind)] = space
+        self._subscribe(space, self._names)
+        # Python calls special methods without any code naming them.
+        for name, member in () if space.is_library else space.before.items():
+            if not name.startswith("__") or not (callable(member) or type(member) is classmethod):
+                continue
+            if type(member) is FunctionType and id(member.__code__) not in self._entered:
+                self._special[id(member.__code__)].append((space, name))
+            else:
+                self._follow(space, name)
+        for base in (*kind.__mro__[1:], type(kind)):
+            self.add_constant(base, base.__name__)
+
+    def _module(self, live: dict[str, Any]) -> Namespace:
+        if id(live) not in self._namespaces:
+            name, file = live.get("__name__"), live.get("__file__")
+            origin = file_origin(file) if isinstance(file, str) else module_origin(name)
+            prefix = "" if origin is Origin.USER else f"{name}."
+            space = Namespace(live, prefix, self.script.constant(live), True, origin is not Origin.USER)
+            self._namespaces[id(live)] = space
+        return self._namespaces[id(live)]
+
+    def _subscribe(self, space: Namespace, names: set[str] | None = None) -> None:
+        # Library code reaches other library modules by plain chains, which `add_global` follows.
+        space.names = names if names is not None else self._user_names if space.is_library else self._names
+        self._offer(space, space.before)
+        if self._all_open and not space.is_library:
+            self._open(space)
+
+    def _offer(self, space: Namespace, keys: Iterable[str]) -> None:
+        names, waiting = space.names or (), self._waiting
+        for key in keys:
+            if key in names:
+                self._follow(space, key)
+            else:
+                waiting[key].append(space)
+
+    def _open(self, space: Namespace) -> None:
+        if not space.is_open:
+            space.is_open = True
+            for key in space.before:
+                if type(key) is str and not (space.is_shared and key.startswith(("__", "_abc_"))):
+                    self._follow(space, key)
+
+    def _follow(self, space: Namespace, key: str) -> None:
+        if key in space.followed:
+            return None
+        space.followed.add(key)
+        source, name = f"{space.var}[{key!r}]", space.prefix + key
+        if key not in space.before:
+            return self.script.test(f"{key!r} not in {space.var}", name, "is now defined")
+        value = space.before[key]
+        if key in _MODULE_TABLES and type(value) in (dict, OrderedDict) and not value:
+            # Most of a model's guard would be these, so they get the shortest test.
+            self._seen.append((value, "len(@)", 0, name))
+            return self.script.test_length(source, 0, name)
+        if key == "__dataclass_fields__" or (space.is_library and not kinds.worth_following(key, value)):
+            if space.prefix == "numpy.random.":
+                self.problems.append(f"it uses {name}")
+            return self.script.compare(source, "is", value, name)
+        self.add(source, value, name)

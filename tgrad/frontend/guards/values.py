@@ -1,0 +1,159 @@
+"""What is compared by value, and how to look inside everything else."""
+
+from __future__ import annotations
+
+import contextvars
+import functools
+import inspect
+import math
+import operator
+import reprlib
+import threading
+import types
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+
+from tgrad.frontend.guards.bytecode import Chain
+
+
+class _Missing:
+    def __repr__(self) -> str:
+        return "nothing"
+
+
+MISSING = _Missing()
+
+SINGLETONS = {type(None), bool, type(...), type(NotImplemented), _Missing, torch.dtype, torch.layout}
+_SCALARS = SINGLETONS | {int, float, complex, str, bytes, range, torch.device, torch.memory_format, torch.Size}
+
+SEQUENCES = (tuple, list, set, frozenset, deque, type({}.keys()), type({}.values()), type({}.items()))
+MAPPINGS = (OrderedDict, dict, types.MappingProxyType)
+
+# What builtin objects hold outside any __dict__, as expressions in which @ is the object.
+FIELDS: dict[type, tuple[str, ...]] = {
+    types.MethodType: ("@.__self__", "@.__func__"),
+    types.BuiltinMethodType: ("@.__self__", "@.__name__"),
+    types.MethodWrapperType: ("@.__self__", "@.__name__"),
+    functools.partial: ("@.func", "@.args", "@.keywords"),
+    staticmethod: ("@.__func__",),
+    classmethod: ("@.__func__",),
+    property: ("@.fget", "@.fset"),
+    slice: ("@.start", "@.stop", "@.step"),
+    defaultdict: ("@.default_factory",),
+    deque: ("@.maxlen",),
+    weakref.ref: ("@()",),
+    contextvars.ContextVar: ("@.get(MISSING)",),
+    np.ndarray: ("@.dtype", "@.shape", "@.strides", "@.tobytes()"),
+}
+# Builtin types with no state beyond those fields, their items and their attributes.
+TRANSPARENT = {object, types.SimpleNamespace, threading.local, *SEQUENCES, *MAPPINGS, *FIELDS}
+
+# Facts about a tensor that are guarded only if the code mentions them.
+TENSOR_FACTS = {
+    "grad": "grad_of(@)",
+    "grad_fn": "(@.grad_fn is None)",
+    "_base": "(@._base is None)",
+    "as_strided": "@.storage_offset()",
+    **{name: f"@.{name}" for name in ("is_leaf", "retains_grad", "_version")},
+    **{name: f"@.{name}()" for name in ("storage_offset", "is_inference", "is_pinned", "is_shared", "_is_view")},
+}
+
+
+def is_value(obj: Any) -> bool:
+    """Whether `obj` is immutable all the way down, so that any equal object of its type can stand in for it."""
+    kind = type(obj)
+    if kind is tuple:
+        return all(map(is_value, obj))
+    return kind in _SCALARS or issubclass(kind, np.number | np.bool_ | np.dtype)
+
+
+def same(new: Any, old: Any) -> bool:
+    """Equality that tells 1 from True and 0.0 from -0.0, and holds for NaN. Only values can be the same as another."""
+    kind = type(old)
+    if type(new) is not kind:
+        return False
+    if kind is float:
+        return math.copysign(1, new) == math.copysign(1, old) and (new == old or (new != new and old != old))
+    if kind is tuple:
+        return len(new) == len(old) and (all(map(operator.is_, new, old)) or all(map(same, new, old)))
+    if kind is complex or kind is range or issubclass(kind, np.inexact):
+        return repr(new) == repr(old)
+    return new is old or (is_value(old) and bool(new == old))
+
+
+def contents(cell: types.CellType) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def slot(obj: object, name: str) -> object:
+    try:
+        return object.__getattribute__(obj, name)
+    except AttributeError:
+        return MISSING
+
+
+def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
+    return tensor.grad if tensor.is_leaf or tensor.retains_grad else None  # torch warns about the others
+
+
+# What the expressions of a guard may use.
+HELPERS: dict[str, Any] = {"MISSING": MISSING, "same": same, "contents": contents, "slot": slot, "grad_of": grad_of}
+
+
+@functools.lru_cache(maxsize=1024)
+def reader(expression: str) -> Callable[[Any], Any]:
+    """An expression in @ as a function, so that the watcher and the generated guard read by one rule."""
+    read: Callable[[Any], Any] = eval("lambda obj: " + expression.replace("@", "obj"), dict(HELPERS))
+    return read
+
+
+@functools.lru_cache(maxsize=1024)
+def layout_of(kind: type) -> tuple[type, tuple[str, ...]]:
+    """The nearest base of `kind` that is written in C, and the slots that Python classes add to it."""
+    slots: list[str] = []
+    for base in kind.__mro__:
+        is_heap_type, is_immutable = base.__flags__ & 1 << 9, base.__flags__ & 1 << 8
+        if is_immutable or not is_heap_type or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType):
+            break
+        slots += [name for name, member in vars(base).items() if type(member) is types.MemberDescriptorType]
+    # Named tuples written in C, such as sys.version_info, are tuples and no more.
+    return tuple if issubclass(base, tuple) else base, tuple(slots)
+
+
+def resolve(chain: Chain | None, frame: types.FrameType) -> object:
+    """The object that `chain` stands for in `frame`, or MISSING if finding out would run the user's code."""
+    if not chain:
+        return MISSING
+    obj = frame.f_locals.get(chain[0], frame.f_globals.get(chain[0], MISSING))
+    for name in chain[1:]:
+        owner, obj = obj, inspect.getattr_static(obj, name, MISSING)
+        if type(obj) is types.MemberDescriptorType or name == "__class__":
+            obj = slot(owner, name)
+        elif obj is MISSING and issubclass(type(owner), torch.nn.Module):
+            obj = vars(owner).get("_modules", {}).get(name, MISSING)
+        if obj is MISSING or (hasattr(type(obj), "__get__") and type(obj) is not types.FunctionType):
+            return MISSING
+    return obj
+
+
+def describe(obj: Any) -> str:
+    """A few words for a message. Runs none of the user's code and keeps nothing alive."""
+    kind = type(obj)
+    if kind is torch.Size:
+        return str(tuple(obj))
+    if is_value(obj):
+        return reprlib.repr(obj) if kind in (str, bytes, tuple) else repr(obj)
+    if kind is types.CodeType:
+        return f"{obj.co_name} (line {obj.co_firstlineno})"
+    if issubclass(kind, type | types.FunctionType | types.BuiltinFunctionType | types.ModuleType):
+        return str(obj.__name__)
+    name = slot(obj, "_name_")  # of an enum's member
+    return f"{kind.__name__}.{name}" if isinstance(name, str) else f"a {kind.__name__}"

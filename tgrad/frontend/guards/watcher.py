@@ -1,0 +1,337 @@
+"""The profile hook that watches one call and makes its guard."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import inspect
+import logging
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from types import CodeType, FrameType, FunctionType, MethodDescriptorType, MethodType
+from typing import Any
+
+import torch
+import torch.utils.checkpoint
+
+from tgrad.errors import Unsupported
+from tgrad.frontend.guards import calls
+from tgrad.frontend.guards.bytecode import Origin, call_arguments, file_origin, names_in, user_line
+from tgrad.frontend.guards.calls import Call
+from tgrad.frontend.guards.guard import Guard, Script
+from tgrad.frontend.guards.reach import Reach
+from tgrad.frontend.guards.values import MISSING, is_value, resolve
+from tgrad.torch_private import is_any_autocast_enabled
+
+Hook = Callable[[FrameType, str, Any], None]
+
+# Python functions whose effects a trace would lose.
+_REFUSED = {
+    id(inspect.unwrap(function).__code__): cause
+    for function, cause in (
+        (torch.autograd.backward, "it calls backward()"),
+        (torch.Tensor.register_hook, "it calls Tensor.register_hook()"),
+        (torch.Tensor.register_post_accumulate_grad_hook, "it calls Tensor.register_post_accumulate_grad_hook()"),
+        (logging.Logger.findCaller, "it writes to a log"),
+        (type(os.environ).__iter__, "it reads all of os.environ"),
+    )
+}
+_READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_READS_LOG_LEVEL = logging.Logger.isEnabledFor.__code__
+# These read a tensor's .grad or .grad_fn only to keep autograd's own books.
+_AUTOGRAD_FILES = tuple(os.path.join(torch.__path__[0], part) for part in ("autograd", "_", "utils", "overrides"))
+
+
+class Watcher:
+    """Finds what one call of `fn` depends on besides the values in its tensors, and what it does besides return."""
+
+    def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_frame: Hook | None = None) -> None:
+        self.problem: Unsupported | None = None
+        self._fn = fn
+        self._on_frame = on_frame
+        self._frame: FrameType | None = None  # of the event being handled
+        self._unwatched: FrameType | None = None  # a frame to ignore until it returns, with all that it calls
+        self._entered: dict[tuple[int, int], tuple[CodeType, object]] = {}
+        self._imports: list[str] = []
+        self._state = {name: get() for name, get in (calls.MODES | calls.AUTOCAST | calls.ATTENTION).items()}
+        self._under_autocast = is_any_autocast_enabled()
+        self._modes = calls.MODES | (calls.AUTOCAST if self._under_autocast else {})
+        self._getters: calls.Getters = {}  # other state that the call read
+
+        names = _argument_names(fn, len(args))
+        self._argument_tests = _test_arguments(args, kwargs, names)
+        self._reach = reach = Reach()
+        reach.add_arguments(args, names)
+        reach.add("kwargs", dict(kwargs), "kwargs")
+        reach.add("fn", fn, fn.__name__ if type(fn) is FunctionType else "self")
+        self._settle()
+
+    def watching(self) -> AbstractContextManager[None]:
+        """Watches the code that runs in this thread. May be entered more than once."""
+        return _Profiling(self._hook, self._refuse)
+
+    def reach(self, obj: object) -> None:
+        """Guards the state of an object that the call uses without a path from `fn` or its arguments."""
+        with _Profiling(None, self._refuse):
+            self._reach.add_constant(obj, getattr(obj, "__name__", type(obj).__name__))
+            self._settle()
+
+    def knows(self, obj: object) -> bool:
+        """Whether `obj` is from before the call, and a guard can fetch its counterpart on a later one."""
+        return id(obj) in self._reach.nodes
+
+    def name_of(self, obj: object) -> str:
+        return self._reach.nodes[id(obj)].name
+
+    def tensors(self) -> list[torch.Tensor]:
+        return [node.obj for node in self._reach.tensors]
+
+    def side_effect(self) -> Unsupported | None:
+        """Something from before the call that the call changed."""
+        getters = calls.MODES | calls.AUTOCAST | calls.ATTENTION
+        changed = next((name for name, get in getters.items() if get() != self._state[name]), None)
+        if changed is None and (path := self._reach.changed()) is not None:
+            changed = f"`{path}`"
+        return None if changed is None else Unsupported(f"it changes {changed}", _definition(self._fn))
+
+    def guard(self, wanted: Sequence[object]) -> Guard:
+        """A guard for calls like this one, which fetches their counterparts of the known objects in `wanted`."""
+        script = self._reach.finished_script()
+        self._test_modes(script)
+        for name, get in self._getters.items():
+            try:
+                # Read after the call, so that a setting which it changes and puts back has its outside value.
+                value = self._state[name] if name in self._state else get()
+            except (TypeError, RuntimeError):
+                continue  # it takes arguments, so it is no getter
+            if is_value(value):
+                script.test_value(f"{script.constant(get)}()", value, name)
+        return Guard(script, [self._reach.nodes[id(obj)].var for obj in wanted])
+
+    def argument_guard(self) -> Guard:
+        """A guard on torch's modes and the arguments' types and tensor metadata alone."""
+        script = Script(self._argument_tests.steps, self._argument_tests.constants)
+        self._test_modes(script)
+        return Guard(script, [])
+
+    def _test_modes(self, script: Script) -> None:
+        for name, get in self._modes.items():
+            script.test_value(f"{script.constant(get)}()", self._state[name], name)
+        script.test_value(f"{script.constant(is_any_autocast_enabled)}()", self._under_autocast, "autocast")
+
+    def _settle(self) -> None:
+        self._reach.settle()
+        if self._reach.problems:
+            self._refuse(self._reach.problems[0])
+
+    def _refuse(self, cause: str, where: str | None = None) -> None:
+        if self.problem is None:
+            self.problem = Unsupported(
+                cause, where or (user_line(self._frame) if self._frame else _definition(self._fn))
+            )
+
+    def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
+        self._frame = frame
+        try:
+            if self._on_frame is not None:
+                self._on_frame(frame, event, arg)
+            if self._unwatched is not None:
+                if event == "return" and frame is self._unwatched:
+                    self._unwatched = None
+                    if "importlib" in frame.f_code.co_filename:
+                        self._reach.notice_imports()
+                        self._reach_imports()
+            elif event == "call":
+                self._on_call(frame)
+            elif event == "c_call":
+                self._on_c_call(frame, arg)
+            elif event == "return" and id(frame.f_code) in self._reach.cached_code:
+                self._reach.add_result(arg, f"{frame.f_code.co_name}()")
+            self._settle()
+        except Unsupported as problem:
+            self._refuse(problem.cause, problem.where)
+        except Exception as error:  # raised here, it would surface in the user's code
+            self._refuse(f"tgrad could not follow its Python state ({type(error).__name__}: {error})")
+        finally:
+            self._frame = None
+
+    def _on_call(self, frame: FrameType) -> None:
+        code, reach = frame.f_code, self._reach
+        origin = file_origin(code.co_filename)
+        if origin is Origin.TGRAD or self._skips(frame):
+            return
+        names = names_in(code) if (id(code), id(frame.f_globals)) not in self._entered else None
+        by_user = origin is Origin.USER
+        if names is not None:
+            self._entered[id(code), id(frame.f_globals)] = (code, names.opened)
+            if id(code) in _REFUSED:
+                self._refuse(_REFUSED[id(code)])
+            if by_user and names.assigns_data is not None:
+                self._refuse("it assigns to Tensor.data", f"{code.co_filename}:{names.assigns_data}")
+            reach.enter(code)
+            reach.add_names(names.attributes, by_user)
+            if code.co_name.startswith("__"):
+                reach.add_names([code.co_name], by_user=False)
+            if by_user or (origin is Origin.TORCH and not code.co_filename.startswith(_AUTOGRAD_FILES)):
+                reach.add_tensor_facts(names.attributes if by_user else names.attributes & {"grad"})
+            if origin is not Origin.STDLIB:
+                for chain in names.globals:
+                    reach.add_global(frame.f_globals, frame.f_builtins, chain)
+                    if by_user and chain[-2:-1] == ("Tensor",) and hasattr(torch.Tensor, chain[-1]):
+                        self._on_tensor_method(getattr(torch.Tensor, chain[-1]))
+            if by_user and names.imports:
+                package = frame.f_globals.get("__package__")
+                self._imports += [
+                    importlib.util.resolve_name(n, package) for n in names.imports if package or n[0] != "."
+                ]
+                self._reach_imports()
+        if by_user and self._entered[id(code), id(frame.f_globals)][1]:
+            reach.settle()
+            for opened in names_in(code).opened:
+                reach.open(resolve(opened, frame))
+
+    def _on_tensor_method(self, method: Any) -> None:
+        """`Tensor.tolist` may be handed to `map`, whose calls no hook sees."""
+        if type(method) is MethodDescriptorType and (found := calls.classify(method))[0] is Call.IMPURE:
+            self._refuse(f"it calls {found[1]}(), which tgrad cannot follow")
+
+    def _skips(self, frame: FrameType) -> bool:
+        """Whether the frame is machinery whose inner workings do not matter. If so, ignores it until it returns."""
+        code = frame.f_code
+        if code is _READS_ENVIRONMENT:
+            environment, key = frame.f_locals["self"], frame.f_locals["key"]
+            self._getters[f"os.environ[{key!r}]"] = functools.partial(environment.get, key)
+        elif code is _READS_LOG_LEVEL:
+            logger, level = frame.f_locals["self"], frame.f_locals["level"]
+            self._getters[f"logging at level {level} to {logger.name}"] = functools.partial(logger.isEnabledFor, level)
+        elif code.co_name not in ("__del__", "_slotnames") and not code.co_filename.startswith(
+            (warnings.__file__, "<frozen importlib")
+        ):
+            return False
+        self._unwatched = frame
+        return True
+
+    def _reach_imports(self) -> None:
+        for name in self._imports:
+            for module in (name, name.partition(".")[0]):
+                if module in sys.modules:
+                    self._reach.add_constant(sys.modules[module], module)
+
+    def _on_c_call(self, frame: FrameType, function: Any) -> None:
+        verdict, label = calls.classify(function)
+        if verdict is Call.PURE:
+            return
+        caller = frame
+        while file_origin(caller.f_code.co_filename) is Origin.STDLIB and caller.f_back is not None:
+            caller = caller.f_back
+        is_ours = file_origin(caller.f_code.co_filename) is Origin.TGRAD
+        if is_ours and function.__name__ != getattr(self._fn, "__name__", None):
+            return
+        if verdict is Call.LOOKUP:
+            self._on_lookup(frame, function)
+        elif verdict is Call.GETTER:
+            if function not in calls.MODES.values():
+                self._getters[f"{label}()"] = function
+        elif verdict is Call.AUTOCAST:
+            self._modes = calls.MODES | calls.AUTOCAST
+        elif verdict is Call.ATTENTION:
+            self._getters |= calls.ATTENTION
+        elif not _is_checkpointing(caller):
+            self._refuse(f"it calls {label}(), which tgrad cannot follow")
+
+    def _on_lookup(self, frame: FrameType, function: Any) -> None:
+        """Guards what `getattr` or one of its kin is about to read."""
+        if function.__name__.startswith("__"):  # copy and pickle
+            return self._reach.open(function.__self__)
+        if function is globals:
+            return self._reach.open(frame.f_globals)
+        by_user = file_origin(frame.f_code.co_filename) is Origin.USER
+        target, key, *_ = (*call_arguments(frame.f_code, frame.f_lasti), None, None)
+        name = key if isinstance(key, str) else resolve(key, frame)
+        if type(name) is str and name != "__dict__":
+            if by_user:
+                self._reach.add_tensor_facts({name})
+                if function is setattr and name == "data":
+                    self._refuse("it assigns to Tensor.data")
+            return self._reach.add_names([name], by_user)
+        obj = target if isinstance(target, str) else resolve(target, frame)
+        if obj is not MISSING or by_user:
+            self._reach.open(obj)
+
+
+class _Profiling:
+    """Installs a profile hook for a while. A class, since contextlib's frames would be watched."""
+
+    def __init__(self, hook: Hook | None, refuse: Callable[[str], None]) -> None:
+        self._hook = hook
+        self._refuse = refuse
+        self._outer: list[Any] = []
+
+    def __enter__(self) -> None:
+        self._outer.append(sys.getprofile())
+        sys.setprofile(self._hook)
+
+    def __exit__(self, *exception: object) -> None:
+        hook, outer = sys.getprofile(), self._outer.pop()
+        sys.setprofile(outer if callable(outer) else None)
+        if hook is not self._hook:
+            self._refuse("it replaces the profile hook that tgrad watches it with")
+        if not callable(outer) and hasattr(outer, "enable"):
+            outer.enable()  # before Python 3.12, cProfile's hook is a C function that only it can install
+
+
+def _is_checkpointing(frame: FrameType | None) -> bool:
+    """Checkpointing saves and restores the generators, and draws unique ids, to no effect outside itself."""
+    while frame is not None and file_origin(frame.f_code.co_filename) is not Origin.USER:
+        if frame.f_code.co_filename == torch.utils.checkpoint.__file__:
+            return True
+        if frame.f_code.co_filename.startswith(os.path.join(torch.__path__[0], "nn")):
+            break
+        frame = frame.f_back
+    return False
+
+
+def _code_of(fn: Any) -> tuple[CodeType | None, int]:
+    """The code that a call of `fn` ends up in, and how many of its positional parameters are bound already."""
+    bound = 0
+    for _ in range(16):  # wrappers can form a cycle
+        if type(fn) is MethodType:
+            fn, bound = fn.__func__, bound + 1
+        elif isinstance(fn, functools.partial):
+            fn, bound = fn.func, bound + len(fn.args)
+        elif inspect.getattr_static(fn, "__wrapped__", None) is not None:
+            fn = fn.__wrapped__
+        elif type(fn) is FunctionType:
+            return fn.__code__, bound
+        elif isinstance(fn, torch.nn.Module):
+            fn = fn.forward
+        elif callable(fn) and type(type(fn).__call__) is FunctionType:
+            fn = fn.__call__
+    return None, 0
+
+
+def _argument_names(fn: Any, count: int) -> list[str]:
+    code, bound = _code_of(fn)
+    names = list(code.co_varnames[bound : code.co_argcount][:count]) if code else []
+    return names + [f"args[{index}]" for index in range(len(names), count)]
+
+
+def _definition(fn: Any) -> str:
+    code, _ = _code_of(fn)
+    return f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
+
+
+def _test_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]) -> Script:
+    script = Script()
+    script.test_length("args", len(args), "args")
+    script.compare("(*kwargs,)", "==", tuple(kwargs), "the keyword arguments")
+    for holder, key, arg in [("args", *pair) for pair in enumerate(args)] + [("kwargs", *p) for p in kwargs.items()]:
+        name = names[key] if isinstance(key, int) else key
+        script.assign("arg", f"{holder}[{key!r}]", name)
+        script.compare("type(arg)", "is", type(arg), f"type({name})")
+        if isinstance(arg, torch.Tensor):
+            script.test_tensor("arg", arg, name)
+    return script
