@@ -1,0 +1,37 @@
+# Every target but `gpu` sets up its own environment. ARGS is passed on to pytest or to the race.
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: test demo lint test-targets test-oldest bench gpu
+
+test: .venv/installed
+	$(BIN)/python -m pytest -n 2 $(ARGS)
+
+demo: .venv/installed
+	$(BIN)/python -m tgrad demo
+
+lint: .venv/installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+# Also compiles every kernel for each supported GPU.
+test-targets: .venv/installed
+	$(BIN)/python -m pytest -n 2 --targets=sm_80,sm_90,sm_100,gfx942 $(ARGS)
+
+# The oldest torch and Triton that tgrad supports.
+test-oldest: .venv-oldest/installed
+	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+
+bench: .venv/installed
+	$(BIN)/python -m benchmarks.race $(ARGS)
+
+# Tests and races on this machine's GPU, with its own python3. Logs go to OUT (default: build/gpu).
+gpu:
+	benchmarks/gpu_check.sh $(if $(OUT),"$(OUT)")
+
+.venv-oldest/installed: PINS := "torch==2.11.*" "triton==3.6.*; sys_platform == 'linux'"
+.venv/installed .venv-oldest/installed: pyproject.toml
+	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
+	$(@D)/bin/python -m pip install --quiet -e ".[dev]" $(PINS)
+	touch $@
