@@ -247,6 +247,30 @@ def test_masked_lanes_without_a_default_are_poisoned():
     ]
 
 
+@pytest.mark.parametrize("other", [0.0, -INF])
+def test_masked_lanes_take_their_default(other):
+    x = torch.ones(2)
+    block = f"tl.load(X + tl.arange(0, 2), tl.arange(0, 2) < 1, other=float('{other}'))"
+    assert evaluate(block, x).tolist() == [1, other]
+    assert evaluate(f"tl.load(X, tl.program_id(0) > 0, other=float('{other}'))", x, like=x[0]) == other
+
+
+def test_control_flow_on_scalars():
+    body = """
+        steps = 0
+        while n > 1:
+            if n % 2:
+                n = 3 * n + 1
+            else:
+                n = n // 2
+            steps += 1
+        tl.store(OUT, steps if n == 1 else -1)
+        tl.store(OUT + 1, min(steps, 5) + max(2, n, 0) * max(10, 1))
+    """
+    run(kernel("OUT, n", body), out := torch.zeros(2, dtype=torch.int32), 6)
+    assert out.tolist() == [8, 25]
+
+
 def test_device_assertions_need_debug():
     checked = kernel("X", "tl.device_assert(tl.load(X + tl.arange(0, 2)) < 3, 'index out of range')")
     run(checked, torch.tensor([1, 2]), debug=True, num_warps=8, waves_per_eu=2)

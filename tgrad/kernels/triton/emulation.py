@@ -242,6 +242,22 @@ def _not(value: Any) -> Any:
     return value == 0 if isinstance(value, tl.tensor) else not value
 
 
+def _truth(value: Any) -> bool:
+    if not isinstance(value, tl.tensor):
+        return bool(value)
+    if value.handle.data.size != 1:
+        raise TypeError("a block cannot be a condition, nor can an operand of a combining function: use tl.where")
+    return bool(_values(value.handle).item())
+
+
+def _min(*values: Any) -> Any:
+    return functools.reduce(tl.minimum, values) if any(isinstance(x, tl.tensor) for x in values) else min(values)
+
+
+def _max(*values: Any) -> Any:
+    return functools.reduce(tl.maximum, values) if any(isinstance(x, tl.tensor) for x in values) else max(values)
+
+
 def _range(*bounds: Any, step: Any = None, **hints: Any) -> Iterator[Any]:
     """A loop counter is a scalar tensor, as wide as the widest bound."""
     bounds = bounds if step is None else (*bounds, step)
@@ -253,6 +269,13 @@ class _Rewriter(ast.NodeTransformer):
     def visit_Assign(self, node: ast.Assign) -> ast.AST:
         node.value = self._call("_assigned", self.visit(node.value))
         return node
+
+    def visit_If(self, node: ast.If | ast.IfExp | ast.While) -> ast.AST:
+        self.generic_visit(node)
+        node.test = self._call("_truth", node.test)
+        return node
+
+    visit_IfExp = visit_While = visit_If
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         result: ast.expr = self.visit(node.values[0])
@@ -276,8 +299,8 @@ def _python_function(kernel: Any) -> Any:
         tree = ast.fix_missing_locations(_Rewriter().visit(kernel.parse()))
         decorator_lines = len(kernel.raw_src) - len(kernel.src.splitlines())
         ast.increment_lineno(tree, kernel.starting_line_number + decorator_lines - 1)
-        helpers = {"_tgrad" + helper.__name__: helper for helper in (_assigned, _and, _or, _not)}
-        scope = {"range": _range, **kernel.get_capture_scope(), **helpers}
+        helpers = {"_tgrad" + helper.__name__: helper for helper in (_assigned, _and, _or, _not, _truth)}
+        scope = {"range": _range, "min": _min, "max": _max, **kernel.get_capture_scope(), **helpers}
         exec(compile(tree, kernel.fn.__code__.co_filename, "exec", dont_inherit=True), scope)
         kernel._tgrad_emulated = scope[tree.body[0].name]
     return kernel._tgrad_emulated
@@ -324,12 +347,6 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -
         _builder.watchers = ()
 
 
-def _truth(tensor: Any) -> bool:
-    if tensor.handle.data.size != 1:
-        raise TypeError("a block cannot be a condition, nor can an operand of a combining function: use tl.where")
-    return bool(_values(tensor.handle).item())
-
-
 def _bound_to_builder(builtin: Callable[..., Any]) -> Callable[..., Any]:
     def call(*args: Any, **keywords: Any) -> Any:
         keywords["_semantic"] = _semantic
@@ -360,7 +377,7 @@ def _patches() -> dict[tuple[Any, str], Any]:
     for owner in (tl, tl.core, tl.tensor):
         patches[owner, "reduce"], patches[owner, "associative_scan"] = _reduce, _scan
     patches[tl.tensor, "__index__"] = lambda tensor: int(tensor.handle.data.item())
-    patches[tl.tensor, "__bool__"] = _truth
+    del patches[tl.tensor, "__bool__"]  # Triton's own `if other:` asks whether there is one, not whether it is zero
     patches[JITFunction, "run"] = _launch
     patches[JITFunction, "__call__"] = lambda helper, *args, **keywords: _python_function(helper)(*args, **keywords)
     return patches
