@@ -180,7 +180,7 @@ def main(argv: Sequence[str] | None = None) -> int:
                 save(options, machine, rows)
     print(f"\n{report.markdown(rows, machine)}")
     print(f"Scale {options.scale}. First steps ran on {'warm' if options.warm else 'empty'} caches", end="")
-    print(f", in {options.prepare} processes side by side." if options.prepare else ".")
+    print(f", {options.prepare} at a time." if options.prepare else ".")
     return int(any("tgrad" in row.results and row.results["tgrad"].failed for row in rows))
 
 

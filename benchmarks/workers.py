@@ -51,15 +51,17 @@ class Worker:
         except (EOFError, ConnectionError):
             process.join(5)
             reason = f"the process died with exit code {process.exitcode}"
+        process.kill()
         self.stop()
         raise Crash(reason, culprit)
 
     def stop(self) -> None:
         if self._running:
             (process, pipe), self._running = self._running, None
+            pipe.close()  # an idle worker takes this as its cue to leave
+            process.join(10)
             process.kill()
             process.join()
-            pipe.close()
 
     def _start(self) -> tuple[BaseProcess, Connection]:
         context = multiprocessing.get_context("spawn")
