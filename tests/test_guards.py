@@ -7,6 +7,8 @@ import cProfile
 import dataclasses
 import enum
 import functools
+import importlib
+import io
 import logging
 import math
 import operator
@@ -150,6 +152,50 @@ def test_sharing_between_arguments_is_guarded_both_ways():
 
     assert "no longer the same object as q" in miss(guard_of(f, X, X), f, X, X.clone())
     assert "no longer distinct" in miss(guard_of(f, X, X.clone()), f, X, X)
+    assert "no longer distinct" in miss(guard_of(f, [], []), f, shared := [], shared)
+
+
+def imports_a_name():
+    from tgrad_test_settings import gain
+
+    return gain
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        imports_a_name,
+        lambda: importlib.import_module("tgrad_test_settings").gain,
+        lambda: sys.modules["tgrad_test_settings"].gain,
+    ],
+)
+def test_modules_fetched_during_the_call_are_guarded(fn, monkeypatch):
+    module = types.ModuleType("tgrad_test_settings")
+    monkeypatch.setitem(sys.modules, module.__name__, module)
+    module.gain = 1
+    guard = guard_of(fn)
+    module.gain = 2
+    assert miss(guard, fn) == "gain changed from 1 to 2"
+
+
+def test_special_methods_are_guarded():
+    class Base:
+        def __init__(self):
+            pass
+
+        def __getitem__(self, index):
+            return index
+
+    class Table(Base):
+        pass
+
+    def f():
+        return Table()[0]
+
+    for kind, name in [(Table, "__init__"), (Base, "__getitem__")]:
+        guard = guard_of(f)
+        setattr(kind, name, lambda *_: None)
+        assert name in miss(guard, f)
 
 
 def test_globals_cells_classes_and_defaults(monkeypatch):
@@ -427,6 +473,7 @@ def runs_a_thread(x):
 
 ITERATOR = iter(range(100))
 GENERATOR = np.random.default_rng(0)
+FILE = io.StringIO("line")
 BUFFER = bytearray(4)
 
 
@@ -442,6 +489,8 @@ BUFFER = bytearray(4)
         (lambda x: next(ITERATOR), "an iterator"),
         (lambda x: BUFFER[0], "bytearray"),
         (lambda x: torch.default_generator.manual_seed(0), "manual_seed"),
+        (lambda x: torch.manual_seed(0), "manual_seed"),
+        (lambda x: list(FILE), "a file open for reading"),
         (lambda x: torch.set_num_threads(torch.get_num_threads()), "set_num_threads"),
         (lambda x: logging.getLogger("tgrad.loud").error("heard"), "log"),
         (lambda x: x.tolist(), "Tensor.tolist"),

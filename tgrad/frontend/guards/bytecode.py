@@ -77,7 +77,8 @@ def user_line(frame: FrameType | None = None) -> str:
 class Names:
     """What one code object mentions, on any of its branches."""
 
-    attributes: set[str] = field(default_factory=set)  # with the strings that could be handed to getattr
+    attributes: set[str] = field(default_factory=set)
+    strings: set[str] = field(default_factory=set)  # constants that could be the names of attributes
     globals: list[Chain] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)  # relative ones keep their dots
     opened: list[Chain | None] = field(default_factory=list)  # objects read as a whole; None for "any object"
@@ -116,7 +117,7 @@ def _strings(constant: Any) -> list[str]:
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    names = Names(attributes=set(_strings(code.co_consts)))
+    names = Names(strings=set(_strings(code.co_consts)))
     ops = _instructions(code)
     assigned = {op.argval for op in ops if op.opname in ("STORE_FAST", "STORE_DEREF")}
     chain: Chain = ()

@@ -58,7 +58,7 @@ _HARMLESS = re.compile(
     r"|_thread\.(RLock\.\w+|\w+\.__(enter|exit)__|get_ident)|torch\._C\._(functorch|dynamo)\..*"
 )
 _IMPURE = re.compile(
-    r"builtins\.(print|input|open|breakpoint)|numpy\.(random\..*|.*\.(tofile|fromfile|dump))"
+    r"builtins\.(print|input|open|breakpoint|__import__)|numpy\.(random\..*|.*\.(tofile|fromfile|dump))"
     # Tensors' values, addresses and hooks: all out of the dispatcher's sight.
     r"|.*\.(tolist|numpy|(const_)?data_ptr|untyped_storage|_?to_dlpack|apply_|map2?_|share_memory_)#tensor"
     r"|.*\.(retain_grad|register_hook|register_prehook)(#tensor)?"

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import enum
 import functools
+import io
 import operator
 import random
+import weakref
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
@@ -61,7 +63,9 @@ def hidden_state(obj: Any) -> str | None:
     module = obj.__module__ if "cython_function" in kind.__name__ else base.__module__
     if issubclass(kind, random.Random | torch.Generator) or str(module).startswith("numpy.random"):
         return "a random number generator"
-    if hasattr(base, "__next__") and not hasattr(base, "write"):  # files show themselves by their calls
+    if issubclass(kind, io.IOBase):  # writing shows as a call, but a loop over the lines does not
+        return "a file open for reading" if not obj.closed and obj.readable() else None
+    if hasattr(base, "__next__") and base not in weakref.ProxyTypes:
         return "an iterator"
     if base is np.ndarray:
         return "a NumPy array too large to check" if obj.nbytes > MAX_ARRAY_BYTES or obj.dtype.hasobject else None

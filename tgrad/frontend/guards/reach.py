@@ -36,6 +36,11 @@ from tgrad.frontend.guards.values import MISSING, is_value, reader, same
 MAX_ITEMS = 10_000  # in a container of things other than plain values
 
 _CACHED_FUNCTION = type(functools.cache(len))
+_BOOKKEEPING = ("__", "_abc_")  # how the names start that Python keeps in classes and modules
+# Not worth a test on every class and module. A hook's options go with its id.
+_IGNORED_NAMES = {"__dict__", "__module__", "__doc__", "_non_persistent_buffers_set"} | {
+    name for name in vars(torch.nn.Module()) if name.endswith(("_with_kwargs", "_always_called"))
+}
 _MEMBER_DICTS = ("._modules", "._parameters", "._buffers")
 _MODULE_TABLES = frozenset(vars(torch.nn.Module()))
 _TENSOR_METADATA = "(@.shape, @.stride(), @.dtype, @.requires_grad)"
@@ -79,8 +84,9 @@ class Reach:
         self._tensor_facts: set[str] = set()
         self._namespaces: dict[int, Namespace] = {}  # by the id of the owner, or of a module's dict
         self._waiting: defaultdict[str, list[Namespace]] = defaultdict(list)
+        self._libraries: list[Namespace] = []  # few and large, so quicker to ask than to index
         self._not_entered: defaultdict[int, list[Node]] = defaultdict(list)
-        self._special: defaultdict[int, list[tuple[Namespace, str]]] = defaultdict(list)  # by the id of their code
+        self._methods: defaultdict[int, list[tuple[Namespace, str]]] = defaultdict(list)  # by the id of their code
         self._seen: list[tuple[Any, str, Any, str]] = []  # object, expression, what it gave, name
         self._lookalikes: defaultdict[object, list[Node]] = defaultdict(list)
         self._queue: deque[Node] = deque()
@@ -106,15 +112,32 @@ class Reach:
     def add_constant(self, obj: Any, name: str) -> None:
         if id(obj) not in self.nodes:
             self._discover(Node(obj, name, self.script.constant(obj)))
+        elif (node := self.nodes[id(obj)]).var not in self.script.constants:
+            self.script.compare(node.var, "is", obj, node.name)
+
+    def add_arguments(self, args: tuple[Any, ...], names: list[str]) -> None:
+        self.script.test_length("args", len(args), "args")
+        if args:
+            self.script.assign("".join(f"a{index}, " for index in range(len(args))).rstrip(), "args", "args")
+        for index, arg in enumerate(args):
+            self.add(f"a{index}", arg, names[index])
+
+    def add_result(self, result: Any, name: str) -> None:
+        """Guard the state of something that an lru_cache may hand out."""
+        kind = type(result)
+        is_table = kind is dict and any(type(each).__name__ == "_lru_list_elem" for each in result.values())
+        is_plain = kind in (dict, list, SimpleNamespace) and bool(result) and not is_table
+        if is_plain or module_origin(kind.__module__) is Origin.USER:
+            self.add_constant(result, name)
 
     def add_names(self, names: Iterable[str], by_user: bool) -> None:
-        for name in sorted(set(names) - (self._user_names if by_user else self._names)):
+        for name in sorted(set(names) - (self._user_names if by_user else self._names) - _IGNORED_NAMES):
             self._names.add(name)
             if by_user:
                 self._user_names.add(name)
-            for space in self._waiting.get(name, ()):
-                if space.names is not None and name in space.names:
-                    self._follow(space, name)
+            for space in (*self._waiting.pop(name, ()), *self._libraries):
+                if name in space.before and name in (space.names or ()):
+                    self._follow_named(space, name)
 
     def add_tensor_facts(self, names: set[str]) -> None:
         for fact in sorted((values.TENSOR_FACTS.keys() & names) - self._tensor_facts):
@@ -142,7 +165,7 @@ class Reach:
         self._entered.add(id(code))
         for node in self._not_entered.pop(id(code), ()):
             self._closure(node)
-        for space, name in self._special.pop(id(code), ()):
+        for space, name in self._methods.pop(id(code), ()):
             self._follow(space, name)
 
     def open(self, obj: Any) -> None:
@@ -179,9 +202,10 @@ class Reach:
         for space in self._namespaces.values():
             name = space.prefix.rstrip(".") or "the module"
             if space.is_open and not space.is_library:
-                script.compare(f"tuple({space.var})", "==", tuple(space.before), f"the attributes of {name}")
+                keys = tuple(space.live if space.is_shared else space.before)
+                script.compare(f"tuple({space.var})", "==", keys, f"the attributes of {name}")
             elif space.names is self._names and self._names:
-                present = frozenset(space.followed)
+                present = frozenset(space.before.keys() & self._names)
                 if present not in absent_given:
                     absent_given[present] = frozenset(self._names - present)
                 absent = script.constant(absent_given[present])
@@ -203,9 +227,11 @@ class Reach:
     def changed(self) -> str | None:
         """The name of something that is not as it was before the call."""
         for space in self._namespaces.values():
-            keys: Iterable[str] = space.before.keys() | space.live.keys()
-            if space.is_shared and not space.is_open:  # Python itself keeps caches in classes and modules
-                keys = space.followed | (space.live.keys() & (space.names or ()))
+            if space.is_shared:
+                named = space.live if space.is_open else space.live.keys() & (space.names or set())
+                keys = space.followed | {key for key in named if not key.startswith(_BOOKKEEPING)}
+            else:
+                keys = space.before.keys() | space.live.keys()
             for key in keys:
                 if not same(space.live.get(key, MISSING), space.before.get(key, MISSING)):
                     return f"{space.prefix}{key}"
@@ -249,7 +275,7 @@ class Reach:
                 self.problems.append(f"it can reach `{node.name}`, which calls {label}()")
         if issubclass(base, values.MAPPINGS + values.SEQUENCES):
             self._container(node, next(each for each in values.MAPPINGS + values.SEQUENCES if issubclass(base, each)))
-        elif base is object:
+        if base not in (tuple, *values.FIELDS) and node.var != "kwargs" and not node.name.endswith(_MEMBER_DICTS):
             self._lookalikes[kind].append(node)
         if issubclass(kind, torch.nn.Module):
             self.add_names(["__call__"], by_user=False)
@@ -318,13 +344,6 @@ class Reach:
                 self.add(targets[index], item, name_of(index))
         return items
 
-    def add_arguments(self, args: tuple[Any, ...], names: list[str]) -> None:
-        self.script.test_length("args", len(args), "args")
-        if args:
-            self.script.assign("".join(f"a{index}, " for index in range(len(args))).rstrip(), "args", "args")
-        for index, arg in enumerate(args):
-            self.add(f"a{index}", arg, names[index])
-
     def _function(self, node: Node) -> None:
         code = node.obj.__code__
         origin = file_origin(code.co_filename)
@@ -363,13 +382,6 @@ class Reach:
                 for result in held.values() if is_table else [held]:
                     self.add_result(result, f"{node.name}()")
 
-    def add_result(self, result: Any, name: str) -> None:
-        kind = type(result)
-        is_table = kind is dict and any(type(each).__name__ == "_lru_list_elem" for each in result.values())
-        is_plain = kind in (dict, list, SimpleNamespace) and bool(result) and not is_table
-        if is_plain or module_origin(kind.__module__) is Origin.USER:
-            self.add_constant(result, name)
-
     # Namespaces.
 
     def _instance(self, node: Node) -> None:
@@ -392,14 +404,9 @@ class Reach:
         space = Namespace(live, f"{kind.__name__}.", self.script.constant(live), True, origin is not Origin.USER)
         self._namespaces[id(kind)] = space
         self._subscribe(space, self._names)
-        # Python calls special methods without any code naming them.
         for name, member in () if space.is_library else space.before.items():
-            if not name.startswith("__") or not (callable(member) or type(member) is classmethod):
-                continue
-            if type(member) is FunctionType and id(member.__code__) not in self._entered:
-                self._special[id(member.__code__)].append((space, name))
-            else:
-                self._follow(space, name)
+            if name.startswith("__") and (callable(member) or type(member) is classmethod):
+                self._follow_if_run(space, name)  # Python calls special methods without any code naming them
         for base in (*kind.__mro__[1:], type(kind)):
             self.add_constant(base, base.__name__)
 
@@ -415,7 +422,9 @@ class Reach:
     def _subscribe(self, space: Namespace, names: set[str] | None = None) -> None:
         # Library code reaches other library modules by plain chains, which `add_global` follows.
         space.names = names if names is not None else self._user_names if space.is_library else self._names
-        self._offer(space, space.before)
+        if space.is_library:
+            self._libraries.append(space)
+        self._offer(space, sorted(space.names.intersection(space.before)) if space.is_library else space.before)
         if self._all_open and not space.is_library:
             self._open(space)
 
@@ -423,16 +432,29 @@ class Reach:
         names, waiting = space.names or (), self._waiting
         for key in keys:
             if key in names:
-                self._follow(space, key)
-            else:
+                self._follow_named(space, key)
+            elif not space.is_library:
                 waiting[key].append(space)
 
     def _open(self, space: Namespace) -> None:
         if not space.is_open:
             space.is_open = True
             for key in space.before:
-                if type(key) is str and not (space.is_shared and key.startswith(("__", "_abc_"))):
-                    self._follow(space, key)
+                if type(key) is str and not (space.is_shared and key.startswith(_BOOKKEEPING)):
+                    self._follow_if_run(space, key)
+
+    def _follow_named(self, space: Namespace, key: str) -> None:
+        if key == "__init__":  # every class has one, and `super().__init__` names them all
+            return self._follow_if_run(space, key)
+        self._follow(space, key)
+
+    def _follow_if_run(self, space: Namespace, key: str) -> None:
+        """Like `_follow`, but of a class's many methods only those that run are guarded."""
+        member = space.before[key]
+        if space.is_shared and type(member) is FunctionType and id(member.__code__) not in self._entered:
+            self._methods[id(member.__code__)].append((space, key))
+        else:
+            self._follow(space, key)
 
     def _follow(self, space: Namespace, key: str) -> None:
         if key in space.followed:

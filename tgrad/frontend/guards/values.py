@@ -31,7 +31,8 @@ MISSING = _Missing()
 SINGLETONS = {type(None), bool, type(...), type(NotImplemented), _Missing, torch.dtype, torch.layout}
 _SCALARS = SINGLETONS | {int, float, complex, str, bytes, range, torch.device, torch.memory_format, torch.Size}
 
-SEQUENCES = (tuple, list, set, frozenset, deque, type({}.keys()), type({}.values()), type({}.items()))
+_VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
+SEQUENCES: tuple[type, ...] = (tuple, list, set, frozenset, deque, *_VIEWS)
 MAPPINGS = (OrderedDict, dict, types.MappingProxyType)
 
 # What builtin objects hold outside any __dict__, as expressions in which @ is the object.
@@ -115,9 +116,13 @@ def reader(expression: str) -> Callable[[Any], Any]:
     return read
 
 
-@functools.lru_cache(maxsize=1024)
+_LAYOUTS: weakref.WeakKeyDictionary[type, tuple[type, tuple[str, ...]]] = weakref.WeakKeyDictionary()
+
+
 def layout_of(kind: type) -> tuple[type, tuple[str, ...]]:
     """The nearest base of `kind` that is written in C, and the slots that Python classes add to it."""
+    if kind in _LAYOUTS:
+        return _LAYOUTS[kind]
     slots: list[str] = []
     for base in kind.__mro__:
         is_heap_type, is_immutable = base.__flags__ & 1 << 9, base.__flags__ & 1 << 8
@@ -125,7 +130,8 @@ def layout_of(kind: type) -> tuple[type, tuple[str, ...]]:
             break
         slots += [name for name, member in vars(base).items() if type(member) is types.MemberDescriptorType]
     # Named tuples written in C, such as sys.version_info, are tuples and no more.
-    return tuple if issubclass(base, tuple) else base, tuple(slots)
+    layout = (tuple if issubclass(base, tuple) else base, tuple(slots))
+    return _LAYOUTS.setdefault(kind, layout)
 
 
 def resolve(chain: Chain | None, frame: types.FrameType) -> object:

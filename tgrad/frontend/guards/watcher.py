@@ -19,7 +19,7 @@ import torch.utils.checkpoint
 
 from tgrad.errors import Unsupported
 from tgrad.frontend.guards import calls
-from tgrad.frontend.guards.bytecode import Origin, call_arguments, file_origin, names_in, user_line
+from tgrad.frontend.guards.bytecode import Names, Origin, call_arguments, file_origin, names_in, user_line
 from tgrad.frontend.guards.calls import Call
 from tgrad.frontend.guards.guard import Guard, Script
 from tgrad.frontend.guards.reach import Reach
@@ -35,12 +35,15 @@ _REFUSED = {
         (torch.autograd.backward, "it calls backward()"),
         (torch.Tensor.register_hook, "it calls Tensor.register_hook()"),
         (torch.Tensor.register_post_accumulate_grad_hook, "it calls Tensor.register_post_accumulate_grad_hook()"),
+        (torch.manual_seed, "it calls torch.manual_seed()"),
         (logging.Logger.findCaller, "it writes to a log"),
         (type(os.environ).__iter__, "it reads all of os.environ"),
     )
 }
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _READS_LOG_LEVEL = logging.Logger.isEnabledFor.__code__
+_UNWATCHED_FILES = (warnings.__file__, "<frozen importlib")
+_UNWATCHED_FUNCTIONS = ("__del__", "_slotnames")  # the second fills a cache for `copy`
 # These read a tensor's .grad or .grad_fn only to keep autograd's own books.
 _AUTOGRAD_FILES = tuple(os.path.join(torch.__path__[0], part) for part in ("autograd", "_", "utils", "overrides"))
 
@@ -54,8 +57,8 @@ class Watcher:
         self._on_frame = on_frame
         self._frame: FrameType | None = None  # of the event being handled
         self._unwatched: FrameType | None = None  # a frame to ignore until it returns, with all that it calls
-        self._entered: dict[tuple[int, int], tuple[CodeType, object]] = {}
-        self._imports: list[str] = []
+        self._entered: dict[tuple[int, int], tuple[CodeType, Names]] = {}
+        self._imports: set[str] = set()  # modules that user code asks for, until they are loaded
         self._state = {name: get() for name, get in (calls.MODES | calls.AUTOCAST | calls.ATTENTION).items()}
         self._under_autocast = is_any_autocast_enabled()
         self._modes = calls.MODES | (calls.AUTOCAST if self._under_autocast else {})
@@ -150,6 +153,8 @@ class Watcher:
                 self._on_c_call(frame, arg)
             elif event == "return" and id(frame.f_code) in self._reach.cached_code:
                 self._reach.add_result(arg, f"{frame.f_code.co_name}()")
+            elif event == "return" and frame.f_code is importlib.import_module.__code__:
+                self._reach.add_constant(arg, frame.f_locals["name"])
             self._settle()
         except Unsupported as problem:
             self._refuse(problem.cause, problem.where)
@@ -159,39 +164,46 @@ class Watcher:
             self._frame = None
 
     def _on_call(self, frame: FrameType) -> None:
-        code, reach = frame.f_code, self._reach
+        code = frame.f_code
         origin = file_origin(code.co_filename)
         if origin is Origin.TGRAD or self._skips(frame):
             return
-        names = names_in(code) if (id(code), id(frame.f_globals)) not in self._entered else None
-        by_user = origin is Origin.USER
-        if names is not None:
-            self._entered[id(code), id(frame.f_globals)] = (code, names.opened)
-            if id(code) in _REFUSED:
-                self._refuse(_REFUSED[id(code)])
-            if by_user and names.assigns_data is not None:
-                self._refuse("it assigns to Tensor.data", f"{code.co_filename}:{names.assigns_data}")
-            reach.enter(code)
-            reach.add_names(names.attributes, by_user)
-            if code.co_name.startswith("__"):
-                reach.add_names([code.co_name], by_user=False)
-            if by_user or (origin is Origin.TORCH and not code.co_filename.startswith(_AUTOGRAD_FILES)):
-                reach.add_tensor_facts(names.attributes if by_user else names.attributes & {"grad"})
-            if origin is not Origin.STDLIB:
-                for chain in names.globals:
-                    reach.add_global(frame.f_globals, frame.f_builtins, chain)
-                    if by_user and chain[-2:-1] == ("Tensor",) and hasattr(torch.Tensor, chain[-1]):
-                        self._on_tensor_method(getattr(torch.Tensor, chain[-1]))
-            if by_user and names.imports:
-                package = frame.f_globals.get("__package__")
-                self._imports += [
-                    importlib.util.resolve_name(n, package) for n in names.imports if package or n[0] != "."
-                ]
-                self._reach_imports()
-        if by_user and self._entered[id(code), id(frame.f_globals)][1]:
-            reach.settle()
-            for opened in names_in(code).opened:
-                reach.open(resolve(opened, frame))
+        key = (id(code), id(frame.f_globals))
+        if key not in self._entered:
+            self._entered[key] = (code, names_in(code))
+            self._on_new_code(frame, origin, self._entered[key][1])
+        if origin is Origin.USER:
+            for opened in self._entered[key][1].opened:
+                self._reach.settle()
+                self._reach.open(resolve(opened, frame))
+
+    def _on_new_code(self, frame: FrameType, origin: Origin, names: Names) -> None:
+        code, reach = frame.f_code, self._reach
+        if id(code) in _REFUSED:
+            self._refuse(_REFUSED[id(code)])
+        reach.enter(code)
+        reach.add_names(names.attributes, by_user=origin is Origin.USER)
+        reach.add_names(names.strings | {code.co_name} if code.co_name[:2] == "__" else names.strings, by_user=False)
+        if origin is Origin.STDLIB:
+            return
+        for chain in names.globals:
+            reach.add_global(frame.f_globals, frame.f_builtins, chain)
+        if origin is Origin.TORCH:
+            if not code.co_filename.startswith(_AUTOGRAD_FILES):
+                reach.add_tensor_facts(names.attributes & {"grad"})
+            return
+
+        reach.add_tensor_facts(names.attributes)
+        if names.assigns_data is not None:
+            self._refuse("it assigns to Tensor.data", f"{code.co_filename}:{names.assigns_data}")
+        package = frame.f_globals.get("__package__")
+        self._imports |= {importlib.util.resolve_name(n, package) for n in names.imports if package or n[0] != "."}
+        for chain in names.globals:
+            if chain[-2:-1] == ("Tensor",):
+                self._on_tensor_method(getattr(torch.Tensor, chain[-1], None))
+            elif chain[:2] == ("sys", "modules"):
+                self._imports |= names.strings | {str(frame.f_globals.get("__name__"))}
+        self._reach_imports()
 
     def _on_tensor_method(self, method: Any) -> None:
         """`Tensor.tolist` may be handed to `map`, whose calls no hook sees."""
@@ -207,18 +219,19 @@ class Watcher:
         elif code is _READS_LOG_LEVEL:
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             self._getters[f"logging at level {level} to {logger.name}"] = functools.partial(logger.isEnabledFor, level)
-        elif code.co_name not in ("__del__", "_slotnames") and not code.co_filename.startswith(
-            (warnings.__file__, "<frozen importlib")
-        ):
+        elif code is torch.nn.Module.__init__.__code__:  # it names every attribute that modules have
+            if self.knows(frame.f_locals["self"]):
+                return False
+        elif code.co_name not in _UNWATCHED_FUNCTIONS and not code.co_filename.startswith(_UNWATCHED_FILES):
             return False
         self._unwatched = frame
         return True
 
     def _reach_imports(self) -> None:
-        for name in self._imports:
+        for name in [name for name in self._imports if name in sys.modules]:
+            self._imports.remove(name)
             for module in (name, name.partition(".")[0]):
-                if module in sys.modules:
-                    self._reach.add_constant(sys.modules[module], module)
+                self._reach.add_constant(sys.modules.get(module), module)
 
     def _on_c_call(self, frame: FrameType, function: Any) -> None:
         verdict, label = calls.classify(function)
