@@ -331,6 +331,20 @@ def test_module_state():
         assert reason in miss(guard, other, X)
 
 
+def test_a_wrapper_from_tgrad_stands_for_what_it_wraps():
+    class Wrapper(Box):
+        __module__ = "tgrad"
+
+    def f(wrapper):
+        wrapper.calls += 1
+        return wrapper.__wrapped__(X)
+
+    wrapper = Wrapper(__wrapped__=nn.Dropout(0.5), calls=0)
+    guard = guard_of(f, wrapper)
+    wrapper.__wrapped__.p = 0.1
+    assert miss(guard, f, wrapper) == "wrapper.p changed from 0.5 to 0.1"
+
+
 def test_patched_torch_is_seen(monkeypatch):
     net = nn.Linear(8, 2)
     guard = guard_of(net, X)

@@ -1,12 +1,13 @@
 """Guards: what a traced call depended on, and a fast check that a later call finds the same.
 
-bytecode  whose code a frame runs, and which names that code can read
-calls     which calls into C a trace can stand in for, and torch's global state
-values    what is compared by value, and how to look inside everything else
-kinds     which objects are guarded by identity, which by structure, and which cannot be
-reach     the objects that a call can get at, and the test that each must pass
-guard     those tests as one generated function
-watcher   the profile hook that drives the rest
+bytecode    whose code a frame runs, and which names that code can read
+calls       which calls into C a trace can stand in for, and torch's global state
+values      what is compared by value, and how to look inside everything else
+kinds       which objects are guarded by identity, which by structure, and which cannot be
+attributes  which attributes matter, given the names seen so far
+reach       the objects that a call can get at, and the test that each must pass
+guard       those tests as one generated function
+watcher     the profile hook that drives the rest
 """
 
 from tgrad.frontend.guards.bytecode import user_line

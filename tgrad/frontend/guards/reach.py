@@ -11,9 +11,9 @@ from __future__ import annotations
 import functools
 import gc
 import threading
-from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, field
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -28,21 +28,16 @@ from typing import Any
 import torch
 
 from tgrad.frontend.guards import kinds, values
-from tgrad.frontend.guards.bytecode import Chain, Origin, file_origin, module_origin
+from tgrad.frontend.guards.attributes import Attributes
+from tgrad.frontend.guards.bytecode import Origin, file_origin, module_origin
 from tgrad.frontend.guards.calls import Call, classify
-from tgrad.frontend.guards.guard import Script, Step, unsupported_kind
+from tgrad.frontend.guards.guard import Script, unsupported_kind
 from tgrad.frontend.guards.values import MISSING, is_value, reader, same
 
 MAX_ITEMS = 10_000  # in a container of things other than plain values
 
 _CACHED_FUNCTION = type(functools.cache(len))
-_BOOKKEEPING = ("__", "_abc_")  # how the names start that Python keeps in classes and modules
-# Not worth a test on every class and module. A hook's options go with its id.
-_IGNORED_NAMES = {"__dict__", "__module__", "__doc__", "_non_persistent_buffers_set"} | {
-    name for name in vars(torch.nn.Module()) if name.endswith(("_with_kwargs", "_always_called"))
-}
 _MEMBER_DICTS = ("._modules", "._parameters", "._buffers")
-_MODULE_TABLES = frozenset(vars(torch.nn.Module()))
 _TENSOR_METADATA = "(@.shape, @.stride(), @.dtype, @.requires_grad)"
 
 
@@ -53,24 +48,6 @@ class Node:
     var: str  # the variable or constant that holds it in the guard
 
 
-@dataclass(eq=False)
-class Namespace:
-    """The attributes of an instance, a class or a module."""
-
-    live: Any
-    prefix: str
-    var: str
-    is_shared: bool  # of a class or module, and so a constant in the guard
-    is_library: bool
-    before: dict[str, Any] = field(init=False)
-    followed: set[str] = field(default_factory=set)
-    names: set[str] | None = None  # which names apply to it; a module that is only some code's globals has none
-    is_open: bool = False  # all of its attributes matter
-
-    def __post_init__(self) -> None:
-        self.before = self.live.copy()
-
-
 class Reach:
     def __init__(self) -> None:
         self.script = Script()
@@ -78,19 +55,12 @@ class Reach:
         self.tensors: list[Node] = []
         self.cached_code: set[int] = set()  # of functions under lru_cache
         self.problems: list[str] = []  # why the call cannot be guarded
-        self._names: set[str] = set()
-        self._user_names: set[str] = set()
-        self._entered: set[int] = set()
+        self.attributes = Attributes(self.script, self.problems)
         self._tensor_facts: set[str] = set()
-        self._namespaces: dict[int, Namespace] = {}  # by the id of the owner, or of a module's dict
-        self._waiting: defaultdict[str, list[Namespace]] = defaultdict(list)
-        self._libraries: list[Namespace] = []  # few and large, so quicker to ask than to index
         self._not_entered: defaultdict[int, list[Node]] = defaultdict(list)
-        self._methods: defaultdict[int, list[tuple[Namespace, str]]] = defaultdict(list)  # by the id of their code
         self._seen: list[tuple[Any, str, Any, str]] = []  # object, expression, what it gave, name
         self._lookalikes: defaultdict[object, list[Node]] = defaultdict(list)
         self._queue: deque[Node] = deque()
-        self._all_open = False
 
     # Ways in. Each leaves work in the queue for `settle`.
 
@@ -130,94 +100,33 @@ class Reach:
         if is_plain or module_origin(kind.__module__) is Origin.USER:
             self.add_constant(result, name)
 
-    def add_names(self, names: Iterable[str], by_user: bool) -> None:
-        for name in sorted(set(names) - (self._user_names if by_user else self._names) - _IGNORED_NAMES):
-            self._names.add(name)
-            if by_user:
-                self._user_names.add(name)
-            for space in (*self._waiting.pop(name, ()), *self._libraries):
-                if name in space.before and name in (space.names or ()):
-                    self._follow_named(space, name)
-
     def add_tensor_facts(self, names: set[str]) -> None:
         for fact in sorted((values.TENSOR_FACTS.keys() & names) - self._tensor_facts):
             self._tensor_facts.add(fact)
             for node in self.tensors:
                 self._field(node, values.TENSOR_FACTS[fact], f"{node.name}.{fact}")
 
-    def add_global(self, scope: dict[str, Any], builtins: dict[str, Any], chain: Chain) -> None:
-        space = self._module(scope)
-        if chain[0] not in space.before:
-            if space.is_library:
-                return
-            self._follow(space, chain[0])
-            space = self._module(builtins)
-        for name in chain:
-            if name not in space.before:
-                break
-            self._follow(space, name)
-            if not issubclass(type(space.before[name]), ModuleType):
-                break
-            space = self._module(vars(space.before[name]))
-
     def enter(self, code: CodeType) -> None:
         """The closures and defaults of a function matter from when it runs."""
-        self._entered.add(id(code))
+        self.attributes.enter(id(code))
         for node in self._not_entered.pop(id(code), ()):
             self._closure(node)
-        for space, name in self._methods.pop(id(code), ()):
-            self._follow(space, name)
-
-    def open(self, obj: Any) -> None:
-        """Guard every attribute of `obj`, or of every object of the user's if it is MISSING."""
-        if obj is MISSING:
-            self._all_open = True
-            spaces = [space for space in self._namespaces.values() if space.names is self._names]
-        else:
-            owner = vars(obj) if issubclass(type(obj), ModuleType) else obj
-            classes = obj.__mro__ if issubclass(type(obj), type) else type(obj).__mro__
-            spaces = [self._namespaces[id(each)] for each in (owner, *classes) if id(each) in self._namespaces]
-        for space in spaces:
-            if not space.is_library or space.names is self._user_names:
-                self._open(space)
-
-    def notice_imports(self) -> None:
-        """A package that has gained a submodule is taken to have had it all along."""
-        for space in [space for space in self._namespaces.values() if space.is_shared]:
-            for name in space.live.keys() - space.before.keys():
-                if issubclass(type(space.live[name]), ModuleType):
-                    space.before[name] = space.live[name]
-                    self._offer(space, [name])
 
     def settle(self) -> None:
-        while self._queue:
-            self._look_inside(self._queue.popleft())
+        while self.attributes.found or self._queue:
+            if self.attributes.found:
+                self.add(*self.attributes.found.popleft())
+            else:
+                self._look_inside(self._queue.popleft())
 
     # Results.
 
     def finished_script(self) -> Script:
         """The script so far, plus the tests that need every name and object to be known."""
         script = Script(self.script.steps, self.script.constants)
-        absent_given: dict[frozenset[str], frozenset[str]] = {}
-        for space in self._namespaces.values():
-            name = space.prefix.rstrip(".") or "the module"
-            if space.is_open and not space.is_library:
-                keys = tuple(space.live if space.is_shared else space.before)
-                script.compare(f"tuple({space.var})", "==", keys, f"the attributes of {name}")
-            elif space.names is self._names and self._names:
-                present = frozenset(space.before.keys() & self._names)
-                if present not in absent_given:
-                    absent_given[present] = frozenset(self._names - present)
-                absent = script.constant(absent_given[present])
-                # Either form loops over its argument, so the smaller side goes there.
-                if space.is_shared and len(space.before) > len(self._names):
-                    test = f"{script.constant(space.live.keys())}.isdisjoint({absent})"
-                else:
-                    test = f"{absent}.isdisjoint({space.var})"
-                added = f"tuple(sorted({absent}.intersection({space.var})))"
-                script.steps.append(Step(test, True, f"the set of attributes added to {name}", added, ()))
+        self.attributes.test_absent_names(script)
         for group in self._lookalikes.values():
-            if len(group) > 1:
+            if len(group) > 1 and any(node.var not in script.constants for node in group):
                 ids = ", ".join(f"id({node.var})" for node in group)
                 test = f"{group[0].var} is not {group[1].var}" if len(group) == 2 else f"len({{{ids}}}) == {len(group)}"
                 names = ", ".join(node.name for node in group[:4]) + ", ..." * (len(group) > 4)
@@ -226,16 +135,8 @@ class Reach:
 
     def changed(self) -> str | None:
         """The name of something that is not as it was before the call."""
-        for space in self._namespaces.values():
-            if space.is_shared:
-                named = space.live if space.is_open else space.live.keys() & (space.names or set())
-                keys = space.followed | {key for key in named if not key.startswith(_BOOKKEEPING)}
-            else:
-                keys = space.before.keys() | space.live.keys()
-            for key in keys:
-                if not same(space.live.get(key, MISSING), space.before.get(key, MISSING)):
-                    return f"{space.prefix}{key}"
-        return next((name for obj, read, old, name in self._seen if not same(reader(read)(obj), old)), None)
+        differences = (name for obj, read, old, name in self._seen if not same(reader(read)(obj), old))
+        return self.attributes.changed() or next(differences, None)
 
     # Looking inside objects.
 
@@ -248,7 +149,7 @@ class Reach:
         if issubclass(kind, type):
             return self._class(obj)
         if issubclass(kind, ModuleType):
-            return self._subscribe(self._module(vars(obj)))
+            return self.attributes.add_module(obj)
         if kind is FunctionType:
             return self._function(node)
         if module_origin(kind.__module__) is Origin.TGRAD and hasattr(obj, "__wrapped__"):
@@ -278,7 +179,7 @@ class Reach:
         if base not in (tuple, *values.FIELDS) and node.var != "kwargs" and not node.name.endswith(_MEMBER_DICTS):
             self._lookalikes[kind].append(node)
         if issubclass(kind, torch.nn.Module):
-            self.add_names(["__call__"], by_user=False)
+            self.attributes.add_names(["__call__"], by_user=False)
         if not (kind.__module__ == "collections" and base is kind):  # a module's many hook dicts have no attributes
             self._instance(node)
 
@@ -354,7 +255,7 @@ class Reach:
             return self._field(node, "@.__wrapped__", node.name)
         self._lookalikes[id(code)].append(node)
         self._instance(node)
-        if id(code) in self._entered or origin is Origin.TGRAD:
+        if id(code) in self.attributes.entered or origin is Origin.TGRAD:
             return self._closure(node)
         self._not_entered[id(code)].append(node)
 
@@ -382,94 +283,15 @@ class Reach:
                 for result in held.values() if is_table else [held]:
                     self.add_result(result, f"{node.name}()")
 
-    # Namespaces.
-
     def _instance(self, node: Node) -> None:
         kind = type(node.obj)
-        if not kind.__dictoffset__ and not issubclass(kind, threading.local):
-            return
-        expression = "slot(@, '__dict__')" if type(kind.__getattribute__) is FunctionType else "@.__dict__"
-        live, var = reader(expression)(node.obj), expression.replace("@", node.var)
-        if live:
-            self.script.assign(f"d{len(self._namespaces)}", var, node.name)
-            var = f"d{len(self._namespaces)}"
-        space = self._namespaces[id(node.obj)] = Namespace(live, f"{node.name}.", var, False, False)
-        self._subscribe(space)
+        if kind.__dictoffset__ or issubclass(kind, threading.local):
+            read = "slot(@, '__dict__')" if type(kind.__getattribute__) is FunctionType else "@.__dict__"
+            self.attributes.add_instance(node.obj, reader(read)(node.obj), read.replace("@", node.var), node.name)
 
     def _class(self, kind: type) -> None:
         origin = module_origin(kind.__module__)
-        if kind.__flags__ & 1 << 8 or origin is Origin.TGRAD:  # immutable, or ours
-            return
-        live = vars(kind)
-        space = Namespace(live, f"{kind.__name__}.", self.script.constant(live), True, origin is not Origin.USER)
-        self._namespaces[id(kind)] = space
-        self._subscribe(space, self._names)
-        for name, member in () if space.is_library else space.before.items():
-            if name.startswith("__") and (callable(member) or type(member) is classmethod):
-                self._follow_if_run(space, name)  # Python calls special methods without any code naming them
-        for base in (*kind.__mro__[1:], type(kind)):
-            self.add_constant(base, base.__name__)
-
-    def _module(self, live: dict[str, Any]) -> Namespace:
-        if id(live) not in self._namespaces:
-            name, file = live.get("__name__"), live.get("__file__")
-            origin = file_origin(file) if isinstance(file, str) else module_origin(name)
-            prefix = "" if origin is Origin.USER else f"{name}."
-            space = Namespace(live, prefix, self.script.constant(live), True, origin is not Origin.USER)
-            self._namespaces[id(live)] = space
-        return self._namespaces[id(live)]
-
-    def _subscribe(self, space: Namespace, names: set[str] | None = None) -> None:
-        # Library code reaches other library modules by plain chains, which `add_global` follows.
-        space.names = names if names is not None else self._user_names if space.is_library else self._names
-        if space.is_library:
-            self._libraries.append(space)
-        self._offer(space, sorted(space.names.intersection(space.before)) if space.is_library else space.before)
-        if self._all_open and not space.is_library:
-            self._open(space)
-
-    def _offer(self, space: Namespace, keys: Iterable[str]) -> None:
-        names, waiting = space.names or (), self._waiting
-        for key in keys:
-            if key in names:
-                self._follow_named(space, key)
-            elif not space.is_library:
-                waiting[key].append(space)
-
-    def _open(self, space: Namespace) -> None:
-        if not space.is_open:
-            space.is_open = True
-            for key in space.before:
-                if type(key) is str and not (space.is_shared and key.startswith(_BOOKKEEPING)):
-                    self._follow_if_run(space, key)
-
-    def _follow_named(self, space: Namespace, key: str) -> None:
-        if key == "__init__":  # every class has one, and `super().__init__` names them all
-            return self._follow_if_run(space, key)
-        self._follow(space, key)
-
-    def _follow_if_run(self, space: Namespace, key: str) -> None:
-        """Like `_follow`, but of a class's many methods only those that run are guarded."""
-        member = space.before[key]
-        if space.is_shared and type(member) is FunctionType and id(member.__code__) not in self._entered:
-            self._methods[id(member.__code__)].append((space, key))
-        else:
-            self._follow(space, key)
-
-    def _follow(self, space: Namespace, key: str) -> None:
-        if key in space.followed:
-            return None
-        space.followed.add(key)
-        source, name = f"{space.var}[{key!r}]", space.prefix + key
-        if key not in space.before:
-            return self.script.test(f"{key!r} not in {space.var}", name, "is now defined")
-        value = space.before[key]
-        if key in _MODULE_TABLES and type(value) in (dict, OrderedDict) and not value:
-            # Most of a model's guard would be these, so they get the shortest test.
-            self._seen.append((value, "len(@)", 0, name))
-            return self.script.test_length(source, 0, name)
-        if key == "__dataclass_fields__" or (space.is_library and not kinds.worth_following(key, value)):
-            if space.prefix == "numpy.random.":
-                self.problems.append(f"it uses {name}")
-            return self.script.compare(source, "is", value, name)
-        self.add(source, value, name)
+        if not kind.__flags__ & values.IMMUTABLE_TYPE and origin is not Origin.TGRAD:
+            self.attributes.add_class(kind, is_library=origin is not Origin.USER)
+            for base in (*kind.__mro__[1:], type(kind)):
+                self.add_constant(base, base.__name__)

@@ -28,6 +28,8 @@ class _Missing:
 
 MISSING = _Missing()
 
+IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # in a type's __flags__
+
 SINGLETONS = {type(None), bool, type(...), type(NotImplemented), _Missing, torch.dtype, torch.layout}
 _SCALARS = SINGLETONS | {int, float, complex, str, bytes, range, torch.device, torch.memory_format, torch.Size}
 
@@ -125,7 +127,7 @@ def layout_of(kind: type) -> tuple[type, tuple[str, ...]]:
         return _LAYOUTS[kind]
     slots: list[str] = []
     for base in kind.__mro__:
-        is_heap_type, is_immutable = base.__flags__ & 1 << 9, base.__flags__ & 1 << 8
+        is_heap_type, is_immutable = base.__flags__ & _HEAP_TYPE, base.__flags__ & IMMUTABLE_TYPE
         if is_immutable or not is_heap_type or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType):
             break
         slots += [name for name, member in vars(base).items() if type(member) is types.MemberDescriptorType]

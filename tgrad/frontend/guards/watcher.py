@@ -108,7 +108,7 @@ class Watcher:
             try:
                 # Read after the call, so that a setting which it changes and puts back has its outside value.
                 value = self._state[name] if name in self._state else get()
-            except (TypeError, RuntimeError):
+            except Exception:
                 continue  # it takes arguments, so it is no getter
             if is_value(value):
                 script.test_value(f"{script.constant(get)}()", value, name)
@@ -145,7 +145,7 @@ class Watcher:
                 if event == "return" and frame is self._unwatched:
                     self._unwatched = None
                     if "importlib" in frame.f_code.co_filename:
-                        self._reach.notice_imports()
+                        self._reach.attributes.notice_imports()
                         self._reach_imports()
             elif event == "call":
                 self._on_call(frame)
@@ -175,19 +175,20 @@ class Watcher:
         if origin is Origin.USER:
             for opened in self._entered[key][1].opened:
                 self._reach.settle()
-                self._reach.open(resolve(opened, frame))
+                self._reach.attributes.open(resolve(opened, frame))
 
     def _on_new_code(self, frame: FrameType, origin: Origin, names: Names) -> None:
         code, reach = frame.f_code, self._reach
         if id(code) in _REFUSED:
             self._refuse(_REFUSED[id(code)])
         reach.enter(code)
-        reach.add_names(names.attributes, by_user=origin is Origin.USER)
-        reach.add_names(names.strings | {code.co_name} if code.co_name[:2] == "__" else names.strings, by_user=False)
+        reach.attributes.add_names(names.attributes, by_user=origin is Origin.USER)
+        special_method = {code.co_name} if code.co_name.startswith("__") else set()
+        reach.attributes.add_names(names.strings | special_method, by_user=False)
         if origin is Origin.STDLIB:
             return
         for chain in names.globals:
-            reach.add_global(frame.f_globals, frame.f_builtins, chain)
+            reach.attributes.add_global(frame.f_globals, frame.f_builtins, chain)
         if origin is Origin.TORCH:
             if not code.co_filename.startswith(_AUTOGRAD_FILES):
                 reach.add_tensor_facts(names.attributes & {"grad"})
@@ -258,9 +259,9 @@ class Watcher:
     def _on_lookup(self, frame: FrameType, function: Any) -> None:
         """Guards what `getattr` or one of its kin is about to read."""
         if function.__name__.startswith("__"):  # copy and pickle
-            return self._reach.open(function.__self__)
+            return self._reach.attributes.open(function.__self__)
         if function is globals:
-            return self._reach.open(frame.f_globals)
+            return self._reach.attributes.open(frame.f_globals)
         by_user = file_origin(frame.f_code.co_filename) is Origin.USER
         target, key, *_ = (*call_arguments(frame.f_code, frame.f_lasti), None, None)
         name = key if isinstance(key, str) else resolve(key, frame)
@@ -269,10 +270,10 @@ class Watcher:
                 self._reach.add_tensor_facts({name})
                 if function is setattr and name == "data":
                     self._refuse("it assigns to Tensor.data")
-            return self._reach.add_names([name], by_user)
+            return self._reach.attributes.add_names([name], by_user)
         obj = target if isinstance(target, str) else resolve(target, frame)
         if obj is not MISSING or by_user:
-            self._reach.open(obj)
+            self._reach.attributes.open(obj)
 
 
 class _Profiling:
