@@ -291,7 +291,9 @@ class Reach:
 
     def _class(self, kind: type) -> None:
         origin = module_origin(kind.__module__)
-        if not kind.__flags__ & values.IMMUTABLE_TYPE and origin is not Origin.TGRAD:
+        if kind.__flags__ & values.IMMUTABLE_TYPE:
+            return
+        if origin is not Origin.TGRAD:
             self.attributes.add_class(kind, is_library=origin is not Origin.USER)
-            for base in (*kind.__mro__[1:], type(kind)):
-                self.add_constant(base, base.__name__)
+        for base in (*kind.__mro__[1:], type(kind)):
+            self.add_constant(base, base.__name__)

@@ -76,7 +76,7 @@ def is_value(obj: Any) -> bool:
 
 
 def same(new: Any, old: Any) -> bool:
-    """Equality that tells 1 from True and 0.0 from -0.0, and holds for NaN. Only values can be the same as another."""
+    """Equality that tells 1 from True and 0.0 from -0.0, and holds for NaN. Other objects must be identical."""
     kind = type(old)
     if type(new) is not kind:
         return False
@@ -84,6 +84,8 @@ def same(new: Any, old: Any) -> bool:
         return math.copysign(1, new) == math.copysign(1, old) and (new == old or (new != new and old != old))
     if kind is tuple:
         return len(new) == len(old) and (all(map(operator.is_, new, old)) or all(map(same, new, old)))
+    if kind is types.MethodType:  # made afresh on each look-up
+        return new.__self__ is old.__self__ and new.__func__ is old.__func__
     if kind is complex or kind is range or issubclass(kind, np.inexact):
         return repr(new) == repr(old)
     return new is old or (is_value(old) and bool(new == old))
