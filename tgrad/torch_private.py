@@ -2,7 +2,186 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
 import torch
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch, _pytree
+
+_C: Any = torch._C
 
 # One quick call for all device types: guards make it on every call.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+
+
+# Modes
+
+
+class DispatchMode(_python_dispatch.TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # otherwise the first op imports Dynamo, which takes seconds
+
+
+without_torch_function = _C.DisableTorchFunction
+without_autocast = _C._DisableAutocast
+in_transform = _C._are_functorch_transforms_active
+_dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
+
+
+@contextlib.contextmanager
+def outside_modes() -> Iterator[None]:
+    with without_torch_function(), _python_dispatch._disable_current_modes():
+        yield
+
+
+def foreign_context() -> str | None:
+    """What is intercepting torch's ops right now, if anything. Kernels would bypass it."""
+    if in_transform():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    if _dispatch_modes() or _function_modes():
+        return "a torch dispatch mode, function mode or default device"
+    return "torch.jit.trace" if _C._is_tracing() else None
+
+
+@contextlib.contextmanager
+def resolving_lazy_views(enabled: bool) -> Iterator[None]:
+    """Torch resolves conj and neg views with a copy made below autograd, which would hide their gradient flow."""
+    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Conjugate, not enabled):
+        with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Negative, not enabled):
+            yield
+
+
+def pop_function_mode(mode: object) -> bool:
+    """Pops `mode` if it is the innermost one."""
+    depth = _function_modes()
+    return bool(depth and _C._get_function_stack_at(depth - 1) is mode and _C._pop_torch_function_stack())
+
+
+push_function_mode = _C._push_on_torch_function_stack
+
+
+@contextlib.contextmanager
+def without_autocast_cache() -> Iterator[None]:
+    """A cached cast of a weight would be a tensor from nowhere, and the tracing run must not leave any behind."""
+    enabled = torch.is_autocast_cache_enabled()
+    torch.clear_autocast_cache()
+    torch.set_autocast_cache_enabled(False)
+    try:
+        yield
+    finally:
+        torch.set_autocast_cache_enabled(enabled)
+
+
+# Ops
+
+
+def schema(op: Any) -> Any:
+    return op._schema
+
+
+def may_write(op: Any, position: int) -> bool:
+    """Also true for the running statistics of BatchNorm, whose schema hides the write."""
+    return bool(_C._SchemaInfo(op._schema).is_mutable(_C._SchemaArgument(_C._SchemaArgType.input, position)))
+
+
+@functools.cache
+def is_composite(op: Any) -> bool:
+    """Whether an op is only ever defined in terms of others."""
+    name = op.name()
+    has = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    return bool(_C._dispatch_has_kernel(name) and has("CompositeImplicitAutograd") and not (has("CPU") or has("CUDA")))
+
+
+def expand_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
+    return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
+
+
+# Tensors
+
+
+is_view = torch.Tensor._is_view
+_has_storage = _C._has_storage
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    return int(_C._storage_id(tensor))
+
+
+def generator_id(generator: Any) -> int:
+    return int(generator._cdata)
+
+
+def is_in_memory(tensor: torch.Tensor) -> bool:
+    """Whether a kernel can read a tensor's values at its address: it is not batched, lazy or of a subclass."""
+    plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+    return plain and _has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+
+
+def version(tensor: torch.Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: torch.Tensor, value: int) -> None:
+    _C._autograd._unsafe_set_version_counter((tensor,), (value,))
+
+
+def flatten_one_level(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
+    """The children of a container that is registered with torch's pytrees, and how to rebuild it."""
+    entry = _pytree.SUPPORTED_NODES.get(type(value))
+    if entry is None:
+        return None
+    children, context = entry.flatten_fn(value)
+    return list(children), lambda items: entry.unflatten_fn(items, context)
+
+
+# Autograd
+
+
+def inside_backward() -> bool:
+    return bool(_C._current_graph_task_id() != -1)
+
+
+next_autograd_sequence_number = _C._autograd._get_sequence_nr
+
+
+def running_autograd_sequence_number() -> int | None:
+    node = _C._current_autograd_node()
+    return None if node is None else int(node._sequence_nr())
+
+
+def saves_its_result(tensor: torch.Tensor) -> bool:
+    return any(hasattr(type(tensor.grad_fn), name) for name in ("_raw_saved_result", "_raw_saved_output"))
+
+
+def has_saved_tensor_hooks() -> bool:
+    return _C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+@contextlib.contextmanager
+def without_saved_tensor_hooks() -> Iterator[None]:
+    popped = []
+    while (hooks := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
+        popped.append(hooks)
+        _C._autograd._pop_saved_tensors_default_hooks()
+    try:
+        yield
+    finally:
+        for hooks in reversed(popped):
+            _C._autograd._push_saved_tensors_default_hooks(*hooks)
+
+
+def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """`function.apply` without the Python wrapper, whose work for torch.func costs as much as a small kernel."""
+    apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
+    return apply
+
+
+def release_saved_tensors(context: Any) -> None:
+    """Lets a backward free each saved tensor at its last use, unless the graph is retained."""
+    context.maybe_clear_saved_tensors()

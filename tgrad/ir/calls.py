@@ -66,7 +66,6 @@ class Routine(Protocol):
     name: str
     operands: Sequence[TensorType]
     results: Sequence[TensorType]
-    differentiable: Sequence[bool]
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]: ...
 
@@ -94,7 +93,7 @@ LIBRARY = Primitive(
 def result(call: Node, position: int) -> Node:
     routine: Routine = call.attrs[0]
     shape, _, dtype, device = routine.results[position]
-    return make(RESULT, (call,), (position,), shape, dtype, device, differentiable=routine.differentiable[position])
+    return make(RESULT, (call,), (position,), shape, dtype, device)
 
 
 RESULT = Primitive("result", Kind.OPAQUE, result, lambda node, results: results[node.attrs[0]])

@@ -1,0 +1,188 @@
+"""Turns views and in-place writes into pure values.
+
+A `Cell` is a piece of memory and its present value. An `Alias` reaches a cell through view steps. A `History` says
+where autograd would send a gradient; it is separate because `detach` and `no_grad` change it and not the memory.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from tgrad import ir, torch_private
+from tgrad.autodiff.reverse import vjp
+from tgrad.errors import Unsupported
+from tgrad.frontend.values import packed_type
+from tgrad.ir import Node, TensorType
+from tgrad.ir.sources import CONST
+
+
+@dataclass(eq=False)
+class Cell:
+    value: Node
+    type: TensorType
+    is_complex: bool
+    source: torch.Tensor | None = None  # the tensor from outside the call that owns this memory
+    written: bool = False
+    written_openly: bool = False  # with a version bump; BatchNorm updates its statistics without one
+    frozen: bool = False  # another cell stands for the same memory, so neither may be written
+    detached: list[History] = field(default_factory=list)
+    serial: int = field(default_factory=itertools.count().__next__)
+
+
+@dataclass(eq=False)
+class History:
+    owner: Node | None  # a value of the whole cell; None where gradients stop
+    # Autograd saves a result by detaching it, and gives the detached tensor its history back when it is needed.
+    detached_from: Node | None = None
+    detached_by_autograd: bool = False
+
+
+@dataclass(frozen=True)
+class Step:
+    """One view op. `lower` does it to a node and `replay` to a tensor."""
+
+    lower: Callable[[Node], Node]
+    replay: Callable[[torch.Tensor], torch.Tensor]
+    writable: bool = True
+
+
+@dataclass(eq=False)
+class Alias:
+    cell: Cell
+    history: History
+    steps: tuple[Step, ...] = ()
+    views: dict[Node, Node] = field(default_factory=dict)
+
+    def view_of(self, whole: Node) -> Node:
+        if whole not in self.views:
+            self.views[whole] = _through(self.steps, whole)
+        return self.views[whole]
+
+
+def _through(steps: tuple[Step, ...], node: Node) -> Node:
+    for step in steps:
+        node = step.lower(node)
+    return node
+
+
+def _written_through(steps: tuple[Step, ...], whole: Node, new: Node) -> Node:
+    """`whole` with a view of it replaced. A view is a linear map, and its transpose puts elements back in place."""
+    if not all(step.writable for step in steps):
+        raise Unsupported("it writes through a view that tgrad can only read")
+    dtype = whole.dtype if whole.dtype.is_floating_point else torch.float32
+    probe = ir.placeholder("whole", whole.shape, dtype, whole.device, tracked=True)
+    view = _through(steps, probe)
+    slot = ir.placeholder_like("view", view, tracked=False)
+    (transposed,) = vjp([view], [slot], [probe])
+    assert transposed is not None
+
+    def retype(node: Node) -> Node:
+        return ir.cast(node, whole.dtype) if node.op is CONST and node.dtype == dtype else node
+
+    (placed,) = ir.rebuild([transposed], {slot: new}, retype)
+    covered = ir.ne(ir.rebuild([transposed], {slot: ir.full_like(slot, 1)})[0], 0)
+    return placed if ir.constant_of(covered) else ir.where(covered, placed, whole)
+
+
+class Memory:
+    """Every tensor that the traced code has touched. `on_unknown` must bind a tensor that it has not."""
+
+    def __init__(self, on_unknown: Callable[[torch.Tensor], None]) -> None:
+        self._aliases: Any = WeakIdKeyDictionary()
+        self._on_unknown = on_unknown
+        self._newest = self._newest_protected = -1
+
+    def alias(self, tensor: torch.Tensor) -> Alias:
+        if tensor not in self._aliases:
+            self._on_unknown(tensor)
+        alias: Alias = self._aliases[tensor]
+        return alias
+
+    def knows(self, tensor: torch.Tensor) -> bool:
+        return tensor in self._aliases
+
+    def bind(self, tensor: torch.Tensor, value: Node, *, external: bool = False) -> Cell:
+        """Makes `tensor` the owner of new memory that holds `value`."""
+        cell = Cell(value, packed_type(tensor), tensor.is_complex(), tensor if external else None)
+        self._aliases[tensor] = Alias(cell, History(value if external or torch.is_grad_enabled() else None))
+        self._newest = cell.serial
+        return cell
+
+    def bind_view(self, view: torch.Tensor, source: torch.Tensor, step: Step) -> None:
+        parent = self.alias(source)
+        self.owner(source)
+        history = parent.history if torch.is_grad_enabled() or view is source else History(None)
+        self._aliases[view] = Alias(parent.cell, history, (*parent.steps, step))
+
+    def bind_detached(self, detached: torch.Tensor, source: torch.Tensor) -> None:
+        parent = self.alias(source)
+        # Autograd may be halfway through attaching `source` to its graph, so its flags cannot be trusted yet.
+        origin = parent.history.detached_from if parent.history.owner is None else parent.history.owner
+        history = History(None, origin, torch_private.inside_backward())
+        parent.cell.detached.append(history)
+        self._aliases[detached] = Alias(parent.cell, history, parent.steps, parent.views)
+
+    def owner(self, tensor: torch.Tensor) -> Node | None:
+        """The value of the whole cell that gradients of `tensor` flow to."""
+        alias = self.alias(tensor)
+        history = alias.history
+        if tensor is alias.cell.source or torch_private.is_view(tensor):
+            # Asking a view for its grad_fn can rebuild it, which must not happen below autograd.
+            return history.owner if tensor.requires_grad else None
+        if tensor.grad_fn is None:
+            if tensor.requires_grad and history.detached_by_autograd:
+                raise Unsupported("it differentiates through a leaf that a saved-tensor hook restored")
+            if history.owner is not None and history.owner.tracked:  # not differentiable, or cut off by detach_()
+                alias.history = History(None)
+            return None
+        if history.owner is None:
+            if history.detached_from is None:
+                raise Unsupported("a tensor got its gradient history in a way that tgrad cannot follow")
+            history.owner = history.detached_from
+        return history.owner
+
+    def _whole(self, alias: Alias, owner: Node | None) -> Node:
+        return ir.stop_gradient(alias.cell.value) if owner is None else ir.redirect(alias.cell.value, owner)
+
+    def read(self, tensor: torch.Tensor, *, differentiable: bool | None = None) -> Node:
+        """The value of a tensor, packed if complex, with the gradient flow that autograd gives it right now."""
+        alias = self.alias(tensor)
+        if differentiable is None:
+            differentiable = torch.is_grad_enabled()
+        return alias.view_of(self._whole(alias, self.owner(tensor) if differentiable else None))
+
+    def write(self, tensor: torch.Tensor, value: Node, *, openly: bool = True) -> None:
+        alias = self.alias(tensor)
+        cell = alias.cell
+        if cell.frozen:
+            raise Unsupported("it writes to memory that a custom autograd.Function returned as a view")
+        recorded = torch.is_grad_enabled() and openly
+        if alias.steps:
+            whole = self._whole(alias, self.owner(tensor) if recorded else None)
+            value = _written_through(alias.steps, whole, value)
+        cell.value, cell.written = value, True
+        cell.written_openly |= openly
+        if recorded:
+            alias.history.owner = value
+
+    @contextlib.contextmanager
+    def read_only(self) -> Iterator[None]:
+        """While a custom backward is run only to be recorded, it must leave existing tensors alone."""
+        previous, self._newest_protected = self._newest_protected, self._newest
+        try:
+            yield
+        finally:
+            self._newest_protected = previous
+
+    def is_protected(self, tensor: torch.Tensor) -> bool:
+        if self._newest_protected < 0:
+            return False
+        cell = self.alias(tensor).cell if self.knows(tensor) else None
+        return cell is None or cell.source is not None or cell.serial <= self._newest_protected

@@ -1,0 +1,58 @@
+"""Catches the torch calls that read tensor values without going through the dispatcher."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.overrides import TorchFunctionMode
+
+from tgrad import torch_private
+from tgrad.errors import Unsupported
+from tgrad.frontend.recorder import Recorder
+
+_READ_THEIR_SECOND_ARGUMENT = {"tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
+_OVERRIDE_TESTS = (torch.overrides.has_torch_function, torch.overrides.has_torch_function_unary,
+                   torch.overrides.has_torch_function_variadic)  # fmt: skip
+
+
+def _hides_data(value: Any, *, in_list: bool = False) -> bool:
+    if isinstance(value, list | tuple):
+        return any(_hides_data(item, in_list=True) for item in value)
+    return isinstance(value, np.ndarray) or (in_list and isinstance(value, torch.Tensor))
+
+
+class BlindSpots(TorchFunctionMode):
+    """`torch.tensor([x[0]])` reaches the recorder as a literal. Here its arguments can still be seen."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+        self._hidden = False
+        recorder.accepts_literals = False
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        name = getattr(func, "__name__", "")
+        second = args[1] if len(args) > 1 else kwargs.get("tensor_indices_or_sections")
+        if name in _READ_THEIR_SECOND_ARGUMENT and isinstance(second, torch.Tensor) and not second.is_floating_point():
+            self._recorder.fail(Unsupported(f"it calls {name} with sizes taken from a tensor"))
+        data = [*args, *kwargs.values()]
+        if name in ("__getitem__", "__setitem__") and isinstance(second, tuple):
+            data[1:2] = second
+        previous, self._recorder.accepts_literals = self._recorder.accepts_literals, not any(map(_hides_data, data))
+        try:
+            return func(*args, **kwargs)
+        finally:
+            self._recorder.accepts_literals = previous
+
+    def on_event(self, event: str, function: Any) -> None:
+        """Steps aside while torch asks whether any mode is on, so that eager takes the paths that it always takes."""
+        if event == "c_call" and function in _OVERRIDE_TESTS:
+            self._hidden = torch_private.pop_function_mode(self)
+        elif self._hidden and event in ("c_return", "c_exception"):
+            self._hidden = False
+            torch_private.push_function_mode(self)

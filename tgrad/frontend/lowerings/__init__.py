@@ -1,0 +1,16 @@
+"""ATen ops in terms of the IR, by family. Importing a family registers it."""
+
+from tgrad.frontend.lowerings import (  # noqa: F401
+    activations,
+    arithmetic,
+    creation,
+    indexing,
+    losses,
+    norms,
+    products,
+    reductions,
+)
+from tgrad.frontend.lowerings.registry import COMPLEX, REAL
+from tgrad.frontend.lowerings.views import strided_step
+
+__all__ = ["COMPLEX", "REAL", "strided_step"]

@@ -1,0 +1,159 @@
+"""How a lowering is declared.
+
+A lowering takes an ATen op's arguments, with nodes for tensors, and returns a node or a tuple of them. Results are
+then broadcast and cast to the types that eager gave. It returns NotImplemented to leave a call to the library. The
+in-place and `out=` forms of an op use its lowering too. A first parameter named `site` receives the `Site`.
+"""
+
+from __future__ import annotations
+
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeVar
+
+import torch
+
+from tgrad import ir
+from tgrad.frontend.schemas import Op, map_instances
+from tgrad.frontend.values import Complex, Value, convert
+from tgrad.ir import Node, Shape, TensorType
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+@dataclass
+class Site:
+    """One call of an op: the types of eager's results, and what a lowering may ask of the recorder."""
+
+    results: Sequence[TensorType]
+    random_key: Callable[[torch.device], tuple[Node, int]]  # the program's two seed words, and a new stream number
+    position: int = 0  # which view is wanted, of an op that returns several
+    writes: dict[int, Node] = field(default_factory=dict)  # new values of arguments, by position
+
+    @property
+    def shape(self) -> Shape:
+        return self.results[0].shape
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.results[0].dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.results[0].device
+
+
+Lowering = Callable[..., Any]
+REAL: dict[Op, Lowering] = {}
+COMPLEX: dict[Op, Lowering] = {}
+"""Used when any argument or result is complex."""
+
+
+def _overloads(ops: Sequence[Op]) -> list[Op]:
+    return [x for op in ops for x in ([getattr(op, o) for o in op.overloads()] if hasattr(op, "overloads") else [op])]
+
+
+def _with_site(function: Lowering) -> Lowering:
+    if next(iter(inspect.signature(function).parameters), None) == "site":
+        return function
+    return lambda site, *args, **kwargs: function(*args, **kwargs)
+
+
+def _register(table: dict[Op, Lowering], ops: Sequence[Op], lowering: Lowering) -> None:
+    for op in _overloads(ops):
+        table[op] = lowering
+
+
+def _on_each_part(lowering: Lowering) -> Lowering:
+    def lower(site: Site, *args: Any, **kwargs: Any) -> Any:
+        if not site.dtype.is_complex:
+            return NotImplemented
+        args = map_instances(Node, lambda x: convert(x, site.dtype) if x.dtype.is_floating_point else x, args)
+        types = [result._replace(dtype=result.dtype.to_real()) for result in site.results]
+        re, im = (
+            lowering(Site(types, site.random_key, site.position), *map_instances(Complex, part, args), **kwargs)
+            for part in (lambda z: z.re, lambda z: z.im)
+        )
+        if re is NotImplemented:
+            return re
+        return Complex(re, im) if isinstance(re, Node) else [Complex(*parts) for parts in zip(re, im, strict=True)]
+
+    return lower
+
+
+def lowers(*ops: Op, linear: bool = False) -> Callable[[F], F]:
+    """Arguments come as they are. A `linear` op lowers for complex tensors too, one part at a time."""
+
+    def register(function: F) -> F:
+        _register(REAL, ops, _with_site(function))
+        if linear:
+            _register(COMPLEX, ops, _on_each_part(_with_site(function)))
+        return function
+
+    return register
+
+
+def lowers_complex(*ops: Op) -> Callable[[F], F]:
+    def register(function: F) -> F:
+        _register(COMPLEX, ops, _with_site(function))
+        return function
+
+    return register
+
+
+def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
+    """Eager's type promotion: a zero-dimensional tensor or a number counts only if it is of a higher category."""
+
+    def category(dtype: torch.dtype) -> int:
+        return 3 if dtype.is_complex else 2 if dtype.is_floating_point else int(dtype != torch.bool)
+
+    numbers = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
+    numbers[complex] = torch.promote_types(numbers[float], torch.complex64)
+    values = [x for x in operands if isinstance(x, Value)]
+    tiers = (
+        [x.dtype for x in values if x.ndim],
+        [x.dtype for x in values if not x.ndim],
+        [numbers[type(x)] for x in operands if type(x) in numbers],
+    )
+    dtype, *lesser = (functools.reduce(torch.promote_types, tier) for tier in tiers if tier)
+    for other in lesser:
+        if category(other) > category(dtype):
+            keeps_width = other.is_complex and dtype.is_floating_point
+            dtype = torch.promote_types(dtype, torch.complex64) if keeps_width else other
+    return dtype
+
+
+def pointwise(*ops: Op, widen: bool = True) -> Callable[[F], F]:
+    """Tensor arguments, and the first argument in any case, come as nodes of the dtype that eager computes in."""
+
+    def register(function: F) -> F:
+        lowering = _with_site(function)
+
+        def lower(site: Site, *args: Any, **kwargs: Any) -> Any:
+            dtype = promoted_dtype(args)
+            if site.dtype.is_floating_point and not dtype.is_floating_point:
+                dtype = site.dtype
+            first = args[0] if isinstance(args[0], Node) else ir.full(args[0], (), dtype, site.device)
+            arithmetic = torch.float32 if widen and dtype in ir.HALVES else dtype
+            # A zero-dimensional tensor acts like a number, which eager does not round to a half first.
+            promoted = map_instances(
+                Node, lambda x: ir.cast(ir.cast(x, dtype) if x.ndim else x, arithmetic), (first, *args[1:])
+            )
+            return lowering(site, *promoted, **kwargs)
+
+        _register(REAL, ops, lower)
+        return function
+
+    return register
+
+
+def axis_of(x: Value, dim: int) -> int:
+    return dim % max(x.ndim, 1)
+
+
+def axes_of(x: Value, dims: int | Sequence[int] | None) -> list[int]:
+    """The axes that a reduction names; all of them if it names none."""
+    dims = [dims] if isinstance(dims, int) else dims
+    return sorted(dim % x.ndim for dim in dims) if dims and x.ndim else list(range(x.ndim))

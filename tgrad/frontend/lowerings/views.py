@@ -1,0 +1,134 @@
+"""Views. Each lowering is linear in its first argument, so writes can be sent back through it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+
+from tgrad import ir
+from tgrad.errors import Unsupported
+from tgrad.frontend.aliasing import Alias, Step
+from tgrad.frontend.lowerings.registry import Site, axis_of, lowers, lowers_complex
+from tgrad.frontend.schemas import aten
+from tgrad.frontend.values import Complex, pack, packed_type
+from tgrad.ir import Node
+from tgrad.ir.strides import is_dense, span
+
+
+@lowers(
+    aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, aten.alias, linear=True
+)
+def view(site: Site, x: Node, *_: object) -> Node:
+    return ir.reshape(x, site.shape)
+
+
+@lowers(aten.expand, linear=True)
+def expand(site: Site, x: Node, size: Sequence[int], implicit: bool = False) -> Node:
+    return ir.broadcast(x, site.shape)
+
+
+@lowers(aten.permute, linear=True)
+def permute(x: Node, dims: Sequence[int]) -> Node:
+    return ir.permute(x, [axis_of(x, dim) for dim in dims])
+
+
+@lowers(aten.transpose.int, aten.t, linear=True)
+def transpose(x: Node, first: int = 0, second: int = -1) -> Node:
+    return ir.swap_axes(x, first, second) if x.ndim else x
+
+
+@lowers(aten.select.int, linear=True)
+def select(x: Node, dim: int, index: int) -> Node:
+    return ir.select(x, axis_of(x, dim), index % x.shape[dim])
+
+
+@lowers(aten.slice.Tensor, linear=True)
+def slice_(x: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Node:
+    chosen = range(x.shape[dim])[start:end:step]
+    return ir.every_nth(x, axis_of(x, dim), chosen.start if chosen else 0, len(chosen), step)
+
+
+@lowers(aten.unbind.int, linear=True)
+def unbind(site: Site, x: Node, dim: int = 0) -> Node:
+    return select(x, dim, site.position)
+
+
+@lowers(aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes, aten.unsafe_split_with_sizes, linear=True)
+def split(site: Site, x: Node, sizes: int | Sequence[int], dim: int = 0) -> Node:
+    start = sizes * site.position if isinstance(sizes, int) else sum(sizes[: site.position])
+    return ir.narrow(x, axis_of(x, dim), start, site.shape[dim])
+
+
+def take_strided(x: Node, axis: int, shape: Sequence[int], strides: Sequence[int], offset: int) -> Node:
+    """Replaces one axis by several that step through it, overlapping or not."""
+    dtype = ir.index_dtype(x.shape[axis])
+    index = ir.full(offset, shape, dtype, x.device)
+    for at, stride in enumerate(strides):
+        index = index + ir.positions(shape, at, x.device, dtype) * stride
+    line = ir.reshape(index, ir.resized((1,) * x.ndim, axis, index.numel))
+    taken = ir.gather(x, ir.broadcast(line, ir.resized(x.shape, axis, index.numel)), axis)
+    return ir.reshape(taken, (*x.shape[:axis], *shape, *x.shape[axis + 1 :]))
+
+
+def _moved_last(x: Node, *axes: int) -> Node:
+    return ir.permute(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes])
+
+
+@lowers(aten.diagonal.default, linear=True)
+def diagonal(site: Site, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+    x = _moved_last(x, axis_of(x, dim1), axis_of(x, dim2))
+    rows, columns = x.shape[-2:]
+    flat = ir.reshape(x, (*x.shape[:-2], rows * columns))
+    start = 0 if not site.shape[-1] else offset if offset >= 0 else -offset * columns
+    return ir.every_nth(flat, flat.ndim - 1, start, site.shape[-1], columns + 1)
+
+
+@lowers(aten.unfold, linear=True)
+def unfold(site: Site, x: Node, dim: int, size: int, step: int) -> Node:
+    if not x.ndim:
+        return ir.narrow(ir.reshape(x, (1,)), 0, 0, size)
+    axis = axis_of(x, dim)
+    return _moved_last(take_strided(x, axis, (site.shape[axis], size), (step, 1), 0), axis + 1)
+
+
+def strided_step(alias: Alias, source: torch.Tensor, view: torch.Tensor, replay: Callable[..., torch.Tensor]) -> Step:
+    """`as_strided` addresses memory, so it can be followed only while it stays within a gapless tensor."""
+    shape, strides, _, _ = packed_type(source)
+    new_shape, new_strides, _, _ = packed_type(view)
+    offset = (view.storage_offset() - source.storage_offset()) * (1 + source.is_complex())
+    inside = offset >= 0 and offset + span(new_shape, new_strides) <= span(shape, strides)
+    if not (inside and is_dense(shape, strides)) or (
+        alias.cell.source is not None and offset + source.storage_offset()
+    ):
+        raise Unsupported("it calls as_strided on memory whose layout tgrad does not know")
+
+    def lower(x: Node) -> Node:
+        memory = ir.reshape(ir.permute(x, sorted(range(x.ndim), key=lambda axis: -strides[axis])), (x.numel,))
+        order = sorted(range(len(new_shape)), key=lambda axis: -new_strides[axis])
+        if not is_dense(new_shape, new_strides):
+            return take_strided(memory, 0, new_shape, new_strides, offset)
+        block = ir.reshape(ir.narrow(memory, 0, offset, span(new_shape, new_strides)), [new_shape[a] for a in order])
+        return ir.permute(block, [order.index(axis) for axis in range(len(order))])
+
+    return Step(lower, replay)
+
+
+@lowers(aten._neg_view, linear=True)
+def negated(x: Node) -> Node:
+    return -x
+
+
+@lowers_complex(aten._conj)
+def conjugated(z: Complex) -> Complex:
+    return Complex(z.re, -z.im)
+
+
+@lowers_complex(aten.view_as_real)
+def view_as_real(z: Complex) -> Node:
+    return pack(z)
+
+
+@lowers_complex(aten.view_as_complex)
+def view_as_complex(x: Node) -> Complex:
+    return Complex(ir.select(x, x.ndim - 1, 0), ir.select(x, x.ndim - 1, 1))

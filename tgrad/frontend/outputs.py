@@ -1,0 +1,134 @@
+"""Rebuilds what a function returned, views and containers included, from the results of its program."""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import enum
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tgrad import ir, torch_private
+from tgrad.errors import Unsupported
+from tgrad.frontend.aliasing import Cell, Memory, Step
+from tgrad.frontend.values import packed_type
+from tgrad.ir import Node, Shape
+from tgrad.ir.strides import is_dense
+
+Build = Callable[[Sequence[Any]], Any]
+_CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum, type)
+
+
+class Result(NamedTuple):
+    """One output of the program."""
+
+    node: Node
+    strides: Shape
+    is_complex: bool = False
+    requires_grad: bool = False
+    may_be_saved: bool = False  # eager's backward keeps it too, so the caller cannot be changing it in place
+    name: str = ""  # for a gradient, what it is the gradient of
+
+
+def flatten(value: Any, leaves: list[Any], existed: Callable[[Any], bool]) -> Build:
+    """Appends tensors and pre-existing objects to `leaves`; the result rebuilds `value` from new ones."""
+    if isinstance(value, _CONSTANTS):
+        return lambda _: value
+    if isinstance(value, torch.Tensor) or (not isinstance(value, tuple) and existed(value)):
+        position = next((at for at, leaf in enumerate(leaves) if leaf is value), len(leaves))
+        leaves[position : position + 1] = [value]
+        return lambda found: found[position]
+    kind = type(value)
+    rebuild: Callable[[list[Any]], Any]
+    if isinstance(value, tuple) or kind is list:
+        children, rebuild = list(value), getattr(kind, "_make", kind)
+    elif kind is dict:
+        keys = list(value)
+        children, rebuild = list(value.values()), lambda items: dict(zip(keys, items, strict=True))
+    elif (registered := torch_private.flatten_one_level(value)) is not None:
+        children, rebuild = registered
+    elif dataclasses.is_dataclass(value):
+        children, rebuild = _fields(value)
+    else:
+        raise Unsupported(f"it returns a new {kind.__name__}, which tgrad cannot rebuild")
+    builds = [flatten(child, leaves, existed) for child in children]
+    return lambda found: rebuild([build(found) for build in builds])
+
+
+def _fields(instance: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
+    names = list(getattr(instance, "__dict__", None) or (field.name for field in dataclasses.fields(instance)))
+
+    def filled(template: Any, values: Sequence[Any]) -> Any:
+        new = copy.copy(template)
+        for name, value in zip(names, values, strict=True):
+            object.__setattr__(new, name, value)
+        return new
+
+    blank = filled(instance, [None] * len(names))
+    return [getattr(instance, name) for name in names], lambda values: filled(blank, values)
+
+
+class Recipe(NamedTuple):
+    """Where one returned object comes from: a guarded object or a result of the program, then views of it."""
+
+    from_outside: bool
+    position: int
+    steps: tuple[Step, ...] = ()
+    detach: bool = False
+
+    def make(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+        value = (outside if self.from_outside else results)[self.position]
+        if self.detach:
+            value = value.detach()
+        if self.steps:
+            with torch.enable_grad():
+                for step in self.steps:
+                    value = step.replay(value)
+        return value
+
+
+def plan_outputs(
+    leaves: Sequence[Any], memory: Memory, place_outside: Callable[[Any], int]
+) -> tuple[list[Result], list[Recipe]]:
+    sharing: dict[Cell, list[torch.Tensor]] = {}
+    for leaf in leaves:
+        if isinstance(leaf, torch.Tensor):
+            sharing.setdefault(memory.alias(leaf).cell, []).append(leaf)
+    results: list[Result] = []
+    recipes: dict[int, Recipe] = {}
+    for cell, tensors in sharing.items():
+        owners = {id(x): _owner(x, cell, memory) for x in tensors}
+        flowing = {owner for owner in owners.values() if owner is not None}
+        if len(flowing) > 1:
+            raise Unsupported("it returns tensors that share memory but not their gradient history")
+        first = tensors[0]
+        if cell.source is None and len(tensors) == 1 and _stands_alone(first, cell):
+            node, strides = memory.read(first, differentiable=True), packed_type(first).strides
+            recipes[id(first)] = Recipe(False, len(results))
+            saved = torch_private.saves_its_result(first)
+            results.append(Result(node, strides, first.is_complex(), first.requires_grad, saved))
+            continue
+        position = len(results) if cell.source is None else place_outside(cell.source)
+        if cell.source is None:
+            node = ir.redirect(cell.value, *flowing) if flowing else ir.stop_gradient(cell.value)
+            requires_grad = any(x.requires_grad for x in tensors)
+            results.append(Result(node, cell.type.strides, cell.is_complex, requires_grad))
+        for x in tensors:
+            detach = x is not cell.source and (not x.requires_grad or (bool(flowing) and owners[id(x)] is None))
+            recipes[id(x)] = Recipe(cell.source is not None, position, memory.alias(x).steps, detach)
+    return results, [recipes.get(id(leaf)) or Recipe(True, place_outside(leaf)) for leaf in leaves]
+
+
+def _owner(tensor: torch.Tensor, cell: Cell, memory: Memory) -> Node | None:
+    if tensor is not cell.source and tensor.requires_grad and tensor.grad_fn is None:
+        raise Unsupported("it returns a new leaf tensor that requires grad")
+    return memory.owner(tensor)
+
+
+def _stands_alone(tensor: torch.Tensor, cell: Cell) -> bool:
+    """Whether a new tensor with these strides is as good as the view that eager returned."""
+    shape, strides, _, _ = packed_type(tensor)
+    plain = not (tensor.is_conj() or tensor.is_neg())
+    return plain and is_dense(shape, strides) and tensor.storage_offset() == 0

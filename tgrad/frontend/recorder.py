@@ -1,0 +1,299 @@
+"""Records ATen calls as IR while they run for real."""
+
+from __future__ import annotations
+
+import contextlib
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tgrad import ir, torch_private
+from tgrad.errors import Unsupported
+from tgrad.frontend import lowerings, schemas
+from tgrad.frontend.aliasing import Memory, Step
+from tgrad.frontend.guards import user_line
+from tgrad.frontend.library import (
+    Formula,
+    LibraryRoutine,
+    plain_autograd,
+    random_words,
+    routine_for,
+    sample,
+    transferred,
+)
+from tgrad.frontend.lowerings.registry import Site
+from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
+from tgrad.frontend.values import Complex, Value, convert, pack, packed_type, unpack
+from tgrad.ir import Node, TensorType
+
+_METADATA_QUERIES = {"is_same_size", "_fused_sdp_choice", "_has_compatible_shallow_copy_type", "_use_cudnn_ctc_loss"}
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+_KEPT_FORMULAS = 512
+
+
+class Recorder(torch_private.DispatchMode):
+    """Never disturbs the run: after the first thing that it cannot follow, it keeps the cause and only passes calls on.
+
+    `on_unknown` binds a tensor that no recorded op made. `before_effect(op, args, kwargs)` runs ahead of each op.
+    """
+
+    def __init__(
+        self,
+        on_unknown: Callable[[torch.Tensor], None],
+        before_effect: Callable[[Op, Sequence[Any], Mapping[str, Any]], None] | None = None,
+    ) -> None:
+        super().__init__()
+        self.memory = Memory(on_unknown)
+        self.failure: Unsupported | None = None
+        self.checks: list[Node] = []
+        self.constants: dict[Node, torch.Tensor] = {}
+        self.library_results: list[list[Node]] = []
+        self.random = False
+        self.data_dependent = False  # some shape came from values
+        self.accepts_literals = True
+        self.new_views: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # (source, view), while someone asks
+        self._before_effect = before_effect
+        self._seeds: dict[torch.device, Node] = {}
+        self._draws = 0
+
+    @contextlib.contextmanager
+    def recording(self) -> Iterator[None]:
+        with self, torch_private.resolving_lazy_views(False):
+            yield
+
+    def fail(self, error: Exception) -> None:
+        if self.failure is None:
+            self.failure = as_unsupported(error)
+            self.failure.where = self.failure.where or user_line()
+
+    def attempt(self, action: Callable[..., None], *args: Any) -> None:
+        if self.failure is None:
+            try:
+                action(*args)
+            except Exception as error:
+                self.fail(error)
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        profiler = sys.getprofile()
+        sys.setprofile(None)
+        try:
+            with torch_private.without_torch_function(), torch_private.resolving_lazy_views(True):
+                if self.failure is None and torch_private.is_composite(op):  # autograd expands these, when it runs
+                    with self.recording():
+                        return torch_private.expand_composite(op, *args, **kwargs)
+                if any(self.memory.is_protected(tensor) for tensor, _ in schemas.written(op, args, kwargs)):
+                    raise RuntimeError("it writes to a tensor that it did not create")
+                self.attempt(self._prepare, op, args, kwargs)
+                output = op(*args, **kwargs)
+                with ir.coming_from(ir.Origin(schemas.name_of(op), user_line())):
+                    self.attempt(self._record, op, args, kwargs, output)
+                return output
+        finally:
+            sys.setprofile(profiler)
+
+    def _prepare(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        if op.namespace in ("c10d", "_c10d_functional"):
+            raise Unsupported(f"it communicates with other processes through {op}")
+        if op is not aten.lift_fresh.default:
+            for tensor in tensors_in((args, kwargs)):
+                self.memory.alias(tensor)
+        if self._before_effect:
+            self._before_effect(op, args, kwargs)
+
+    def _record(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
+        name = schemas.name_of(op)
+        if op.namespace == "profiler" or name in _METADATA_QUERIES:
+            return
+        if op is aten.lift_fresh.default:
+            self._record_literal(output)
+        elif op is aten.detach.default:
+            self.memory.bind_detached(output, args[0])
+        elif op is aten._local_scalar_dense.default and not args[0].is_complex():
+            self._check(self.memory.read(args[0], differentiable=False), output)
+        elif torch.Tag.inplace_view in op.tags:
+            self._record_reshaping_in_place(op, args, kwargs)
+        elif schemas.is_view(op):
+            for position, view in enumerate(tensors_in(output)):
+                self.memory.bind_view(view, args[0], self._step(op, args, kwargs, output, position))
+                if self.new_views is not None:
+                    self.new_views.append((args[0], view))
+        else:
+            if name in _UNINITIALISED:
+                output.zero_()  # as the lowering does, so that the two runs can be compared
+            self.random |= schemas.is_random(op, args, kwargs)
+            if not self._record_lowered(op, args, kwargs, output):
+                self._record_library(op, args, kwargs, output)
+
+    def _check(self, value: Node, seen: ir.Scalar) -> None:
+        if ir.constant_of(value) is None:
+            self.checks.append(ir.expect(value, seen))
+
+    def _record_literal(self, tensor: torch.Tensor) -> None:
+        if not self.accepts_literals:
+            raise Unsupported(
+                "it builds a tensor from an array, or from a list of tensors, which tgrad cannot see into"
+            )
+        shape, _, dtype, device = packed_type(tensor)
+        if tensor.numel() == 1 and not tensor.is_complex() and not tensor.is_meta:
+            value = ir.full(tensor.item(), shape, dtype, device)
+        else:
+            value = ir.placeholder("constant", shape, dtype, device, tracked=False)
+            self.constants[value] = (torch.view_as_real(tensor) if tensor.is_complex() else tensor).clone()
+        self.memory.bind(tensor, value)
+
+    def _record_reshaping_in_place(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        tensor, twin = args[0], schemas.functional_twin(op)
+        if twin is None or twin not in lowerings.REAL or self.memory.alias(tensor).cell.source is tensor:
+            raise Unsupported(f"it changes a tensor's shape or storage in place with {schemas.name_of(op)}")
+        self.memory.bind_view(tensor, tensor, self._step(twin, args, kwargs, tensor, 0))
+
+    def _step(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any, position: int) -> Step:
+        source, *rest = args
+        dtype, several = source.dtype, not isinstance(output, torch.Tensor)
+        view = output[position] if several else output
+        site = Site([TensorType.of(view)], self._random_key, position=position)
+
+        def replay(tensor: torch.Tensor) -> torch.Tensor:
+            replayed: torch.Tensor = op(tensor, *rest, **kwargs)[position] if several else op(tensor, *rest, **kwargs)
+            return replayed
+
+        if schemas.name_of(op) == "as_strided":
+            return lowerings.strided_step(self.memory.alias(source), source, view, replay)
+        lowering = (lowerings.COMPLEX if dtype.is_complex or view.is_complex() else lowerings.REAL).get(op)
+        if lowering is not None:
+            return Step(lambda node: pack(lowering(site, unpack(node, dtype), *rest, **kwargs)), replay)
+        routine, _, _ = routine_for(op, args, kwargs, output, record_formula)
+        return Step(lambda node: ir.library(routine, [node])[position], replay, writable=False)
+
+    def _record_lowered(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> bool:
+        results, touched = list(tensors_in(output)), list(tensors_in((args, kwargs, output)))
+        table = lowerings.COMPLEX if any(tensor.is_complex() for tensor in touched) else lowerings.REAL
+        writes = schemas.written(op, args, kwargs)
+        outs = schemas.out_parameters(op)
+        lowering = table.get(schemas.functional_twin(op) if outs or (writes and op not in table) else op)
+        inputs = {name: value for name, value in kwargs.items() if name not in outs}
+        if lowering is None or not results or any(x.numel() == 0 for x in (results[0], *tensors_in((args, inputs)))):
+            return False
+        site = Site([TensorType.of(tensor) for tensor in results], self._random_key)
+
+        def value_of(tensor: torch.Tensor) -> Value:
+            return unpack(transferred(self.memory.read(tensor), site.device), tensor.dtype)
+
+        call_args, call_kwargs = map_instances(torch.Tensor, value_of, (args, inputs))
+        lowered = lowering(site, *call_args, **call_kwargs)
+        if lowered is NotImplemented:
+            return False
+        values = [lowered] if isinstance(lowered, Value) else [value for value in lowered if value is not None]
+        for position, value in site.writes.items():
+            self.memory.write(args[position], _fitted(value, args[position]), openly=False)
+        for tensor, value in zip(results, values, strict=True):
+            self._store(tensor, _fitted(value, tensor), writes)
+        return True
+
+    def _record_library(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
+        if op.namespace != "aten" and output is None and not schemas.written(op, args, kwargs):
+            raise Unsupported(f"it calls {op}, which returns nothing and so must have an effect")
+        routine, operands, results = routine_for(op, args, kwargs, output, record_formula)
+        writes = schemas.written(op, args, kwargs)
+        memories = {torch_private.storage_id(tensor) for tensor in operands}
+        for tensor in results:
+            if torch_private.storage_id(tensor) in memories and not any(tensor is x for x, _ in writes):
+                raise Unsupported(f"{op} returned one of its arguments without saying so in its schema")
+        nodes = [self.memory.read(tensor) for tensor in operands]
+        # An `out=` tensor may just have been resized, and its old value is never read.
+        nodes = [
+            node if node.shape == like.shape else ir.full_like(node, 0, like.shape)
+            for node, like in zip(nodes, routine.operands, strict=True)
+        ]
+        values = ir.library(routine, nodes)
+        self.library_results.append(values)
+        self.data_dependent |= schemas.shape_depends_on_values(op, args)
+        if not results:
+            self._check(values[0], True)
+        for tensor, value in zip(results, values, strict=False):
+            self._store(tensor, value, writes)
+
+    def _store(self, tensor: torch.Tensor, value: Node, writes: Sequence[tuple[torch.Tensor, bool]]) -> None:
+        openly = next((openly for written, openly in writes if written is tensor), None)
+        if openly is None:
+            self.memory.bind(tensor, value)
+        elif self.memory.read(tensor, differentiable=False).shape == value.shape:
+            self.memory.write(tensor, value, openly=openly)
+        elif (cell := self.memory.alias(tensor).cell).source is None and cell.value.numel == 0:
+            self.memory.bind(tensor, value)
+        else:
+            raise Unsupported("it resizes an `out=` tensor")
+
+    def _random_key(self, device: torch.device) -> tuple[Node, int]:
+        if device not in self._seeds:
+            self._seeds[device] = random_words(device)
+        self._draws += 1
+        return self._seeds[device], self._draws
+
+
+def _fitted(value: Value, tensor: torch.Tensor) -> Node:
+    """A lowering's result in eager's dtype and shape. It may have kept reduced axes, or not yet be broadcast."""
+
+    def fit(node: Node) -> Node:
+        return (ir.reshape if node.numel == tensor.numel() else ir.broadcast)(node, tuple(tensor.shape))
+
+    packed_type(tensor)
+    value = convert(value, tensor.dtype)
+    return pack(Complex(fit(value.re), fit(value.im))) if isinstance(value, Complex) else fit(value)
+
+
+def as_unsupported(error: Exception) -> Unsupported:
+    if isinstance(error, Unsupported):
+        return error
+    failure = Unsupported(f"tgrad failed on it ({type(error).__name__}: {error})")
+    failure.__cause__ = error
+    return failure
+
+
+_formulas: dict[Any, Formula | None] = {}
+
+
+def record_formula(routine: LibraryRoutine, present: tuple[bool, ...], needed: tuple[bool, ...]) -> Formula | None:
+    """Torch's derivative of a library call, or None if it depends on the operands' values."""
+    key = (routine.signature, present, needed)
+    if key not in _formulas:
+        if len(_formulas) >= _KEPT_FORMULAS:
+            _formulas.clear()
+        devices = {x.device for x in routine.results if x.device.type == "cuda"} if routine.random else ()
+        try:
+            with plain_autograd(), torch.random.fork_rng(devices), torch.autograd.set_multithreading_enabled(False):
+                _formulas[key] = _recorded_formula(routine, present, needed)
+        except (RuntimeError, IndexError, Unsupported):  # no formula, or one that rejects the made-up operands
+            _formulas[key] = None
+    return _formulas.get(key)
+
+
+def _recorded_formula(routine: LibraryRoutine, present: Sequence[bool], needed: Sequence[bool]) -> Formula | None:
+    def refuse(tensor: torch.Tensor) -> None:
+        raise Unsupported("the formula uses a tensor of unknown origin")
+
+    recorder = Recorder(refuse)
+
+    def stand_in(tensor: torch.Tensor, tracked: bool) -> Node:
+        node = ir.placeholder("operand", tensor.shape, tensor.dtype, tensor.device, tracked=tracked)
+        recorder.memory.bind(tensor.requires_grad_(node.tracked), node, external=True)
+        return node
+
+    tensors = routine.samples()
+    operands = [stand_in(tensor, True) for tensor in tensors]
+    seeds = {at: sample(like) for at, like in enumerate(routine.results) if present[at]}
+    cotangents = [stand_in(seeds[at], True) if at in seeds else None for at in range(len(present))]
+    wanted = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]
+    with recorder.recording():
+        outputs = routine(*tensors)
+        recorder.random = False
+        found = torch.autograd.grad(
+            [outputs[at] for at in seeds], wanted, list(seeds.values()), create_graph=True, allow_unused=True
+        )
+    if recorder.failure or recorder.checks or recorder.constants or recorder.random or recorder.data_dependent:
+        return None
+    gradients = iter([None if g is None else recorder.memory.read(g) for g in found])
+    return Formula(operands, recorder.library_results[0], cotangents, [next(gradients) if n else None for n in needed])

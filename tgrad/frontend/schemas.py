@@ -1,0 +1,100 @@
+"""What an ATen op does to its arguments, read from its schema."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, TypeAlias
+
+import torch
+
+from tgrad import torch_private
+
+Op: TypeAlias = Any  # an OpOverload, such as aten.add.Tensor
+aten: Any = torch.ops.aten
+
+_UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+
+
+def tensors_in(value: Any) -> Iterator[torch.Tensor]:
+    if isinstance(value, torch.Tensor):
+        yield value
+    elif isinstance(value, list | tuple):
+        for item in value:
+            yield from tensors_in(item)
+    elif isinstance(value, dict):
+        yield from tensors_in(list(value.values()))
+
+
+def map_instances(kind: Any, change: Callable[[Any], Any], value: Any) -> Any:
+    """Applies `change` to each instance of `kind` among an op's arguments or results."""
+    if isinstance(value, kind):
+        return change(value)
+    if isinstance(value, list | tuple):
+        return (list if isinstance(value, list) else tuple)(map_instances(kind, change, item) for item in value)
+    if isinstance(value, dict):
+        return {key: map_instances(kind, change, item) for key, item in value.items()}
+    return value
+
+
+def name_of(op: Op) -> str:
+    return str(op.overloadpacket.__name__)
+
+
+def argument(op: Op, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+    """The value that a call gives to a named parameter; None if the op has no such parameter."""
+    for position, parameter in enumerate(torch_private.schema(op).arguments):
+        if parameter.name == name:
+            return args[position] if position < len(args) else kwargs.get(name, parameter.default_value)
+    return None
+
+
+def is_view(op: Op) -> bool:
+    return bool(op.is_view) or (op.namespace == "aten" and name_of(op) in _UNDECLARED_VIEWS)
+
+
+@functools.cache
+def _writes(op: Op) -> list[tuple[str, bool]]:
+    parameters = torch_private.schema(op).arguments
+    return [(p.name, bool(p.is_write)) for at, p in enumerate(parameters) if torch_private.may_write(op, at)]
+
+
+def written(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[torch.Tensor, bool]]:
+    """The tensors that a call writes, each with whether the schema admits it."""
+    return [
+        (tensor, openly)
+        for name, openly in _writes(op)
+        if openly or argument(op, "training", args, kwargs) is not False
+        for tensor in tensors_in(argument(op, name, args, kwargs))
+    ]
+
+
+def out_parameters(op: Op) -> list[str]:
+    return [parameter.name for parameter in torch_private.schema(op).arguments if parameter.is_out]
+
+
+def _inputs(op: Op) -> list[tuple[str, bool]]:
+    return [(str(p.type), p.kwarg_only) for p in torch_private.schema(op).arguments if not p.is_out]
+
+
+@functools.cache
+def functional_twin(op: Op) -> Op | None:
+    """`add.Tensor` for `add_.Tensor` and for `add.out`."""
+    name = name_of(op)
+    name = f"__{name[3:]}" if name.startswith("__i") else name.removesuffix("_")
+    packet = getattr(aten, name, None) if op.namespace == "aten" else None
+    for overload in packet.overloads() if packet else ():
+        twin = getattr(packet, overload)
+        if not torch_private.schema(twin).is_mutable and _inputs(twin) == _inputs(op):
+            return twin
+    return None
+
+
+def is_random(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return torch.Tag.nondeterministic_seeded in op.tags and argument(op, "dropout_p", args, kwargs) != 0
+
+
+def shape_depends_on_values(op: Op, args: Sequence[Any]) -> bool:
+    if op is aten.index.Tensor:
+        return any(index.dtype in (torch.bool, torch.uint8) for index in tensors_in(args[1]))
+    return torch.Tag.dynamic_output_shape in op.tags

@@ -1,0 +1,178 @@
+"""Traces one call: runs the function eagerly under the recorder and the guards' watcher."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from tgrad import ir, torch_private
+from tgrad.errors import Unsupported
+from tgrad.frontend import schemas
+from tgrad.frontend.aliasing import Cell
+from tgrad.frontend.blind_spots import BlindSpots
+from tgrad.frontend.custom_functions import FunctionFollower
+from tgrad.frontend.guards import Watcher
+from tgrad.frontend.outputs import Build, Recipe, Result, flatten, plan_outputs
+from tgrad.frontend.recorder import Recorder
+from tgrad.frontend.undo import Undo
+from tgrad.frontend.values import as_real, is_plain, packed_type
+from tgrad.ir import Graph, Node, Shape
+from tgrad.ir.strides import dense_strides
+
+active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
+_GRAD = torch.autograd.grad.__code__
+
+
+class Write(NamedTuple):
+    """A result of the program that is copied into an input."""
+
+    target: int
+    result: int
+    openly: bool
+
+
+@dataclass(eq=False)
+class Trace:
+    """The graph of one call. Its inputs are the first of the guarded objects, then `constants`."""
+
+    graph: Graph
+    input_strides: Sequence[Shape]
+    constants: Sequence[torch.Tensor]
+    unplain_inputs: Sequence[int]  # complex or lazily negated
+    results: Sequence[Result]
+    writes: Sequence[Write]
+    recipes: Sequence[Recipe]
+    build: Build
+    random: bool
+    differentiated_inputs: Sequence[int]  # those that an inner `autograd.grad` differentiates by
+
+
+class Tracer:
+    """After `run`, either `failure` says why the eager result must stand, or `trace` and `outside` are set."""
+
+    trace: Trace
+
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._call = lambda: fn(*args, **kwargs)
+        self.recorder = Recorder(self._bind_input, self._before_effect)
+        self.watcher = Watcher(fn, args, kwargs, self._on_event)
+        self._undo = Undo()
+        self.failure: Unsupported | None = None
+        self.had_side_effect = False
+        self.outside: list[Any] = []  # the pre-existing objects that the program needs
+        self._leaves: list[Any] = []
+        self._inputs: dict[Node, Cell] = {}
+        self._differentiated: list[torch.Tensor] = []
+        self._blind_spots = BlindSpots(self.recorder)
+        self._functions = FunctionFollower(self.recorder, self.watcher.reach)
+        self._first_autograd_node = torch_private.next_autograd_sequence_number()
+        self._outer_autograd_node = torch_private.running_autograd_sequence_number()
+
+    def run(self) -> Any:
+        with self._recording():
+            output = self._call()
+        if self.watcher.problem is None and (effect := self.watcher.side_effect()) is not None:
+            self.failure, self.had_side_effect = effect, True
+            return output
+        if self.watcher.problem is None:
+            self.recorder.attempt(self._finish, output)
+        self.failure = self.watcher.problem or self.recorder.failure
+        return output
+
+    def rewind(self) -> list[torch.Tensor | None]:
+        """Undoes the run and frees its autograd graph. Returns eager's value of each result, where that is at hand."""
+        expected: list[torch.Tensor | None] = [None] * len(self.trace.results)
+        for leaf, recipe in zip(self._leaves, self.trace.recipes, strict=True):
+            if not (recipe.from_outside or recipe.steps):
+                expected[recipe.position] = as_real(leaf.detach())
+        for write in self.trace.writes:
+            expected[write.result] = as_real(self.outside[write.target].detach()).clone()
+        self._leaves.clear()
+        self._undo()
+        return expected
+
+    @contextlib.contextmanager
+    def _recording(self) -> Iterator[None]:
+        token = active_tracer.set(self)
+        try:
+            with (
+                torch_private.without_autocast_cache(),
+                torch_private.without_saved_tensor_hooks(),
+                torch.autograd.set_multithreading_enabled(False),  # an inner backward must stay on the watched thread
+                self._blind_spots,
+                self.recorder.recording(),
+                self.watcher.watching(),
+            ):
+                yield
+        finally:
+            active_tracer.reset(token)
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event not in ("call", "return"):
+            self._blind_spots.on_event(event, argument)
+        elif frame.f_code is _GRAD and event == "call":
+            self._differentiated += filter(self.watcher.knows, schemas.tensors_in(frame.f_locals["inputs"]))
+        self._functions.on_event(frame, event, argument)
+
+    def _bind_input(self, tensor: torch.Tensor) -> None:
+        if not self.watcher.knows(tensor):
+            raise Unsupported("it uses a tensor that tgrad cannot trace back to an argument or to Python state")
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise Unsupported(f"it uses a tensor of the subclass {type(tensor).__name__}")
+        shape, _, dtype, device = packed_type(tensor)
+        node = ir.placeholder(self.watcher.name_of(tensor), shape, dtype, device, tracked=tensor.requires_grad)
+        self._inputs[node] = self.recorder.memory.bind(tensor, node, external=True)
+
+    def _before_effect(self, op: schemas.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        running = torch_private.running_autograd_sequence_number()
+        if running is not None and running != self._outer_autograd_node and running < self._first_autograd_node:
+            raise Unsupported("it differentiates through history that was recorded before the call")
+        recorded = torch.is_grad_enabled() and any(x.requires_grad for x in schemas.tensors_in((args, kwargs)))
+        for tensor, openly in schemas.written(op, args, kwargs):
+            if (source := self.recorder.memory.alias(tensor).cell.source) is not None:
+                if recorded and openly and (tensor.is_floating_point() or tensor.is_complex()):
+                    raise Unsupported(f"it changes `{self.watcher.name_of(source)}` in place, and with it its history")
+                self._undo.before_write(source)
+        if schemas.is_random(op, args, kwargs):
+            self._undo.before_draw(args, kwargs)
+
+    def _finish(self, output: Any) -> None:
+        build = flatten(output, self._leaves, self.watcher.knows)
+        memory = self.recorder.memory
+        for tensor in (*schemas.tensors_in(self._leaves), *self._differentiated):
+            memory.alias(tensor)
+        sources = [cell.source for cell in self._inputs.values() if cell.source is not None]
+        self.outside = list(sources)
+        results, recipes = plan_outputs(self._leaves, memory, self._place_outside)
+        writes = []
+        for position, (node, cell) in enumerate(self._inputs.items()):
+            if sources[position].requires_grad != node.tracked:
+                raise Unsupported(f"it changes whether `{node.attrs[0]}` requires grad")
+            if cell.written:
+                writes.append(Write(position, len(results), cell.written_openly))
+                strides = dense_strides(node.shape, cell.type.strides)
+                results.append(Result(ir.stop_gradient(cell.value), strides, cell.is_complex, may_be_saved=True))
+        constants = self.recorder.constants
+        self.trace = Trace(
+            Graph([*self._inputs, *constants], [result.node for result in results], self.recorder.checks),
+            [tensor.stride() for tensor in (*map(as_real, sources), *constants.values())],
+            list(constants.values()),
+            [position for position, tensor in enumerate(sources) if not is_plain(tensor)],
+            results,
+            writes,
+            recipes,
+            build,
+            self.recorder.random,
+            sorted({self._place_outside(tensor) for tensor in self._differentiated}),
+        )
+
+    def _place_outside(self, value: Any) -> int:
+        position = next((at for at, known in enumerate(self.outside) if known is value), len(self.outside))
+        self.outside[position : position + 1] = [value]
+        return position

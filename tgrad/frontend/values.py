@@ -1,0 +1,84 @@
+"""Complex numbers. The IR is real: a complex tensor is a node with a last axis of 2, or a pair of nodes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TypeAlias
+
+import torch
+
+from tgrad import ir
+from tgrad.errors import Unsupported
+from tgrad.ir import Node, Shape, TensorType
+
+_COMPLEX = (torch.complex64, torch.complex128)
+
+
+@dataclass(frozen=True, eq=False)
+class Complex:
+    """What a lowering receives and returns for a complex tensor."""
+
+    re: Node
+    im: Node
+
+    @property
+    def shape(self) -> Shape:
+        return self.re.shape
+
+    @property
+    def ndim(self) -> int:
+        return self.re.ndim
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.re.dtype.to_complex()
+
+
+Value: TypeAlias = Node | Complex
+
+
+def pack(value: Value) -> Node:
+    if isinstance(value, Node):
+        return value
+    return ir.concat([ir.unsqueeze(part, value.ndim) for part in (value.re, value.im)], value.ndim)
+
+
+def unpack(node: Node, dtype: torch.dtype) -> Value:
+    if not dtype.is_complex:
+        return node
+    return Complex(ir.select(node, node.ndim - 1, 0), ir.select(node, node.ndim - 1, 1))
+
+
+def convert(value: Value, dtype: torch.dtype) -> Value:
+    """`Tensor.to(dtype)`, for real and complex values alike."""
+    if dtype.is_complex:
+        real = dtype.to_real()
+        if isinstance(value, Complex):
+            return Complex(ir.cast(value.re, real), ir.cast(value.im, real))
+        return Complex(ir.cast(value, real), ir.full(0, value.shape, real, value.device))
+    if isinstance(value, Complex):
+        return ir.ne(value.re, 0) | ir.ne(value.im, 0) if dtype == torch.bool else ir.cast(value.re, dtype)
+    return ir.cast(value, dtype)
+
+
+def as_real(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor whose memory holds the packed value, with no lazy conjugation or negation."""
+    tensor = tensor.resolve_conj().resolve_neg()
+    return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def is_plain(tensor: torch.Tensor) -> bool:
+    """Whether `as_real` would return the tensor itself."""
+    return not (tensor.is_complex() or tensor.is_neg())
+
+
+def packed_type(tensor: torch.Tensor) -> TensorType:
+    """The type of the real node that stands for a tensor."""
+    if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
+        raise Unsupported("it uses a sparse, nested or quantized tensor")
+    if tensor.dtype not in ir.DTYPES and tensor.dtype not in _COMPLEX:
+        raise Unsupported(f"it uses a tensor of {tensor.dtype}, which tgrad's kernels do not support")
+    shape, strides, dtype, device = TensorType.of(tensor)
+    if dtype.is_complex:
+        return TensorType((*shape, 2), (*(2 * stride for stride in strides), 1), dtype.to_real(), device)
+    return TensorType(shape, strides, dtype, device)

@@ -1,0 +1,65 @@
+"""A compiled call: everything between the guarded objects and the function's return value."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from tgrad import torch_private
+from tgrad.errors import Unsupported
+from tgrad.frontend.trace import Trace
+from tgrad.frontend.values import as_real
+from tgrad.runtime.backends import Compiler
+from tgrad.runtime.bridge import Differentiable
+
+
+class CompiledCall:
+    def __init__(self, trace: Trace, compiler: Compiler, *, save_inputs: bool = True) -> None:
+        self.trace = trace
+        self._input_count = len(trace.graph.inputs) - len(trace.constants)
+        volatile = {write.target for write in trace.writes} if save_inputs else set(range(self._input_count))
+        self.forward = Differentiable(trace.graph, trace.input_strides, trace.results, compiler, volatile)
+        self._complex_results = [position for position, result in enumerate(trace.results) if result.is_complex]
+
+    def __call__(self, outside: Sequence[Any]) -> Any:
+        """Raises Unsupported, before any work, if this call's tensors are related in a way that the trace's were not."""
+        return self.finish(outside, self.forward(self.inputs(outside)))
+
+    def inputs(self, outside: Sequence[Any]) -> list[torch.Tensor]:
+        trace = self.trace
+        inputs = [*outside[: self._input_count], *trace.constants]
+        if trace.writes or trace.differentiated_inputs:
+            self.check_independence(inputs)
+        for position in trace.unplain_inputs:
+            with torch.enable_grad():
+                inputs[position] = as_real(inputs[position])
+        return inputs
+
+    def finish(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+        trace = self.trace
+        if self._complex_results:
+            results = list(results)
+            for position in self._complex_results:
+                with torch.enable_grad():
+                    results[position] = torch.view_as_complex(results[position])
+        if trace.writes:
+            with torch.no_grad():
+                for target, result, openly in trace.writes:
+                    (outside[target] if openly else outside[target].data).copy_(results[result])
+        return trace.build([recipe.make(outside, results) for recipe in trace.recipes])
+
+    def check_independence(self, inputs: Sequence[torch.Tensor]) -> None:
+        trace = self.trace
+        if trace.writes:
+            users = Counter(map(torch_private.storage_id, inputs))
+            for write in trace.writes:
+                if users[torch_private.storage_id(inputs[write.target])] > 1:
+                    name = trace.graph.inputs[write.target].attrs[0]
+                    raise Unsupported(f"it writes to `{name}`, which shares memory with another of its inputs")
+        if trace.differentiated_inputs:
+            derived = [position for position, x in enumerate(inputs) if x.grad_fn is not None]
+            if derived and (len(derived) > 1 or derived != trace.differentiated_inputs):
+                raise Unsupported("it differentiates by one of its inputs, from which another input may be derived")

@@ -1,0 +1,96 @@
+"""Runs a graph with one torch call a node. It needs no compiler, and is the reference for the other back ends."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+
+from tgrad import torch_private
+from tgrad.ir import Graph, Node, Shape, TensorType, ancestors
+from tgrad.ir.calls import LIBRARY, ValueChanged
+from tgrad.ir.strides import dense_strides, same_layout
+from tgrad.passes.ownership import Request, Sharing
+
+
+def with_strides(tensor: torch.Tensor, strides: Shape) -> torch.Tensor:
+    """The same values in the given layout, copied only if they are not already so."""
+    if tensor.stride() == strides:
+        return tensor
+    if same_layout(tensor.shape, tensor.stride(), strides):
+        return tensor.as_strided(tensor.shape, strides).detach()
+    return tensor.new_empty_strided(tensor.shape, strides).copy_(tensor)
+
+
+def conformed(tensor: torch.Tensor, expected: TensorType) -> torch.Tensor:
+    """A library call's result, which the rest of the program takes to be of the type seen in tracing."""
+    if tensor.shape != expected.shape or tensor.dtype != expected.dtype:
+        raise ValueChanged("a result whose size depends on the values of a tensor changed its size")
+    return with_strides(tensor, expected.strides)
+
+
+def operand_strides(operand: TensorType) -> Shape:
+    """A library call gets the layout that eager gave it, less any gaps."""
+    stored = [size if stride else min(size, 1) for size, stride in zip(operand.shape, operand.strides, strict=True)]
+    dense = dense_strides(stored, operand.strides)
+    return tuple(
+        new if old or size <= 1 else 0 for new, old, size in zip(dense, operand.strides, operand.shape, strict=True)
+    )
+
+
+def _as_operand(tensor: torch.Tensor, operand: TensorType) -> torch.Tensor:
+    if same_layout(tensor.shape, tensor.stride(), operand.strides) or not torch_private.is_in_memory(tensor):
+        return tensor
+    return with_strides(tensor, dense_strides(operand.shape, operand.strides))
+
+
+def evaluate(node: Node, *operands: Any) -> Any:
+    if node.op is not LIBRARY:
+        return node.op.evaluate(node, *operands)
+    routine = node.attrs[0]
+    results = routine(*map(_as_operand, operands, routine.operands))
+    if any(tensor.shape != expected.shape for tensor, expected in zip(results, routine.results, strict=True)):
+        raise ValueChanged("a result whose size depends on the values of a tensor changed its size")
+    return results
+
+
+def in_running_order(graph: Graph) -> list[Node]:
+    """Each check comes as early as it can, so that it precedes the work that it protects."""
+    order: dict[Node, None] = {}
+    for roots in (*([check] for check in graph.checks), graph.outputs):
+        order.update(dict.fromkeys(ancestors(roots, stop_at=order)))
+    return list(order)
+
+
+class Interpreted:
+    """A program: called with a list of inputs, which it empties so that each can be freed at its last use."""
+
+    def __init__(self, graph: Graph, requests: Sequence[Request], evaluate: Callable[..., Any] = evaluate) -> None:
+        self._graph, self._requests, self._evaluate = graph, requests, evaluate
+        inputs = set(graph.inputs)
+        self._order = [node for node in in_running_order(graph) if node not in inputs]
+        self._last_reader = {x: node for node in self._order for x in node.inputs}
+        for output in graph.outputs:
+            self._last_reader.pop(output, None)
+
+    def __call__(self, inputs: list[torch.Tensor]) -> list[torch.Tensor]:
+        values: dict[Node, Any] = dict(zip(self._graph.inputs, inputs, strict=True))
+        inputs.clear()
+        with torch.no_grad(), torch_private.without_autocast():
+            for node in self._order:
+                values[node] = self._evaluate(node, *(values[x] for x in node.inputs))
+                for x in node.inputs:
+                    if self._last_reader.get(x) is node:
+                        values.pop(x, None)
+            return [
+                _delivered(values[x], request) for x, request in zip(self._graph.outputs, self._requests, strict=True)
+            ]
+
+
+def _delivered(tensor: torch.Tensor, request: Request) -> torch.Tensor:
+    if not torch_private.is_in_memory(tensor):
+        return tensor
+    if request.strides is not None and (request.sharing is not Sharing.ANY or 0 in tensor.stride()):
+        tensor = with_strides(tensor, request.strides)
+    return tensor.detach()
