@@ -12,8 +12,8 @@ typedef float f32;
 typedef double f64;
 
 #define INLINE static inline __attribute__((always_inline, unused))
-#define OUTLINE static __attribute__((noinline, cold, unused))
-#define RARELY(condition) __builtin_expect(condition, 0)
+#define OUTLINE static __attribute__((noinline, unused))
+#define RARELY(condition) __builtin_expect_with_probability(condition, 0, 0.999)
 #define INF __builtin_inff()
 #define NAN __builtin_nanf("")
 
@@ -25,10 +25,12 @@ typedef double f64;
 
 #define LIBM_f32(name) name##f
 #define LIBM_f64(name) name
-f32 rintf(f32), floorf(f32), ceilf(f32), truncf(f32), sqrtf(f32), fmaf(f32, f32, f32), fmodf(f32, f32), sinf(f32),
-    cosf(f32), expm1f(f32), sinhf(f32), coshf(f32), asinhf(f32), acoshf(f32), erfcf(f32), lgammaf(f32), hypotf(f32, f32);
-f64 rint(f64), floor(f64), ceil(f64), trunc(f64), sqrt(f64), fma(f64, f64, f64), fmod(f64, f64), sin(f64),
-    cos(f64), expm1(f64), sinh(f64), cosh(f64), asinh(f64), acosh(f64), erfc(f64), lgamma(f64), hypot(f64, f64);
+f32 rintf(f32), floorf(f32), ceilf(f32), truncf(f32), sqrtf(f32), fmaf(f32, f32, f32), fmodf(f32, f32),
+    sinf(f32), cosf(f32), expm1f(f32), sinhf(f32), coshf(f32), asinhf(f32), acoshf(f32), erfcf(f32), lgammaf(f32),
+    hypotf(f32, f32);
+f64 rint(f64), floor(f64), ceil(f64), trunc(f64), sqrt(f64), fma(f64, f64, f64), fmod(f64, f64),
+    sin(f64), cos(f64), expm1(f64), sinh(f64), cosh(f64), asinh(f64), acosh(f64), erfc(f64), lgamma(f64),
+    hypot(f64, f64);
 
 // Whether a vector of this many bytes is one register of the instruction set. All other vectors take portable code.
 #if defined(__AVX512F__) && defined(__AVX512VL__) && defined(__AVX512BW__) && defined(__AVX512DQ__) && defined(__FMA__)

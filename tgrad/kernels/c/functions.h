@@ -18,15 +18,19 @@
 // Replaces the lanes of y in which `rare` holds by libm's result.
 #define REPAIR_$V(y, rare, name, x) if (RARELY(any_$I(rare))) y = blend_$V(rare, each_$V(LIBM_$S(name), x), y)
 
-// Horner's rule on the even and on the odd terms, which halves the chain of dependent instructions.
-INLINE $V polynomial_$V($V x, const $S *terms, int count) {
-    $V square = x * x, last = splat_$V(terms[count - 1]), other = splat_$V(terms[count - 2]);
+// Horner's rule on every `step`th term from `first`.
+INLINE $V horner_$V($V x, const $S *terms, int count, int first, int step) {
+    int last = count - 1 - (count - 1 - first) % step;
+    $V sum = splat_$V(terms[last]);
 #pragma GCC unroll 16
-    for (int k = count - 3; k >= 0; k -= 2) {
-        last = fma_$V(last, square, splat_$V(terms[k]));
-        if (k > 0) other = fma_$V(other, square, splat_$V(terms[k - 1]));
-    }
-    return count % 2 ? fma_$V(other, x, last) : fma_$V(last, x, other);
+    for (int k = last - step; k >= first; k -= step) sum = fma_$V(sum, x, splat_$V(terms[k]));
+    return sum;
+}
+
+// A long polynomial takes its even and odd terms apart, which halves the chain of dependent instructions.
+INLINE $V polynomial_$V($V x, const $S *terms, int count) {
+    if (count <= 5) return horner_$V(x, terms, count, 0, 1);
+    return fma_$V(horner_$V(x * x, terms, count, 1, 2), x, horner_$V(x * x, terms, count, 0, 2));
 }
 
 // Splits x into n log(2) + r and returns r. Adding `exponent` to the bits of a float multiplies it by 2^n.
@@ -71,7 +75,8 @@ INLINE $V expm1_$V($V x) {
 // As 0.5 / (0.5 + exp(-x) / 2). The clamps put exp(-x) / 2 where it adds nothing, or where its scale is infinite.
 INLINE $V sigmoid_$V($V x) {
     $U exponent;
-    $V half = splat_$V(0.5f), r = exp_reduce_$V(at_most_$V(at_least_$V(-x, splat_$V(-40)), K_$V(89.5f, 710.5)), &exponent);
+    $V clamped = at_most_$V(at_least_$V(x, K_$V(-89.5f, -710.5)), splat_$V(40));
+    $V r = exp_reduce_$V(-clamped, &exponent), half = splat_$V(0.5f);
     return half / fma_$V(fma_$V(POLYNOMIAL_$V(exp, r), r, ONE_$V), ($V)(exponent + ($U)half), half);
 }
 
@@ -205,20 +210,20 @@ INLINE $V pow_$V($V x, $V y) {
 #define TRIG_LIMIT_$V K_$V(0x1p18f, 0x1p40)
 #define INVERSE_PI_$V K_$V(0x1.45f306p-2f, 0x1.45f306dc9c883p-2)
 
-// sin(a - n pi), negated where the integer in `shifted` is odd.
-INLINE $V sin_core_$V($V a, $V n, $V shifted) {
-    $V r = fma_$V(n, -PI_$V, a);
-    r = fma_$V(n, K_$V(0x1.777a5cp-24f, -0x1.1a62633145c07p-53), r);
-    r = fma_$V(n, K_$V(0x1.ee59dap-49f, 0x1.f1976b7ed8fbcp-109), r);
-    $V z = r * r, y = fma_$V(r * z, POLYNOMIAL_$V(sin, z), r);
-    // Rounding can pass 1, which would make acos(cos(x)) a NaN.
-    return ($V)(($U)at_least_$V(at_most_$V(y, ONE_$V), -ONE_$V) ^ ($U)shifted << BY_$S(31, 63));
+// sin(x - n pi), negated where the integer in `shifted` is odd. The parts of pi are all positive, which keeps -0.
+INLINE $V sin_core_$V($V x, $V n, $V shifted) {
+    $V r = fma_$V(n, -K_$V(0x1.921fb4p1f, 0x1.921fb54442d18p1), x);
+    r = fma_$V(n, -K_$V(0x1.4442dp-23f, 0x1.1a62633145c06p-53), r);
+    r = fma_$V(n, -K_$V(0x1.846988p-47f, 0x1.c1cd129024e08p-106), r);
+    $V y = r * fma_$V(POLYNOMIAL_$V(sin, r * r), r * r, ONE_$V);
+    // Rounding past 1 would make acos(cos(x)) a NaN. The f32 polynomial is tuned, and tested, never to do so.
+    y = BY_$S(y, at_least_$V(at_most_$V(y, ONE_$V), -ONE_$V));
+    return ($V)(($U)y ^ ($U)shifted << BY_$S(31, 63));
 }
 
 INLINE $V sin_$V($V x) {
-    $V a = abs_$V(x), shifted = fma_$V(a, INVERSE_PI_$V, SHIFTER_$V);
-    $V y = flip_$V(sin_core_$V(a, shifted - SHIFTER_$V, shifted), x);
-    REPAIR_$V(y, a > TRIG_LIMIT_$V, sin, x);
+    $V shifted = fma_$V(x, INVERSE_PI_$V, SHIFTER_$V), y = sin_core_$V(x, shifted - SHIFTER_$V, shifted);
+    REPAIR_$V(y, abs_$V(x) > TRIG_LIMIT_$V, sin, x);
     return y;
 }
 

@@ -120,7 +120,8 @@ def vector_bytes() -> int:
 
 def _target_flags() -> tuple[str, ...]:
     if platform.machine() in ("x86_64", "amd64"):
-        return ("-march=native", "-mprefer-vector-width=512") if vector_bytes() == 64 else ("-march=native",)
+        # Tuned for some CPUs, compilers split the vectors that we ask for in two, which is slower.
+        return ("-march=native", "-mtune=generic", f"-mprefer-vector-width={8 * vector_bytes()}")
     # Every 64-bit Arm CPU has all that the prelude uses, and Apple's older compilers refuse the flag.
     return ("-mcpu=native",) if (platform.system(), platform.machine()) == ("Linux", "aarch64") else ()
 
@@ -167,7 +168,7 @@ def _address(dll: ctypes.CDLL, name: str) -> int | None:
 def _torch_openmp() -> dict[str, int | None]:
     """The OpenMP entry points that torch itself is bound to: global symbols first, as for the dynamic linker."""
     if os.name == "posix" and torch.backends.openmp.is_available():
-        for path in (None, *Path(torch.__file__).parent.glob("lib/libtorch_cpu.*")):
+        for path in (None, *map(str, Path(torch.__file__).parent.glob("lib/libtorch_cpu.*"))):
             try:
                 return {name: _address(ctypes.CDLL(path), name) for name in _Host.OPENMP}
             except (AttributeError, OSError):
