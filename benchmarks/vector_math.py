@@ -2,10 +2,12 @@
 
     python benchmarks/vector_math.py [function ...]
 
-Each figure is the best of many short runs of one thread's CPU time, on data that stays in the first-level cache.
+Each figure in the table is the time for one element: the best of many short runs, in one thread's CPU time,
+on data that stays in the first-level cache.
 """
 
 import ctypes
+import functools
 import os
 import platform
 import sys
@@ -18,7 +20,7 @@ import torch
 from tgrad.kernels.c import toolchain
 from tgrad.kernels.c.prelude import prelude
 
-# For each function: the range of its inputs, and the SLEEF variant that torch's own kernels call.
+# For each function: the range of its inputs, and SLEEF's variant (its bound in tenths of an ULP).
 FUNCTIONS = {
     "exp": (-10, 10, "u10"),
     "expm1": (-10, 10, "u10"),
@@ -32,7 +34,7 @@ FUNCTIONS = {
     "pow": (0.1, 4, "u10"),
     "atan2": (-4, 4, "u10"),
 }
-COUNT, REPEATS, RUNS = 1024, 20, 100
+COUNT, REPEATS, RUNS = 1024, 50, 1500
 
 LOOP = """
 i64 {name}(const argument *args) {{
@@ -47,13 +49,15 @@ i64 {name}(const argument *args) {{
 }}"""
 
 
-def best_ns(function, *args, runs=RUNS):
-    times = []
-    for _ in range(runs):
-        start = time.thread_time_ns()
-        function(*args)
-        times.append(time.thread_time_ns() - start)
-    return min(times)
+def best_ns(contenders):
+    """They take turns, so that a busy spell of the machine cannot fall on one alone."""
+    best = dict.fromkeys(contenders, float("inf"))
+    for _ in range(RUNS):
+        for name, function in contenders.items():
+            start = time.thread_time_ns()
+            function()
+            best[name] = min(best[name], time.thread_time_ns() - start)
+    return best
 
 
 def address(library, symbol):
@@ -63,8 +67,8 @@ def address(library, symbol):
         return None
 
 
-def time_function(name, t):
-    """Nanoseconds for each element: inline, libmvec and SLEEF. None where a library lacks the function."""
+def versions(name, t):
+    """A loop over the function from each of tgrad, libmvec and SLEEF that has it."""
     low, high, accuracy = FUNCTIONS[name]
     dtype, single = (torch.float32, "f") if t == "f32" else (torch.float64, "")
     lanes = toolchain.vector_bytes() // dtype.itemsize
@@ -82,12 +86,26 @@ def time_function(name, t):
     libmvec = address("libmvec.so.1", f"_ZGV{isa}N{lanes}{'v' * len(operands)}_{called}{single}")
     libtorch = Path(torch.__file__).parent / "lib" / "libtorch_cpu.so"
     sleef = address(libtorch, f"Sleef_{called}{single or 'd'}{lanes}_{accuracy}")
-    tensors = [torch.empty(COUNT, dtype=dtype).uniform_(low, high) for _ in range(3)]
-    pointers = [tensor.data_ptr() for tensor in tensors]
-    return [
-        target and best_ns(library.function(entry), *pointers, target) / (COUNT * REPEATS)
-        for entry, target in (("by_tgrad", 1), ("by_library", libmvec), ("by_library", sleef))
-    ]
+    out, a, b = torch.empty(3, COUNT, dtype=dtype).uniform_(low, high)
+
+    def run(entry, target):
+        entry(out.data_ptr(), a.data_ptr(), b.data_ptr(), target)
+
+    loops = {"tgrad": functools.partial(run, library.function("by_tgrad"), 0)}
+    for who, target in (("libmvec", libmvec), ("SLEEF", sleef)):
+        if target:
+            loops[who] = functools.partial(run, library.function("by_library"), target)
+    return loops
+
+
+def print_table(names):
+    rows = [(name, t) for t in ("f32", "f64") for name in names]
+    best = best_ns({(row, who): loop for row in rows for who, loop in versions(*row).items()})
+    print("| function | type | tgrad, ns | libmvec, ns | SLEEF, ns | SLEEF / tgrad |\n" + "| --- " * 6 + "|")
+    for row in rows:
+        ours, libmvec, sleef = (best.get((row, who)) for who in ("tgrad", "libmvec", "SLEEF"))
+        cells = [f"{ns / (COUNT * REPEATS):.2f}" if ns else "-" for ns in (ours, libmvec, sleef)]
+        print("|", " | ".join([*row, *cells, f"{sleef / ours:.1f}x" if sleef else "-"]), "|")
 
 
 def print_call_costs():
@@ -101,8 +119,9 @@ def print_call_costs():
         for _ in range(1000):
             function(p, p, p, p, p, p)
 
-    for label, function in (("Library.function", library.function("packed")), ("ctypes", library.dll.plain)):
-        print(f"A call with six pointers through {label}: {best_ns(calls, function) / 1000:.0f} ns")
+    ways = {"Library.function": library.function("packed"), "ctypes": library.dll.plain}
+    for label, ns in best_ns({label: functools.partial(calls, way) for label, way in ways.items()}).items():
+        print(f"A call with six pointers through {label}: {ns / 1000:.0f} ns")
 
 
 def print_build_times():
@@ -122,12 +141,7 @@ def print_build_times():
 
 
 def main():
-    print("| function | type | tgrad, ns | libmvec, ns | SLEEF, ns | SLEEF / tgrad |\n" + "| --- " * 6 + "|")
-    for t in ("f32", "f64"):
-        for name in sys.argv[1:] or FUNCTIONS:
-            ours, libmvec, sleef = time_function(name, t)
-            cells = " | ".join(f"{ns:.2f}" if ns else "-" for ns in (ours, libmvec, sleef))
-            print(f"| {name} | {t} | {cells} | {f'{sleef / ours:.1f}x' if sleef else '-'} |", flush=True)
+    print_table(sys.argv[1:] or FUNCTIONS)
     print_call_costs()
     print_build_times()
 
