@@ -33,6 +33,38 @@ class Complex:
     def dtype(self) -> torch.dtype:
         return self.re.dtype.to_complex()
 
+    def like(self, value: Complex | Node | complex) -> Complex:
+        """A number or a real value as a complex value of this one's dtype."""
+        if isinstance(value, Complex):
+            return value
+        if isinstance(value, Node):
+            return Complex(value, ir.full_like(value, 0))
+        return Complex(ir.full_like(self.re, value.real, ()), ir.full_like(self.re, value.imag, ()))
+
+    def conj(self) -> Complex:
+        return Complex(self.re, -self.im)
+
+    def __neg__(self) -> Complex:
+        return Complex(-self.re, -self.im)
+
+    def __add__(self, other: Complex | complex) -> Complex:
+        other = self.like(other)
+        return Complex(self.re + other.re, self.im + other.im)
+
+    def __sub__(self, other: Complex | complex) -> Complex:
+        other = self.like(other)
+        return Complex(_minus(self.re, other.re), _minus(self.im, other.im))
+
+    def __mul__(self, other: Complex | Node | complex) -> Complex:
+        """Products with a zero part stay, as in eager, where they turn an infinity in the other part into NaN."""
+        other = self.like(other)
+        return Complex(_minus(self.re * other.re, self.im * other.im), self.re * other.im + self.im * other.re)
+
+
+def _minus(a: Node, b: Node) -> Node:
+    is_identity = repr(ir.constant_of(b)) == "0.0"  # unlike subtracting -0.0
+    return ir.broadcast(a, ir.common_shape([a.shape, b.shape])) if is_identity else a - b
+
 
 Value: TypeAlias = Node | Complex
 

@@ -3,6 +3,7 @@
 from tgrad.frontend.lowerings import (  # noqa: F401
     activations,
     arithmetic,
+    complex_ops,
     creation,
     indexing,
     losses,
