@@ -185,3 +185,15 @@ def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 def release_saved_tensors(context: Any) -> None:
     """Lets a backward free each saved tensor at its last use, unless the graph is retained."""
     context.maybe_clear_saved_tensors()
+
+
+def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each parameter's and buffer's full name, with the table and the key under which it can be replaced."""
+    for prefix, owner in module.named_modules():
+        for table in (owner._parameters, owner._buffers):
+            yield from ((f"{prefix}.{key}".lstrip("."), table, key) for key, x in table.items() if x is not None)
+
+
+def autograd_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The vmap behind `is_grads_batched`, which unlike torch.vmap accepts any custom Function."""
+    return torch._vmap_internals._vmap(function)

@@ -1,0 +1,206 @@
+"""The two entry points, and the checks that they run at each order."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd.gradcheck import GradcheckError as TorchGradcheckError
+
+from tgrad._jit import Options, jit, jit_function_of, stats, unwrap
+from tgrad.errors import EagerFallbackWarning, NotCompilable, Unsupported
+from tgrad.tools.gradcheck import contracts
+from tgrad.tools.gradcheck.jacobians import Derivatives, compare_jacobians, compare_projections
+from tgrad.tools.gradcheck.numerics import random_direction, shaped, tolerance_for
+from tgrad.tools.gradcheck.report import describe
+from tgrad.tools.gradcheck.subject import Subject, leaves
+
+
+class GradcheckError(TorchGradcheckError):
+    """A gradient is wrong, or cannot be checked at this point. The message says where and why."""
+
+
+def gradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    backend: str | None = None,
+    order: int = 1,
+    eps: float = 1e-6,
+    atol: float | None = None,
+    rtol: float | None = None,
+    raise_exception: bool = True,
+    nondet_tol: float = 0.0,
+    check_undefined_grad: bool = True,
+    check_grad_dtypes: bool = False,
+    check_batched_grad: bool = False,
+    check_batched_forward_grad: bool = False,
+    check_forward_ad: bool = False,
+    check_backward_ad: bool = True,
+    fast_mode: bool = False,
+    masked: bool | None = None,
+) -> bool:
+    """Checks the compiled derivatives of a function or module, of orders 1 to `order`, against finite differences.
+
+    `inputs` is one tensor, or a tuple or list of arguments. `backend` defaults to a jitted function's own. `atol` and
+    `rtol` default to torch's 1e-5 and 1e-3, and to more for half precision. Other keywords mean what they do in
+    `torch.autograd.gradcheck`.
+    """
+    settings = _Settings(
+        eps, atol, rtol, nondet_tol, fast_mode, check_backward_ad, check_forward_ad,
+        check_undefined_grad, check_grad_dtypes, check_batched_grad, check_batched_forward_grad,
+    )  # fmt: skip
+    _require(check_forward_ad or check_backward_ad, "check_forward_ad or check_backward_ad must be True")
+    _require(check_backward_ad or not check_batched_grad, "check_batched_grad needs check_backward_ad")
+    _require(check_forward_ad or not check_batched_forward_grad, "check_batched_forward_grad needs check_forward_ad")
+    with torch.enable_grad():
+        check = _Check(func, inputs, kwargs, backend, settings, bool(masked))
+        return _verdict(check.failures(1, order), raise_exception)
+
+
+def gradgradcheck(
+    func: Callable[..., Any],
+    inputs: Any,
+    grad_outputs: Any = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    backend: str | None = None,
+    order: int = 2,
+    eps: float = 1e-6,
+    atol: float | None = None,
+    rtol: float | None = None,
+    gen_non_contig_grad_outputs: bool = False,
+    raise_exception: bool = True,
+    nondet_tol: float = 0.0,
+    check_undefined_grad: bool = True,
+    check_grad_dtypes: bool = False,
+    check_batched_grad: bool = False,
+    check_fwd_over_rev: bool = False,
+    check_rev_over_rev: bool = True,
+    fast_mode: bool = False,
+    masked: bool = False,
+) -> bool:
+    """Like `gradcheck`, for orders 2 to `order`: the gradient is checked as a function of inputs and `grad_outputs`."""
+    settings = _Settings(
+        eps, atol, rtol, nondet_tol, fast_mode, check_rev_over_rev, check_fwd_over_rev,
+        check_undefined_grad, check_grad_dtypes, check_batched_grad, False,
+    )  # fmt: skip
+    _require(check_fwd_over_rev or check_rev_over_rev, "check_fwd_over_rev or check_rev_over_rev must be True")
+    _require(check_rev_over_rev or not check_undefined_grad, "check_undefined_grad needs check_rev_over_rev")
+    _require(check_rev_over_rev or not check_batched_grad, "check_batched_grad needs check_rev_over_rev")
+    with torch.enable_grad():
+        check = _Check(func, inputs, kwargs, backend, settings, masked)
+        return _verdict(check.failures(2, order, grad_outputs, gen_non_contig_grad_outputs), raise_exception)
+
+
+def _require(condition: bool, message: str) -> None:
+    if not condition:
+        raise AssertionError(message)  # the type that torch raises
+
+
+def _verdict(failures: Iterator[str], raise_exception: bool) -> bool:
+    failure = next(failures, None)
+    if failure is not None and raise_exception:
+        raise GradcheckError(failure)
+    return failure is None
+
+
+@dataclass(frozen=True)
+class _Settings:
+    eps: float
+    atol: float | None
+    rtol: float | None
+    nondet_tol: float
+    fast: bool
+    backward: bool
+    forward: bool
+    undefined: bool
+    dtypes: bool
+    batched: bool
+    batched_forward: bool
+
+
+class _Check:
+    def __init__(
+        self, fn: Any, inputs: Any, kwargs: Mapping[str, Any] | None, backend: str | None, how: _Settings, masked: bool
+    ) -> None:
+        if not how.eps > 0:
+            raise ValueError(f"eps must be positive, not {how.eps}")
+        options = jitted.options if (jitted := jit_function_of(fn)) else Options()
+        self._how, self._generator = how, torch.Generator().manual_seed(1)
+        self._backend: str | None = backend or options.backend
+        self._fn = jit(unwrap(fn), backend=backend or options.backend, strict=True, save_inputs=options.save_inputs)
+        args = inputs if isinstance(inputs, tuple | list) else (inputs,)
+        self._subject = subject = Subject(unwrap(fn), args, kwargs or {}, masked=masked)
+        try:
+            self._outputs = subject.run(self._fn, subject.values)
+            if not stats(self._fn).compiled_calls:  # a side effect is forgiven once
+                subject.run(self._fn, subject.values)
+            if not stats(self._fn).compiled_calls:
+                raise NotCompilable(f"`{subject.name}` was not compiled because tgrad.jit is turned off.")
+        except NotCompilable as cause:
+            warnings.warn(f"{cause}\nChecking its eager gradient instead.", EagerFallbackWarning, stacklevel=3)
+            self._fn, self._backend = subject.fn, None
+            self._outputs = subject.run(self._fn, subject.values)
+        variables = [subject.values[at] for at in subject.variables]
+        self._tolerance = tolerance_for([*variables, *self._outputs.values()], how.atol, how.rtol)
+
+    def failures(self, first: int, last: int, grad_outputs: Any = None, strided: bool = False) -> Iterator[str]:
+        if not isinstance(last, int) or last < first:
+            raise ValueError(f"order must be an integer of at least {first}, not {last!r}")
+        subject, outputs = self._subject, self._outputs
+        for order in range(1, last + 1):
+            if order == 2 and grad_outputs is not None:
+                subject.lift(_paired(outputs, grad_outputs))
+            elif order > 1:
+                subject.lift({name: self._cotangent(y, strided) for name, y in outputs.items()})
+            if order >= first and subject.variables:
+                heading = f"gradcheck of `{subject.name}` failed" + (f" at order {order}" if order > 1 else "")
+                try:
+                    d = Derivatives(subject, self._fn, self._how.eps, self._tolerance)
+                    outputs = dict(zip(d.names, d.outputs, strict=True))
+                    yield from (f"{heading}: {problem}" for problem in self._problems(d))
+                except Unsupported as cause:
+                    yield f"{heading}: {cause.cause}"
+
+    def _cotangent(self, y: Tensor, strided: bool) -> Tensor | None:
+        g = shaped(random_direction(y, self._generator) / 1.5, y)
+        return (torch.stack([g, g], -1)[..., 0] if strided else g).requires_grad_() if y.requires_grad else None
+
+    def _problems(self, d: Derivatives) -> Iterator[str]:
+        how = self._how
+        if how.backward:
+            yield from contracts.repeatable(d, how.nondet_tol, fast=how.fast)
+            yield from self._mismatches(d, f"compiled, backend={self._backend!r}" if self._backend else "eager", False)
+            yield from contracts.zero_cotangents(d, check_dtypes=how.dtypes)
+            yield from contracts.undefined_cotangents(d) if how.undefined else ()
+            yield from contracts.batched_cotangents(d) if how.batched else ()
+        if how.forward:
+            yield from self._mismatches(d, "forward mode, eager", True)
+            yield from contracts.undefined_tangents(d) if how.undefined else ()
+            yield from contracts.batched_tangents(d) if how.batched_forward else ()
+
+    def _mismatches(self, d: Derivatives, source: str, forward: bool) -> Iterator[str]:
+        if found := list((compare_projections if self._how.fast else compare_jacobians)(d, forward=forward)):
+            yield describe(d, max(found, key=lambda mismatch: mismatch.excess), source, self._backend)
+
+
+def _paired(outputs: Mapping[str, Tensor], grad_outputs: Any) -> dict[str, Tensor | None]:
+    """One cotangent or None for each output that requires grad. Entries that stand for other outputs are dropped."""
+    wanted = [name for name, y in outputs.items() if y.requires_grad]
+    entries: Sequence[Any] = list(leaves(grad_outputs).values())
+    tensors = [g for g in entries if isinstance(g, Tensor)]
+    readings = [(wanted, entries), (wanted, tensors), (list(outputs), entries), (list(outputs), tensors)]
+    given = next((dict(zip(a, b, strict=True)) for a, b in readings if len(a) == len(b)), None)
+    if given is None:
+        raise ValueError(f"grad_outputs has {len(tensors)} tensors, but {len(wanted)} outputs require grad")
+    paired = {name: given[name] if name in wanted and isinstance(given[name], Tensor) else None for name in outputs}
+    for name, g in paired.items():
+        if g is not None and g.shape != outputs[name].shape:
+            raise ValueError(f"grad_outputs has shape {list(g.shape)} for {name}, of shape {list(outputs[name].shape)}")
+    return paired

@@ -1,0 +1,111 @@
+"""Real coordinates for any tensor, tolerances for each dtype, and the mode that runs a function in float64."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgrad import torch_private
+from tgrad.frontend import schemas
+from tgrad.frontend.values import as_real
+
+
+def is_inexact(x: Any) -> bool:
+    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
+
+
+def wide_dtype(dtype: torch.dtype) -> torch.dtype:
+    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
+
+
+def size(x: Tensor) -> int:
+    """The number of real coordinates. In these, torch's complex gradient is the ordinary real one."""
+    return x.numel() * (2 if x.is_complex() else 1)
+
+
+def flat(x: Tensor) -> Tensor:
+    return as_real(x.detach()).reshape(-1).double()
+
+
+def shaped(coordinates: Tensor, like: Tensor) -> Tensor:
+    """The inverse of `flat`."""
+    if like.is_complex():
+        coordinates = torch.view_as_complex(coordinates.view(-1, 2))
+    return coordinates.view(like.shape).to(like.dtype)
+
+
+def one_hot(like: Tensor, index: int) -> Tensor:
+    coordinates = torch.zeros(size(like), dtype=torch.float64, device=like.device)
+    coordinates[index] = 1
+    return coordinates
+
+
+def random_direction(like: Tensor, generator: torch.Generator) -> Tensor:
+    """Of either sign and near 1 in size, so that no element is left out, and exact in every dtype."""
+    steps = torch.randint(-64, 64, (size(like),), generator=generator, device="cpu").to(like.device, torch.float64)
+    return (steps + 0.5 + 31.5 * (steps + 0.5).sign()) / 64
+
+
+class Tolerance(NamedTuple):
+    atol: float
+    rtol: float
+    noise: float  # times the largest derivative of this output by this input: a sum rounds as its largest term does
+
+    def allowed(self, expected: Tensor, scale: Tensor) -> Tensor:
+        return self.atol + self.rtol * expected.abs() + self.noise * scale.nan_to_num(0, 0, 0).abs().max()
+
+    def excess(self, got: Tensor, expected: Tensor, scale: Tensor | None = None) -> Tensor:
+        """Each error as a multiple of what is allowed; infinite where a value is not finite."""
+        error = (got - expected).abs()
+        ratio = error / self.allowed(expected, expected if scale is None else scale)
+        return ratio.nan_to_num(torch.inf, torch.inf).masked_fill(error == 0, 0)
+
+
+_TOLERANCES = {
+    torch.bfloat16: Tolerance(1e-2, 5e-2, 3e-2),
+    torch.float16: Tolerance(1e-3, 1e-2, 4e-3),
+    torch.float32: Tolerance(1e-5, 1e-3, 1e-5),
+    torch.float64: Tolerance(1e-5, 1e-3, 0),
+}
+
+
+def tolerance_for(tensors: Iterable[Tensor], atol: float | None, rtol: float | None) -> Tolerance:
+    """That of the coarsest dtype. With an `atol` of the caller's, nothing is added to it."""
+    dtypes = {x.dtype.to_real() for x in tensors}
+    usual = _TOLERANCES[next((dtype for dtype in _TOLERANCES if dtype in dtypes), torch.bfloat16)]
+    rtol = usual.rtol if rtol is None else rtol
+    return usual._replace(rtol=rtol) if atol is None else Tolerance(atol, rtol, 0)
+
+
+class InFloat64(torch_private.DispatchMode):
+    """Widens what wide arguments do not reach: tensors that the function captures or creates, and its own casts."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.was_needed = False
+        self.read: set[int] = set()  # tensors, by id
+        self.written: set[int] = set()  # storages
+
+    def __torch_dispatch__(self, op: schemas.Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        operands = list(schemas.tensors_in((args, kwargs)))
+        written = [x for x, _ in schemas.written(op, args, kwargs) if x.layout == torch.strided]
+        self.read.update(map(id, operands))
+        self.written.update(map(torch_private.storage_id, written))
+        if schemas.is_view(op):
+            return op(*args, **kwargs)
+        kept = {id(x) for x, openly in schemas.written(op, args, kwargs) if openly}
+
+        def widen(x: Tensor | torch.dtype) -> Tensor | torch.dtype:
+            dtype = x.dtype if isinstance(x, Tensor) else x
+            if wide_dtype(dtype) == dtype or id(x) in kept:
+                return x
+            self.was_needed = True
+            return x.to(wide_dtype(dtype)) if isinstance(x, Tensor) else wide_dtype(dtype)
+
+        if operands:  # a constant is made as the function makes it, and only then widened
+            args, kwargs = schemas.map_instances((Tensor, torch.dtype), widen, (args, kwargs))
+        return schemas.map_instances(Tensor, widen, op(*args, **kwargs))

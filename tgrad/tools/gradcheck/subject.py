@@ -1,0 +1,188 @@
+"""The call under test, as a function from one flat list of tensors to another."""
+
+from __future__ import annotations
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from tgrad import _jit, torch_private
+from tgrad._jit import name_of
+from tgrad.tools.gradcheck.numerics import InFloat64, is_inexact, wide_dtype
+
+switched_off = getattr(_jit, "switched_off", ContextVar("switched_off"))
+
+
+def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
+    """The tree with `change(path, leaf)` for each leaf. A container in which nothing changes is kept as it is."""
+    level = None if isinstance(tree, Tensor) else torch_private.flatten_one_level(tree)
+    if level is None:
+        return change(path, tree)
+    children, rebuild = level
+    keys = tree if isinstance(tree, Mapping) else range(len(children))
+    new = [map_leaves(change, child, f"{path}[{key!r}]") for key, child in zip(keys, children, strict=True)]
+    return tree if all(a is b for a, b in zip(new, children, strict=True)) else rebuild(new)
+
+
+def leaves(tree: Any) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    map_leaves(found.setdefault, vars(tree) if hasattr(tree, "__dataclass_fields__") else tree)
+    return found
+
+
+def named_outputs(output: Any) -> dict[str, Tensor]:
+    found = {f"output{path}" if path else "the output": y for path, y in leaves(output).items() if is_inexact(y)}
+    if any(y.layout != torch.strided for y in found.values()):
+        raise ValueError("gradcheck needs dense outputs; call .to_dense() on the result")
+    return found
+
+
+class Lift(NamedTuple):
+    """One more order: the outputs become gradients. Both fields hold positions in the list of values."""
+
+    variables: Sequence[int]
+    cotangents: Sequence[int | None]
+
+
+class Subject:
+    """`values` holds the call's tensors, then the cotangents of each lift. The caller's own are never changed."""
+
+    def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, masked: bool) -> None:
+        self.fn, self.name, self._arguments, self._masked = fn, name_of(fn), (tuple(args), dict(kwargs)), masked
+        module = getattr(fn, "__self__", fn)
+        slots = list(torch_private.tensor_slots(module)) if isinstance(module, torch.nn.Module) else []
+        self._slots = [(table, key, table[key]) for _, table, key in slots]
+        named = [*_named_arguments(fn, args, kwargs), *((f"parameter `{n}`", table[key]) for n, table, key in slots)]
+        unique: dict[int, tuple[str, Tensor]] = {}
+        for name, x in named:
+            if isinstance(x, Tensor):
+                unique.setdefault(id(x), (name, x))
+        self.names, self._originals = [name for name, _ in unique.values()], [x for _, x in unique.values()]
+        self._places = {key: at for at, key in enumerate(unique)}
+        if not any(x.requires_grad for x in self._originals):
+            raise ValueError(
+                f"gradcheck has nothing to check: no input or parameter of `{self.name}` requires grad. "
+                "Call .requires_grad_() on at least one input tensor."
+            )
+        self.values = [x if x.is_leaf and x.layout == torch.strided else _as_leaf(x, x.dtype) for x in self._originals]
+        self.wide = [_as_leaf(x, wide_dtype(x.dtype)) for x in self.values]
+        self.lifts: list[Lift] = []
+        self._written: list[int] = []
+        self._captured: list[int] = []
+        self._needs_widening = True
+        self._observe()
+
+    @property
+    def variables(self) -> list[int]:
+        return [at for at, x in enumerate(self.values) if x.requires_grad and x.numel()]
+
+    def _observe(self) -> None:
+        """Finds the tensors that the function writes to, and those that it also reaches through a closure."""
+        copies, mode = [x.clone() for x in self.wide], InFloat64()
+        with mode:
+            self.eager(copies)
+        self._written = [at for at, x in enumerate(copies) if torch_private.storage_id(x) in mode.written]
+        self._captured = [at for at, x in enumerate(self._originals) if id(x) in mode.read and x.requires_grad]
+        self._captured = [at for at in self._captured if self._originals[at].layout == torch.strided]
+        for at in self._captured:
+            self.values[at] = self._originals[at]
+        self._needs_widening = mode.was_needed
+
+    def lift(self, cotangents: Mapping[str, Tensor | None]) -> None:
+        """From now on the outputs are the gradients for these cotangents, which are given by output name."""
+        variables, places = self.variables, []
+        for name, g in cotangents.items():
+            places.append(None if g is None else len(self.values))
+            if g is not None:
+                self.names.append(f"the cotangent of {name}")
+                self.values.append(g.detach().requires_grad_(g.requires_grad))
+                self.wide.append(_as_leaf(g, wide_dtype(g.dtype)))
+        self.lifts.append(Lift(variables, places))
+
+    @contextlib.contextmanager
+    def arguments(self, values: Sequence[Tensor]) -> Iterator[tuple[tuple[Any, ...], dict[str, Any]]]:
+        """The arguments of a call at these values, which meanwhile stand in for a module's tensors too."""
+        given = [
+            _like_sparse(x, old, self._masked) if old.layout != torch.strided else x
+            for x, old in zip(values, self._originals, strict=False)
+        ]
+        for at in self._written:
+            given[at] = given[at].clone()
+        try:
+            for table, key, old in self._slots:
+                table[key] = given[self._places[id(old)]]
+            yield map_leaves(lambda _, x: given[self._places[id(x)]] if id(x) in self._places else x, self._arguments)
+        finally:
+            for table, key, old in self._slots:
+                table[key] = old
+
+    def run(self, fn: Callable[..., Any], values: Sequence[Tensor]) -> dict[str, Tensor]:
+        with self.arguments(values) as (args, kwargs):
+            outputs = named_outputs(fn(*args, **kwargs))
+            for variables, cotangents in self.lifts:
+                pairs = zip(outputs.values(), cotangents, strict=True)
+                seeded = [(y, values[at]) for y, at in pairs if at is not None and y.requires_grad]
+                ys, seeds, inputs = [y for y, _ in seeded], [g for _, g in seeded], [values[at] for at in variables]
+                found = torch.autograd.grad(ys, inputs, seeds, create_graph=True, allow_unused=True)
+                outputs = {
+                    f"the gradient for {self.names[at]}": torch.zeros_like(x) if g is None else g
+                    for at, x, g in zip(variables, inputs, found, strict=True)
+                }
+            return outputs
+
+    def eager(self, values: Sequence[Tensor]) -> dict[str, Tensor]:
+        token = switched_off.set(True)
+        try:
+            return self.run(self.fn, values)
+        finally:
+            switched_off.reset(token)
+
+    def exact(self, at: int, shift: Tensor | float) -> list[Tensor]:
+        """Eager's outputs in float64, with `shift` added to one value."""
+        values = list(self.wide)
+        values[at] = (values[at].detach() + shift).requires_grad_()
+        held = [(self._originals[place], self._originals[place].data) for place in self._captured]
+        try:
+            for place in self._captured:  # a closure sees only the original
+                self._originals[place].data = values[place].detach()
+                values[place] = self._originals[place]
+            with InFloat64() if self._needs_widening else contextlib.nullcontext():
+                return [y.detach() for y in self.eager(values).values()]
+        finally:
+            for original, data in held:
+                original.data = data
+
+
+def _named_arguments(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
+    try:
+        parameters = inspect.signature(fn.forward if isinstance(fn, torch.nn.Module) else fn).parameters.values()
+        names = [p.name for p in parameters if p.kind in (p.POSITIONAL_ONLY, p.POSITIONAL_OR_KEYWORD)]
+    except ValueError:  # a builtin
+        names = []
+    for at, argument in enumerate(args):
+        for path, x in leaves(argument).items():
+            yield f"input {at} (`{names[at]}{path}`)" if at < len(names) else f"input {at}{path}", x
+    for name, argument in kwargs.items():
+        yield from ((f"input `{name}{path}`", x) for path, x in leaves(argument).items())
+
+
+def _as_leaf(x: Tensor, dtype: torch.dtype) -> Tensor:
+    return x.detach().to_dense().to(dtype, copy=True).requires_grad_(x.requires_grad)
+
+
+def _like_sparse(dense: Tensor, like: Tensor, masked: bool) -> Tensor:
+    """A sparse input is checked through a dense one, of which `masked` keeps only the specified elements."""
+    pattern = like.detach().to_sparse_coo().coalesce()
+    if not masked:
+        pattern = torch.ones_like(dense).to_sparse(pattern.sparse_dim())
+    indices = pattern.indices()
+    coo = torch.sparse_coo_tensor(indices, dense[tuple(indices)], like.shape, is_coalesced=True, check_invariants=False)
+    if like.layout == torch.sparse_coo:
+        return coo
+    blocks = like.values().shape[1:3] if like.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
+    return coo.to_sparse(layout=like.layout, blocksize=blocks)
