@@ -21,3 +21,7 @@ class Unsupported(Exception):
         super().__init__(cause)
         self.cause = cause
         self.where = where
+
+
+class BackendUnavailable(RuntimeError):
+    """Internal: a back end cannot be used here. The message completes "... because"."""

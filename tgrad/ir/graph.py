@@ -19,7 +19,11 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        return ancestors([*self.checks, *self.outputs])
+        """In running order. Each check comes as early as it can, so that it precedes the work that it protects."""
+        order: dict[Node, None] = {}
+        for roots in (*([check] for check in self.checks), self.outputs):
+            order.update(dict.fromkeys(ancestors(roots, stop_at=order)))
+        return list(order)
 
 
 def ancestors(roots: Iterable[Node], stop_at: Container[Node] = ()) -> list[Node]:

@@ -23,6 +23,7 @@ class Request(NamedTuple):
 
     strides: Shape | None
     sharing: Sharing
+    name: str = ""  # for generated source
 
 
 def viewed_base(node: Node) -> Node:

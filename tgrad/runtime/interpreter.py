@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tgrad import torch_private
-from tgrad.ir import Graph, Node, Shape, TensorType, ancestors
+from tgrad.ir import Graph, Node, Shape, TensorType
 from tgrad.ir.calls import LIBRARY, ValueChanged
 from tgrad.ir.strides import dense_strides, same_layout
 from tgrad.passes.ownership import Request, Sharing
@@ -30,15 +30,6 @@ def conformed(tensor: torch.Tensor, expected: TensorType) -> torch.Tensor:
     return with_strides(tensor, expected.strides)
 
 
-def operand_strides(operand: TensorType) -> Shape:
-    """A library call gets the layout that eager gave it, less any gaps."""
-    stored = [size if stride else min(size, 1) for size, stride in zip(operand.shape, operand.strides, strict=True)]
-    dense = dense_strides(stored, operand.strides)
-    return tuple(
-        new if old or size <= 1 else 0 for new, old, size in zip(dense, operand.strides, operand.shape, strict=True)
-    )
-
-
 def _as_operand(tensor: torch.Tensor, operand: TensorType) -> torch.Tensor:
     if same_layout(tensor.shape, tensor.stride(), operand.strides) or not torch_private.is_in_memory(tensor):
         return tensor
@@ -55,21 +46,13 @@ def evaluate(node: Node, *operands: Any) -> Any:
     return results
 
 
-def in_running_order(graph: Graph) -> list[Node]:
-    """Each check comes as early as it can, so that it precedes the work that it protects."""
-    order: dict[Node, None] = {}
-    for roots in (*([check] for check in graph.checks), graph.outputs):
-        order.update(dict.fromkeys(ancestors(roots, stop_at=order)))
-    return list(order)
-
-
 class Interpreted:
     """A program: called with a list of inputs, which it empties so that each can be freed at its last use."""
 
     def __init__(self, graph: Graph, requests: Sequence[Request], evaluate: Callable[..., Any] = evaluate) -> None:
         self._graph, self._requests, self._evaluate = graph, requests, evaluate
         inputs = set(graph.inputs)
-        self._order = [node for node in in_running_order(graph) if node not in inputs]
+        self._order = [node for node in graph.nodes if node not in inputs]
         self._last_reader = {x: node for node in self._order for x in node.inputs}
         for output in graph.outputs:
             self._last_reader.pop(output, None)

@@ -1,0 +1,148 @@
+"""Integer expressions over loop axes, kept in a normal form so that equal addresses compare equal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, TypeAlias
+
+
+@dataclass(frozen=True, eq=False)
+class Axis:
+    """A loop variable that runs over range(size)."""
+
+    size: int
+
+
+@dataclass(frozen=True)
+class Quotient:
+    operand: Index  # never negative, so that C and Triton round it as Python does
+    divisor: int
+
+
+@dataclass(frozen=True)
+class Remainder:
+    operand: Index
+    divisor: int
+
+
+@dataclass(frozen=True)
+class Lookup:
+    """An integer that the kernel computes from data: an Expr whose value is within range(size)."""
+
+    value: Any
+    size: int
+
+
+Atom: TypeAlias = Axis | Quotient | Remainder | Lookup
+
+
+class Index:
+    """A constant plus whole multiples of atoms."""
+
+    def __init__(self, terms: Mapping[Atom, int] | None = None, constant: int = 0) -> None:
+        self.terms = {atom: factor for atom, factor in (terms or {}).items() if factor}
+        self.constant = constant
+        self._hash = hash((frozenset(self.terms.items()), constant))
+
+    @staticmethod
+    def of(value: Atom | int) -> Index:
+        if isinstance(value, int):
+            return Index({}, value)
+        return Index() if isinstance(value, Axis) and value.size == 1 else Index({value: 1})
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
+
+    def __repr__(self) -> str:
+        return " + ".join([*(f"{factor}*{atom}" for atom, factor in self.terms.items()), str(self.constant)])
+
+    def __add__(self, other: Index | int) -> Index:
+        return Index(self.terms, self.constant + other) if isinstance(other, int) else weighted([self, other], [1, 1])
+
+    def __mul__(self, factor: int) -> Index:
+        return weighted([self], [factor])
+
+    def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
+        rest = Index({atom: factor for atom, factor in self.terms.items() if atom not in whole}, self.constant)
+        carried = rest.bounds[0] // divisor
+        quotient, rest = Index(whole, carried), rest + -carried * divisor
+        if rest.bounds[1] < divisor:
+            return quotient, rest
+        return quotient + Index.of(Quotient(rest, divisor)), Index.of(Remainder(rest, divisor))
+
+    @cached_property
+    def bounds(self) -> tuple[int, int]:
+        """The least and the greatest value."""
+        reaches = [factor * _largest(atom) for atom, factor in self.terms.items()]
+        return self.constant + sum(r for r in reaches if r < 0), self.constant + sum(r for r in reaches if r > 0)
+
+    def atoms(self) -> Iterator[Atom]:
+        """Every atom, nested ones first, but not those inside a Lookup."""
+        for atom in self.terms:
+            if isinstance(atom, Quotient | Remainder):
+                yield from atom.operand.atoms()
+            yield atom
+
+    @cached_property
+    def axes(self) -> frozenset[Axis]:
+        direct = (atom for atom in self.atoms() if isinstance(atom, Axis))
+        return frozenset(direct).union(*(atom.value.axes for atom in self.atoms() if isinstance(atom, Lookup)))
+
+    @property
+    def is_affine(self) -> bool:
+        return all(isinstance(atom, Axis) for atom in self.terms)
+
+    def stride(self, axis: Axis) -> int | None:
+        """How far one step of `axis` moves, or None if that varies."""
+        hidden = any(axis in Index.of(atom).axes for atom in self.terms if not isinstance(atom, Axis))
+        return None if hidden else self.terms.get(axis, 0)
+
+    def substitute(self, axes: Mapping[Axis, Index], values: Callable[[Any], Any] = lambda value: value) -> Index:
+        def replaced(atom: Atom) -> Index:
+            if isinstance(atom, Axis):
+                return axes[atom] if atom in axes else Index.of(atom)
+            if isinstance(atom, Lookup):
+                return Index.of(Lookup(values(atom.value), atom.size))
+            return divmod(atom.operand.substitute(axes, values), atom.divisor)[isinstance(atom, Remainder)]
+
+        return weighted([*map(replaced, self.terms)], [*self.terms.values()]) + self.constant
+
+
+def _largest(atom: Atom) -> int:
+    if isinstance(atom, Quotient):
+        return atom.operand.bounds[1] // atom.divisor
+    return (atom.divisor if isinstance(atom, Remainder) else atom.size) - 1
+
+
+def weighted(indices: Sequence[Index], weights: Sequence[int]) -> Index:
+    """The sum of the indices, each times its weight. Digits of one number are joined again where they fit."""
+    terms: dict[Atom, int] = {}
+    for index, weight in zip(indices, weights, strict=True):
+        for atom, factor in index.terms.items():
+            terms[atom] = terms.get(atom, 0) + factor * weight
+    total = Index(terms, sum(index.constant * weight for index, weight in zip(indices, weights, strict=True)))
+    for low, factor in total.terms.items():
+        if isinstance(low, Remainder):
+            rest = Quotient(low.operand, low.divisor)
+            for high in total.terms:
+                is_digit = isinstance(high, Remainder) and high.operand == Index.of(rest)
+                if (high == rest or is_digit) and total.terms[high] == factor * low.divisor:
+                    joined = divmod(low.operand, low.divisor * high.divisor)[1] if is_digit else low.operand  # type: ignore[union-attr]
+                    others = Index({a: f for a, f in total.terms.items() if a not in (low, high)}, total.constant)
+                    return weighted([others, joined], [1, factor])
+    return total
+
+
+def digits(index: Index, sizes: Sequence[int]) -> list[Index]:
+    """The coordinates of a flat position in a row-major block. The first takes whatever overflows."""
+    found = []
+    for size in reversed(sizes[1:]):
+        index, digit = divmod(index, size)
+        found.append(digit)
+    return [index, *reversed(found)]

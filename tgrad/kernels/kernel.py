@@ -1,0 +1,224 @@
+"""What a kernel computes, free of tiling: stores of scalar expressions over a set of loop axes.
+
+Arithmetic happens only in float32, float64, int32, int64 and (for logic) bool. Narrower dtypes appear only in loads,
+constants, casts and `where`.
+"""
+
+from __future__ import annotations
+
+import math
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+
+from tgrad.ir import Origin, Scalar, Shape
+from tgrad.ir.strides import span
+from tgrad.kernels.index import Axis, Index, Lookup
+
+
+@dataclass(eq=False)
+class Buffer:
+    """A tensor in memory. Offsets count elements from its first one."""
+
+    name: str
+    shape: Shape
+    strides: Shape
+    dtype: torch.dtype
+    device: torch.device
+
+    @property
+    def span(self) -> int:
+        return span(self.shape, self.strides)
+
+
+class Access(NamedTuple):
+    buffer: Buffer
+    offset: Index
+
+    @property
+    def elements(self) -> int:
+        """At most this many distinct elements are touched."""
+        return min(extent(self.offset.axes), math.prod(self.buffer.shape), self.buffer.span)
+
+    @property
+    def nbytes(self) -> int:
+        return self.elements * self.buffer.dtype.itemsize
+
+
+class Reduction(NamedTuple):
+    kind: str  # a key of ir.reductions.COMBINERS
+    axes: frozenset[Axis]
+
+
+class Expr:
+    """An interned scalar expression. `axes` are those that its value varies along.
+
+    op        args            attr
+    "const"   none            the value
+    "index"   none            an Index
+    "load"    none or a mask  an Access. With a mask it may point outside its buffer, but only where the mask is
+                              false, and there the value is never used.
+    "reduce"  the operand     a Reduction. The operand need not vary along all the reduced axes.
+    "require" value, holds    a message. The value, and an error wherever `holds` is false.
+    others    the operands    None: the elementwise primitives of the IR, by name
+    """
+
+    __slots__ = ("__weakref__", "args", "attr", "axes", "children", "dtype", "op")
+
+    def __init__(self, op: str, args: tuple[Expr, ...], dtype: torch.dtype, attr: Any) -> None:
+        self.op, self.args, self.dtype, self.attr = op, args, dtype, attr
+        index = self.index
+        self.children: tuple[Expr, ...] = args if index is None else (*args, *looked_up(index))
+        self.axes: frozenset[Axis] = (frozenset() if index is None else index.axes).union(*(x.axes for x in args))
+        if op == "reduce":
+            self.axes -= attr.axes
+
+    @property
+    def index(self) -> Index | None:
+        found: Index | None = self.attr.offset if self.op == "load" else self.attr if self.op == "index" else None
+        return found
+
+
+_interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
+
+
+def expr(op: str, args: Sequence[Expr], dtype: torch.dtype, attr: Any = None) -> Expr:
+    key = (op, tuple(map(id, args)), dtype, repr(attr) if op == "const" else attr)
+    found = _interned.get(key)
+    if found is None:
+        found = _interned[key] = Expr(op, tuple(args), dtype, attr)
+    return found
+
+
+def constant(value: Scalar, dtype: torch.dtype) -> Expr:
+    return expr("const", (), dtype, float(value) if dtype.is_floating_point else value)
+
+
+def looked_up(index: Index) -> list[Expr]:
+    return [atom.value for atom in index.atoms() if isinstance(atom, Lookup)]
+
+
+def extent(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.size for axis in axes)
+
+
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
+    """Each expression once, after its children."""
+    done: dict[Expr, None] = {}
+    stack = [(root, False) for root in roots][::-1]
+    while stack:
+        value, expanded = stack.pop()
+        if expanded or not enter(value):
+            done.setdefault(value)
+        elif value not in done:
+            stack += [(value, True), *((child, False) for child in reversed(value.children))]
+    return list(done)
+
+
+@dataclass(frozen=True)
+class Store:
+    """Writes `value` once for each point of `axes`. With `combine`, several points may fold into one element."""
+
+    target: Access
+    value: Expr
+    axes: frozenset[Axis]
+    combine: str | None = None  # "sum" or "max"
+
+    @property
+    def roots(self) -> list[Expr]:
+        return [self.value, *looked_up(self.target.offset)]
+
+    def rewritten(self, axes: Mapping[Axis, Index], change: Callable[[Expr], Expr] | None = None) -> Store:
+        """With axes replaced, and `change` applied to each expression from the leaves up."""
+        new: dict[Expr, Expr] = {}
+
+        def moved(group: frozenset[Axis]) -> frozenset[Axis]:
+            return frozenset[Axis]().union(*(axes[axis].axes if axis in axes else {axis} for axis in group))
+
+        def relocated(access: Access) -> Access:
+            return Access(access.buffer, access.offset.substitute(axes, new.__getitem__))
+
+        for value in walk(self.roots):
+            attr = value.attr
+            if value.op == "load":
+                attr = relocated(attr)
+            elif value.op == "index":
+                attr = attr.substitute(axes, new.__getitem__)
+            elif value.op == "reduce":
+                attr = Reduction(attr.kind, moved(attr.axes))
+            built = expr(value.op, [new[x] for x in value.args], value.dtype, attr)
+            new[value] = change(built) if change else built
+        return Store(relocated(self.target), new[self.value], moved(self.axes), self.combine)
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """Stores that run in one launch. None of them reads what another writes.
+
+    `axes` go from the largest stride to the smallest. A store covers all of them, or all but those of a reduction.
+    `inner` are the axes of the reductions whose results are used again along those same axes, as in softmax: one
+    program or thread must see them whole. Results of any other reduction only reach stores without its axes, so
+    those can be split. After a split, `parts` has for each split axis the axis that numbers its parts, and such a
+    reduction covers only the part at hand.
+    """
+
+    axes: tuple[Axis, ...]
+    stores: tuple[Store, ...]
+    inner: frozenset[Axis] = frozenset()
+    origins: tuple[Origin, ...] = ()
+    parts: Mapping[Axis, Axis] = field(default_factory=dict)
+
+    @cached_property
+    def values(self) -> list[Expr]:
+        return walk(root for store in self.stores for root in store.roots)
+
+    @cached_property
+    def loads(self) -> list[Access]:
+        return list(dict.fromkeys(value.attr for value in self.values if value.op == "load"))
+
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return [*self.loads, *(store.target for store in self.stores)]
+
+    @cached_property
+    def buffers(self) -> list[Buffer]:
+        """Those read, then those written."""
+        return list(dict.fromkeys(access.buffer for access in self.accesses))
+
+    @cached_property
+    def reduced(self) -> list[frozenset[Axis]]:
+        """The distinct sets of axes that are reduced over, or that a store leaves out."""
+        left_out = [frozenset(self.axes) - store.axes for store in self.stores]
+        over = [value.attr.axes for value in self.values if value.op == "reduce"]
+        return [axes for axes in dict.fromkeys([*over, *left_out]) if axes]
+
+    def role(self, axis: Axis) -> tuple[bool, ...]:
+        """Axes of one role can be run as a single loop."""
+        return tuple(axis in axes for axes in (self.inner, *self.reduced))
+
+    def indices(self) -> Iterator[Index]:
+        yield from (value.index for value in self.values if value.index is not None)
+        yield from (store.target.offset for store in self.stores)
+
+    @property
+    def needs_wide_offsets(self) -> bool:
+        """Leaves room for the lanes of a last, partial tile."""
+        reach = max(abs(bound) for index in self.indices() for bound in index.bounds)
+        return max(reach, extent(self.axes)) >= 2**31 - 2**20
+
+    @property
+    def nbytes(self) -> int:
+        """Bytes read plus bytes written, counting each element once."""
+        total = 0
+        for accesses in (self.loads, [store.target for store in self.stores]):
+            for buffer in self.buffers:
+                touched = sum(access.elements for access in accesses if access.buffer is buffer)
+                total += min(touched, math.prod(buffer.shape), buffer.span) * buffer.dtype.itemsize
+        return total
+
+    def with_stores(self, stores: Iterable[Store], **changes: Any) -> Kernel:
+        return replace(self, stores=tuple(stores), **changes)

@@ -1,0 +1,56 @@
+"""What the runtime asks of a back end that generates code."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple, Protocol, TypeVar
+
+from tgrad.ir.printer import as_comment, short_line
+from tgrad.kernels.kernel import Kernel
+
+Bind = Callable[[object], str]
+"""Makes an object available to generated Python, and gives its name there."""
+
+
+class Limits(NamedTuple):
+    """A row longer than `longest_lone_row` is split over several launches, unless there are `enough_rows`."""
+
+    enough_rows: int
+    longest_lone_row: int
+
+
+class Launch(Protocol):
+    """One tiled and rendered kernel."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def kernel(self) -> Kernel: ...
+
+    @property
+    def source(self) -> str: ...
+
+
+Statement = Callable[[Sequence[str], Bind], str]
+"""One line of Python that runs a launch, given the names of the tensors for its `kernel.buffers`."""
+
+L = TypeVar("L", bound=Launch)
+
+
+class Renderer(Protocol[L]):
+    limits: Limits
+
+    def render(self, kernel: Kernel, name: str) -> list[L]:
+        """The kernel, then any that finish its split reductions. Compiles nothing."""
+
+    def build(self, launches: Sequence[L]) -> tuple[list[Statement], int]:
+        """Readies the launches of one program. Also says how many kernels were new."""
+
+
+def description(kernel: Kernel) -> list[str]:
+    """Comment lines: the ops that a kernel fuses, by the user's line that they came from."""
+    ops: dict[str, dict[str, None]] = {}
+    for op, line in kernel.origins:
+        ops.setdefault(line, {})[op] = None
+    return [f"{short_line(line)}: {as_comment(', '.join(names))}" for line, names in ops.items()]

@@ -1,0 +1,150 @@
+"""Joins pieces into kernels, greedily by the bytes that they share, and puts kernels and calls in order."""
+
+from __future__ import annotations
+
+import heapq
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from tgrad.ir import Node
+from tgrad.kernels.kernel import Buffer
+from tgrad.kernels.renderer import Limits
+from tgrad.passes.groups import Group, Member, Refusal, joined
+from tgrad.passes.pieces import Piece
+
+_RECENT_READERS = 6  # keeps the search linear when many kernels read one buffer
+_SMALL_KERNEL = 1 << 18
+
+
+@dataclass(eq=False)
+class Task:
+    """One future launch: a group, or the call that computes a node."""
+
+    work: Group | Node
+    position: int
+    epoch: int  # how many checks run before it; no kernel straddles one
+    before: set[Task] = field(default_factory=set)
+    after: set[Task] = field(default_factory=set)
+    level: int = 0  # above the level of everything in `before`
+    merged_into: Task | None = None
+    refusals: dict[Task, str] = field(default_factory=dict)
+
+    def current(self) -> Task:
+        task = self
+        while task.merged_into:
+            task = task.merged_into
+        return task
+
+
+class Fuser:
+    """Takes calls and pieces in running order."""
+
+    def __init__(self, limits: Limits) -> None:
+        self._limits = limits
+        self._tasks: list[Task] = []
+        self._writers: dict[Buffer, list[Task]] = {}
+        self._readers: dict[Buffer, list[Task]] = {}
+        self._epoch = 0
+
+    def add_call(self, node: Node, reads: Iterable[Buffer], writes: Iterable[Buffer], *, is_check: bool) -> None:
+        self._add(node, reads, writes)
+        self._epoch += is_check
+
+    def add_piece(self, piece: Piece) -> None:
+        target = piece.store.target.buffer
+        reads = [read.buffer for read in piece.reads]
+        group = Group(piece.axes, (Member.alone(piece, len(self._tasks)),))
+        task = self._add(group, [*reads, target] if piece.store.combine else reads, [target])
+        self._grow(task)
+        for buffer in reads:
+            self._readers.setdefault(buffer, []).append(task)
+
+    def _add(self, work: Group | Node, reads: Iterable[Buffer], writes: Iterable[Buffer]) -> Task:
+        task = Task(work, len(self._tasks), self._epoch)
+        task.before = {writer.current() for buffer in reads for writer in self._writers.get(buffer, [])}
+        task.level = 1 + max((earlier.level for earlier in task.before), default=0)
+        for earlier in task.before:
+            earlier.after.add(task)
+        for buffer in writes:
+            self._writers.setdefault(buffer, []).append(task)
+        self._tasks.append(task)
+        return task
+
+    def _grow(self, task: Task) -> None:
+        for other in self._partners(task):
+            if not self._has_detour(task, other):
+                assert isinstance(task.work, Group) and isinstance(other.work, Group)
+                try:
+                    group = joined(other.work, task.work, self._limits)
+                except Refusal as refusal:
+                    task.refusals[other] = str(refusal)
+                else:
+                    self._absorb(task, other, group)
+            else:
+                task.refusals[other] = "other work has to run between them"
+
+    def _partners(self, task: Task) -> list[Task]:
+        """Groups that touch the same buffers, the most bytes first."""
+        assert isinstance(task.work, Group)
+        traffic = task.work.traffic()
+        shared: dict[Task, int] = {}
+        for buffer, nbytes in traffic.items():
+            touching = [*self._writers.get(buffer, []), *self._readers.get(buffer, [])[-_RECENT_READERS:]]
+            for other in dict.fromkeys(other.current() for other in touching):
+                if other is not task and other.epoch == task.epoch and isinstance(other.work, Group):
+                    shared[other] = shared.get(other, 0) + nbytes
+        # Sharing next to nothing is no reason to force two large loops into one order.
+        least = (sum(traffic.values()) - _SMALL_KERNEL) / 64
+        worthwhile = [other for other, nbytes in shared.items() if nbytes >= least or other in task.before]
+        return sorted(worthwhile, key=lambda other: (-shared[other], -other.position))
+
+    def _has_detour(self, first: Task, second: Task) -> bool:
+        """Whether one depends on the other through a third, so that joining them would make a cycle."""
+        low, high = sorted((first, second), key=lambda task: task.level)
+        stack = [task for task in high.before if task.level > low.level]
+        seen = set(stack)
+        while stack:
+            task = stack.pop()
+            if low in task.before:
+                return True
+            onward = {earlier for earlier in task.before if earlier.level > low.level} - seen
+            seen |= onward
+            stack += onward
+        return False
+
+    def _absorb(self, task: Task, other: Task, group: Group) -> None:
+        for earlier in other.before:
+            earlier.after = earlier.after - {other} | {task}
+        for later in other.after:
+            later.before = later.before - {other} | {task}
+        task.before = (task.before | other.before) - {task, other}
+        task.after = (task.after | other.after) - {task, other}
+        task.work, other.merged_into = group, task
+        task.position = min(task.position, other.position)
+        task.refusals |= other.refusals
+        task.level = 1 + max((earlier.level for earlier in task.before), default=0)
+        stack = [task]
+        while stack:
+            raised = stack.pop()
+            for later in raised.after:
+                if later.level <= raised.level:
+                    later.level = raised.level + 1
+                    stack.append(later)
+
+    def finish(self) -> Sequence[Task]:
+        """The launches, in an order that respects every dependency and otherwise follows the program."""
+        for task in self._tasks:  # a join that was refused may be possible now that its kernel has more reductions
+            if task.merged_into is None and isinstance(task.work, Group):
+                self._grow(task)
+        tasks = {task.position: task for task in self._tasks if task.merged_into is None}
+        waiting = {task: len(task.before) for task in tasks.values()}
+        ready = sorted(position for position, task in tasks.items() if not task.before)
+        order = []
+        while ready:
+            order.append(task := tasks[heapq.heappop(ready)])
+            for later in task.after:
+                waiting[later] -= 1
+                if not waiting[later]:
+                    heapq.heappush(ready, later.position)
+        assert len(order) == len(tasks), "fusion made a cycle"
+        return order

@@ -1,0 +1,185 @@
+"""A group is pieces that share one loop nest. This says when two groups can be one, and makes the kernel."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from tgrad.kernels.index import Axis, Index
+from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, extent
+from tgrad.kernels.renderer import Limits
+from tgrad.passes.pieces import Piece
+
+_MOST_OPERATIONS = 1200  # before common subexpressions merge
+_MOST_BUFFERS_READ = 24
+_MOST_REDUCED_SETS = 3
+_MOST_ROLES = 4
+_LANES = 16  # neighbouring rows that must be taken together when they are what is contiguous
+
+
+class Refusal(Exception):
+    """Why two groups stay apart."""
+
+
+@dataclass(frozen=True)
+class Member:
+    """A piece, in the axes of its group."""
+
+    piece: Piece
+    position: int
+    names: Mapping[Axis, Axis]
+    target: Access
+    reads: Sequence[Access]
+
+    @staticmethod
+    def alone(piece: Piece, position: int) -> Member:
+        return Member(piece, position, {axis: axis for axis in piece.axes}, piece.store.target, piece.reads)
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset(self.names.values())
+
+    @property
+    def kept(self) -> frozenset[Axis]:
+        return frozenset(self.names[axis] for axis in self.piece.store.axes)
+
+    def renamed(self, pairs: Mapping[Axis, Axis]) -> Member:
+        indices = {old: Index.of(new) for old, new in pairs.items()}
+        target, *reads = (Access(buffer, offset.substitute(indices)) for buffer, offset in (self.target, *self.reads))
+        return Member(
+            self.piece, self.position, {own: pairs.get(old, old) for own, old in self.names.items()}, target, reads
+        )
+
+
+@dataclass(frozen=True)
+class Group:
+    axes: tuple[Axis, ...]
+    members: tuple[Member, ...]
+    inner: frozenset[Axis] = frozenset()
+
+    def accesses(self) -> Iterator[Access]:
+        for member in self.members:
+            yield member.target
+            yield from member.reads
+
+    def traffic(self) -> dict[Buffer, int]:
+        most: dict[Buffer, int] = {}
+        for access in self.accesses():
+            most[access.buffer] = max(most.get(access.buffer, 0), access.nbytes)
+        return most
+
+
+def joined(first: Group, second: Group, limits: Limits) -> Group:
+    """Raises Refusal if the two cannot share a kernel, or should not."""
+    if (extent(second.axes), len(second.members)) > (extent(first.axes), len(first.members)):
+        first, second = second, first
+    pairs = _paired_axes(first, second)
+    members = sorted([*first.members, *(member.renamed(pairs) for member in second.members)], key=lambda m: m.position)
+    read = {access.buffer for member in members for access in member.reads} - {m.target.buffer for m in members}
+    if sum(member.piece.size for member in members) > _MOST_OPERATIONS or len(read) > _MOST_BUFFERS_READ:
+        raise Refusal("the kernel would be too large for the registers")
+    group = Group(first.axes, tuple(members), _inner_axes(frozenset(first.axes), members))
+    _check_shape(group, limits)
+    return group
+
+
+def _steps(access: Access) -> dict[tuple[int, int], Axis]:
+    return {(stride, axis.size): axis for axis, stride in access.offset.terms.items() if isinstance(axis, Axis)}
+
+
+def _paired_axes(first: Group, second: Group) -> dict[Axis, Axis]:
+    """For each axis of the second, the axis of the first that steps alike through the buffers that both touch."""
+    written = {member.target.buffer for member in (*first.members, *second.members)}
+    known: dict[tuple[Buffer, frozenset[tuple[int, int]]], list[Access]] = {}
+    for access in dict.fromkeys(first.accesses()):
+        known.setdefault((access.buffer, frozenset(_steps(access))), []).append(access)
+    pairs: dict[Axis, Axis] = {}
+    for access in sorted(dict.fromkeys(second.accesses()), key=lambda a: (a.buffer not in written, -a.elements)):
+        steps = _steps(access)
+        for other in known.get((access.buffer, frozenset(steps)), []):
+            trial = pairs | {steps[step]: axis for step, axis in _steps(other).items()}
+            if pairs.items() <= trial.items() and len(set(trial.values())) == len(trial):
+                pairs = trial
+                break
+    free = [axis for axis in first.axes if axis not in pairs.values()]
+    rest = [axis for axis in second.axes if axis not in pairs]
+    if rest and [axis.size for axis in rest] != [axis.size for axis in free]:
+        raise Refusal("they loop over different shapes")
+    return pairs | dict(zip(rest, free, strict=False))
+
+
+def _inner_axes(domain: frozenset[Axis], members: Sequence[Member]) -> frozenset[Axis]:
+    """Checks that each value is read where it is made, and finds the reduction whose result is used along its axes."""
+    writers = {member.target: member for member in members}
+    written = {access.buffer for access in writers}
+    scattered = [member.target.buffer for member in members if member.piece.store.combine]
+    if any(sum(member.target.buffer is buffer for member in members) > 1 for buffer in scattered):
+        raise Refusal("a scatter needs its destination to be complete")
+    reduced = {domain - member.kept for member in members if member.kept != member.axes}
+    after_reduction: set[Access] = set()
+    inner: set[frozenset[Axis]] = set()
+    for member in members:
+        whole = member.axes == domain
+        if not whole and (
+            member.kept != member.axes or domain - member.axes not in reduced or member.piece.store.combine
+        ):
+            raise Refusal("they loop over different shapes")
+        for read in member.reads:
+            if read.buffer not in written:
+                continue
+            source = writers.get(read)
+            if source is None or source.piece.store.combine or not (whole or source.kept == member.axes):
+                raise Refusal("a value is read at other places than where it is computed")
+            if read in after_reduction and whole:
+                inner.add(domain - source.kept)
+            elif read in after_reduction:
+                after_reduction.add(member.target)
+        if member.kept != member.axes:
+            after_reduction.add(member.target)
+    if len(inner) > 1:
+        raise Refusal("it needs finished reductions over two different sets of axes")
+    return inner.pop() if inner else frozenset()
+
+
+def _check_shape(group: Group, limits: Limits) -> None:
+    reduced = list({member.axes - member.kept for member in group.members} - {frozenset()})
+    roles: dict[tuple[bool, ...], list[Axis]] = {}
+    for axis in group.axes:
+        roles.setdefault(tuple(axis in axes for axes in reduced), []).append(axis)
+    inner_sizes = sorted(extent(axes) for axes in roles.values() if axes[0] in group.inner)
+    if len(reduced) > _MOST_REDUCED_SETS or len(roles) > _MOST_ROLES or math.prod(inner_sizes[:-1]) > 64:
+        raise Refusal("it would reduce along too many different axes")
+    if group.inner:
+        fastest = _by_stride(group.axes, list(group.accesses()))[-1]
+        together = 1 if fastest in group.inner else min(_LANES, fastest.size)
+        row = extent(group.inner) * together
+        if row > limits.longest_lone_row and extent(group.axes) // row < limits.enough_rows:
+            raise Refusal("there are too few rows to keep the device busy, so their reductions are split")
+
+
+def _by_stride(axes: Sequence[Axis], accesses: Collection[Access]) -> list[Axis]:
+    """Outermost first. Each access votes with its bytes; in a tie, the longer axis goes inside."""
+
+    def distance(axis: Axis) -> float:
+        votes = [(access.nbytes, abs(stride)) for access in accesses if (stride := access.offset.terms.get(axis))]
+        return sum(weight * math.log2(stride) for weight, stride in votes) / sum(w for w, _ in votes) if votes else 64
+
+    return sorted(axes, key=lambda axis: (-round(distance(axis), 6), axis.size))
+
+
+def kernel_of(group: Group, needed: Collection[Buffer]) -> Kernel:
+    """Values that the group makes stay in registers. Only those in `needed` are stored as well."""
+    made: dict[Access, Expr] = {}
+    stores: list[Store] = []
+    for member in group.members:
+        names = {own: Index.of(axis) for own, axis in member.names.items() if own is not axis}
+        store = member.piece.store.rewritten(
+            names, lambda value: made.get(value.attr, value) if value.op == "load" else value
+        )
+        made[store.target] = store.value
+        if store.target.buffer in needed:
+            stores.append(store)
+    origins = tuple(dict.fromkeys(origin for member in group.members for origin in member.piece.origins))
+    kernel = Kernel(group.axes, tuple(stores), group.inner, origins)
+    return kernel.with_stores(stores, axes=tuple(_by_stride(group.axes, kernel.accesses)))

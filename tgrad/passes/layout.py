@@ -1,0 +1,172 @@
+"""Decides which values calls and outputs need in memory, with what strides, and which are mere views of those."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
+
+import torch
+
+from tgrad.ir import Graph, Kind, Node, Shape, TensorType
+from tgrad.ir.calls import LIBRARY, MATMUL, RESULT
+from tgrad.ir.markers import COPY, copy
+from tgrad.ir.movement import BROADCAST, NARROW, PERMUTE, RESHAPE, VIEWS, inverse_order
+from tgrad.ir.strides import dense_strides, reshaped_strides, same_layout
+from tgrad.passes.ownership import Request, Sharing
+
+
+class Placement(NamedTuple):
+    """A strided view of a stored node."""
+
+    base: Node
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+
+
+class Layout:
+    """`stored` gives the strides of each node that must be in memory; `copies` are nodes added for that."""
+
+    def __init__(
+        self, graph: Graph, input_strides: Sequence[Shape], requests: Sequence[Request], device: torch.device
+    ) -> None:
+        self._device = device
+        self.stored: dict[Node, Shape] = dict(zip(graph.inputs, input_strides, strict=True))
+        self.copies: dict[Node, list[Node]] = {}
+        self.operands: dict[Node, list[Placement]] = {}
+        self._natural: dict[Node, Shape] = dict(self.stored)
+        for node in graph.nodes:
+            if node not in self._natural:
+                self._natural[node] = self._inherited_strides(node)
+                if self.is_call(node):
+                    self.stored[node] = self.natural(node)
+        pairs = list(enumerate(zip(graph.outputs, requests, strict=True)))
+        exact = {
+            at: self._exactly(x, r.strides)
+            for at, (x, r) in pairs
+            if r.sharing is not Sharing.ANY and r.strides is not None
+        }
+        for node in filter(self.is_call, graph.nodes):
+            self.operands[node] = self._place_operands(node)
+        self.outputs = [exact.get(at) or self.anyhow(x, r.strides) for at, (x, r) in pairs]
+        for node in graph.nodes:
+            if node.op is COPY:
+                self.stored.setdefault(node, self.natural(node))
+
+    def is_call(self, node: Node) -> bool:
+        """Whether torch computes it. That goes for small work on another device too."""
+        elsewhere = node.device != self._device and node.op.kind is not Kind.INPUT
+        return node.op.kind is Kind.OPAQUE or elsewhere
+
+    def natural(self, node: Node) -> Shape:
+        """Dense strides in the order in which the node's operands lie, so that one loop runs through all of them."""
+        return dense_strides(node.shape, self._natural[node])
+
+    def _inherited_strides(self, node: Node) -> Shape:
+        if node.op is RESULT:
+            strides: Shape = node.inputs[0].attrs[0].results[node.attrs[0]].strides
+            return strides
+        if node.op.kind is Kind.SOURCE:
+            return (0,) * node.ndim
+        if node.op in VIEWS:
+            return _strides_of_view(node, self._natural[node.inputs[0]]) or dense_strides(node.shape)
+        if self.is_call(node):
+            return dense_strides(node.shape)
+        fullest = max(
+            node.inputs, key=lambda x: sum(bool(s) and n > 1 for n, s in zip(x.shape, self._natural[x], strict=True))
+        )
+        return dense_strides(node.shape, self._natural[fullest])
+
+    def _place_operands(self, call: Node) -> list[Placement]:
+        if call.op is RESULT:
+            return []
+        if call.op is LIBRARY:
+            return [self._as_eager_had_it(x, like) for x, like in zip(call.inputs, call.attrs[0].operands, strict=True)]
+        if call.op is MATMUL:
+            return [self._for_product(x) for x in call.inputs]
+        return [self.anyhow(x) for x in call.inputs]
+
+    def anyhow(self, node: Node, preferred: Shape | None = None) -> Placement:
+        return self._place(node, preferred, lambda _: True)
+
+    def _exactly(self, node: Node, strides: Shape) -> Placement:
+        def fits(view: Placement) -> bool:
+            return view.base.numel == node.numel and same_layout(node.shape, view.strides, strides)
+
+        return self._place(node, strides, fits, exact=True)._replace(strides=strides)
+
+    def _as_eager_had_it(self, node: Node, like: TensorType) -> Placement:
+        dense = dense_strides(node.shape, like.strides)
+        view = self._place(
+            node, dense, lambda v: any(same_layout(v.shape, v.strides, s) for s in (like.strides, dense))
+        )
+        # Kernels of the library pick a memory format by the strides of axes of size 1 too.
+        return view._replace(strides=like.strides) if same_layout(node.shape, view.strides, like.strides) else view
+
+    def _for_product(self, node: Node) -> Placement:
+        def has_unit_stride(view: Placement) -> bool:
+            return 1 in view.strides[-2:] or 1 in view.shape[-2:] or view.base.op.kind is Kind.INPUT
+
+        natural = self.natural(node)
+        return self._place(node, natural if 1 in natural[-2:] else dense_strides(node.shape), has_unit_stride)
+
+    def _place(
+        self, node: Node, preferred: Shape | None, fits: Callable[[Placement], bool], *, exact: bool = False
+    ) -> Placement:
+        chain, base = [], node
+        while base.op in VIEWS and base not in self.stored:
+            chain.append(base)
+            base = base.inputs[0]
+        strides = self.stored.get(base)
+        if strides is None and (chain or not exact):
+            strides = _pulled_back(chain, preferred or self.natural(node))
+        if strides is not None and (view := _viewed(base, strides, chain[::-1])) is not None and fits(view):
+            self.stored[base] = strides
+            return view
+        strides = preferred if preferred is not None else self.natural(node)
+        if node in self.stored:
+            original, node = node, copy(node, strides)
+            if node not in self.stored:
+                self.copies.setdefault(original, []).append(node)
+                self._natural[node], self.stored[node] = strides, strides
+                if self.is_call(node):
+                    self.operands[node] = [self.anyhow(original)]
+        self.stored[node] = strides
+        return Placement(node, node.shape, strides)
+
+
+def _strides_of_view(view: Node, strides: Shape) -> Shape | None:
+    source = view.inputs[0]
+    if view.op is RESHAPE:
+        return reshaped_strides(source.shape, strides, view.shape)
+    if view.op is PERMUTE:
+        return tuple(strides[axis] for axis in view.attrs[0])
+    if view.op is BROADCAST:
+        return tuple(stride * (old == new) for stride, old, new in zip(strides, source.shape, view.shape, strict=True))
+    return strides
+
+
+def _viewed(base: Node, strides: Shape, chain: Sequence[Node]) -> Placement | None:
+    offset = 0
+    for view in chain:
+        if view.op is NARROW:
+            offset += view.attrs[1] * strides[view.attrs[0]]
+        if (found := _strides_of_view(view, strides)) is None:
+            return None
+        strides = found
+    return Placement(base, (chain[-1] if chain else base).shape, strides, offset)
+
+
+def _pulled_back(chain: Sequence[Node], strides: Shape) -> Shape | None:
+    """The strides that the base of some views needs for them to have `strides`. None if only a part is wanted."""
+    for view in chain:
+        source = view.inputs[0]
+        if view.op is PERMUTE:
+            strides = tuple(strides[axis] for axis in inverse_order(view.attrs[0]))
+        elif view.op is BROADCAST:
+            strides = dense_strides(source.shape, strides)
+        elif view.op is NARROW or (found := reshaped_strides(view.shape, strides, source.shape)) is None:
+            return None
+        else:
+            strides = found
+    return strides

@@ -1,0 +1,202 @@
+"""Turns each root into pieces: single stores over rectangular domains, which are what fusion joins."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from tgrad.ir import Kind, Node, Origin
+from tgrad.kernels.index import Axis, Index, Quotient, Remainder, weighted
+from tgrad.kernels.kernel import Access, Buffer, Reduction, Store, expr, walk
+from tgrad.passes.scalarise import Coordinates, Scalariser, moved
+
+_SHORT = 4  # the components of a point, a box or a complex number
+_MOST_PIECES = 32
+_SWEEPS = 4
+
+
+@dataclass(frozen=True, eq=False)
+class Piece:
+    node: Node
+    axes: tuple[Axis, ...]  # those of the store, then those that it reduces over
+    store: Store
+    origins: tuple[Origin, ...]
+
+    @cached_property
+    def size(self) -> int:
+        return len(walk(self.store.roots))
+
+    @cached_property
+    def reads(self) -> list[Access]:
+        return list(dict.fromkeys(value.attr for value in walk(self.store.roots) if value.op == "load"))
+
+    def with_axes(self, replaced: Mapping[Axis, Index]) -> Piece:
+        return replace(self, axes=_replaced_axes(self.axes, replaced), store=self.store.rewritten(replaced))
+
+
+def _replaced_axes(axes: Sequence[Axis], replaced: Mapping[Axis, Index]) -> tuple[Axis, ...]:
+    atoms = (atom for axis in axes for atom in (replaced[axis].terms if axis in replaced else [axis]))
+    return tuple(atom for atom in atoms if isinstance(atom, Axis))
+
+
+def _factored(axis: Axis, inner: int) -> dict[Axis, Index]:
+    return {axis: Index({Axis(axis.size // inner): inner, Axis(inner): 1})}
+
+
+def _factoring_for(axis: Axis, stride: int, boundary: int) -> dict[Axis, Index]:
+    """Splits an axis in two where its steps cross a boundary evenly."""
+    inner = boundary // stride if stride > 0 and boundary % stride == 0 else 0
+    return _factored(axis, inner) if 1 < inner < axis.size and axis.size % inner == 0 else {}
+
+
+class PieceMaker:
+    """Roots must come operands first."""
+
+    def __init__(self, buffers: Mapping[Node, Buffer]) -> None:
+        self._buffers = buffers
+        self._by_component: set[Buffer] = set()
+        self._reductions: set[Buffer] = set()
+
+    def pieces(self, node: Node) -> list[Piece]:
+        if node.numel == 0:
+            return []
+        if node.op.kind is Kind.SCATTER:
+            return [*self._cover(node, node.inputs[0]), self._scatter(node)]
+        if node.op.kind is Kind.REDUCE:
+            self._reductions.add(self._buffers[node])
+        return self._cover(node, node)
+
+    def _cover(self, node: Node, content: Node) -> list[Piece]:
+        domain = node.inputs[0] if node.op.kind is Kind.REDUCE else node
+        axes = [Axis(size) for size in domain.shape]
+        todo = [(tuple(axis for axis in axes if axis.size > 1), tuple(map(Index.of, axes)))]
+        done: list[Piece] = []
+        while todo:
+            live, at = todo.pop()
+            piece, seams = self._piece(node, content, live, at)
+            room = _MOST_PIECES - len(done) - len(todo)
+            regions = (
+                self._without_divisions(piece)
+                or self._by_operand(piece, seams, room)
+                or self._by_components(piece, room)
+            )
+            todo += [(_replaced_axes(live, new), tuple(index.substitute(new) for index in at)) for new in regions[::-1]]
+            if not regions:
+                done.append(piece)
+        return done
+
+    def _piece(
+        self, node: Node, content: Node, axes: tuple[Axis, ...], at: Coordinates
+    ) -> tuple[Piece, dict[Axis, set[int]]]:
+        scalariser, buffer = Scalariser(self._buffers), self._buffers[node]
+        reduced: frozenset[Axis] = frozenset()
+        if node.op.kind is Kind.REDUCE:
+            reduced = reduced.union(*(at[axis].axes for axis in node.attrs[0]))
+            value = expr("reduce", [scalariser.value(node.inputs[0], at)], node.dtype, Reduction(node.op.name, reduced))
+            at = tuple(Index() if axis in node.attrs[0] else index for axis, index in enumerate(at))
+        else:
+            value = scalariser.compute(node, at) if content is node else scalariser.value(content, at)
+        store = Store(Access(buffer, weighted(at, buffer.strides)), value, frozenset(axes) - reduced)
+        return Piece(node, axes, store, _origins(node, scalariser)), scalariser.seams
+
+    def _scatter(self, node: Node) -> Piece:
+        (_, index, source), (axis, combine) = node.inputs, node.attrs
+        scalariser, buffer, axes = Scalariser(self._buffers), self._buffers[node], [Axis(n) for n in source.shape]
+        at, live = tuple(map(Index.of, axes)), tuple(axis for axis in axes if axis.size > 1)
+        offset = weighted(moved(at, axis, scalariser.lookup(index, at, node.shape[axis])), buffer.strides)
+        store = Store(Access(buffer, offset), scalariser.value(source, at), frozenset(live), combine)
+        piece = Piece(node, live, store, _origins(node, scalariser))
+        while factorings := self._without_divisions(piece):
+            piece = piece.with_axes(factorings[0])
+        return piece
+
+    def _without_divisions(self, piece: Piece) -> list[dict[Axis, Index]]:
+        """A reshape divides coordinates. Factoring the axis instead keeps addresses affine."""
+        indices = [value.index for value in walk(piece.store.roots) if value.index is not None]
+        for index in (*indices, piece.store.target.offset):
+            for atom in index.atoms():
+                if isinstance(atom, Quotient | Remainder):
+                    for axis, stride in atom.operand.terms.items():
+                        if isinstance(axis, Axis) and (factoring := _factoring_for(axis, stride, atom.divisor)):
+                            return [factoring]
+        return []
+
+    def _by_operand(self, piece: Piece, seams: Mapping[Axis, set[int]], room: int) -> list[dict[Axis, Index]]:
+        """Each operand of a concatenation becomes a piece, so that no element computes more than one of them."""
+        for axis in piece.axes:
+            # A row that is normalised has to stay whole to share a kernel with its reduction.
+            normalised = any(read.buffer in self._reductions and axis not in read.offset.axes for read in piece.reads)
+            if (
+                axis in seams
+                and axis in piece.store.axes
+                and len(seams[axis]) < room
+                and (axis.size <= _SHORT or not normalised)
+            ):
+                if axis.size <= _SHORT and axis is self._innermost(piece):
+                    self._by_component.add(piece.store.target.buffer)
+                    return _cut(axis, range(1, axis.size))
+                return _cut(axis, sorted(seams[axis]))
+        return []
+
+    def _innermost(self, piece: Piece) -> Axis | None:
+        strides = piece.store.target.offset.terms
+        return next((axis for axis in piece.store.axes if strides.get(axis) == 1), None)
+
+    def _by_components(self, piece: Piece, room: int) -> list[dict[Axis, Index]]:
+        """A short innermost axis would leave vectors nearly empty, unless it runs on into the next axis."""
+        axis = self._innermost(piece)
+        if axis is None or axis.size > min(_SHORT, room) or len(piece.store.axes) < 2:
+            return []
+        if piece.store.value.op == "reduce" and any(
+            abs(read.offset.stride(axis) or 0) > 16 * _SHORT for read in piece.reads
+        ):
+            return []  # it is innermost only in the small result
+        following = [other for other in piece.store.axes if piece.store.target.offset.terms[other] == axis.size]
+        for read in piece.reads:
+            stride = read.offset.stride(axis)
+            runs_on = stride is not None and any(read.offset.stride(other) == stride * axis.size for other in following)
+            if not runs_on or read.buffer in self._by_component:
+                self._by_component.add(piece.store.target.buffer)
+                return _cut(axis, range(1, axis.size))
+        return []
+
+
+def _cut(axis: Axis, seams: Sequence[int]) -> list[dict[Axis, Index]]:
+    return [{axis: Index.of(Axis(end - start)) + start} for start, end in itertools.pairwise([0, *seams, axis.size])]
+
+
+def _origins(node: Node, scalariser: Scalariser) -> tuple[Origin, ...]:
+    computed = sorted({node, *scalariser.computed}, key=lambda x: x.serial)
+    return tuple(dict.fromkeys(x.origin for x in computed if x.origin and x.op.kind is not Kind.SOURCE))
+
+
+def aligned(pieces: Sequence[Piece]) -> list[Piece]:
+    """Factors axes until pieces that touch one buffer step through it alike, so that their axes can be paired."""
+    result = list(pieces)
+    boundaries: dict[Buffer, set[int]] = {}
+
+    def steps(piece: Piece) -> Iterator[tuple[Buffer, Axis, int]]:
+        for buffer, offset in (piece.store.target, *piece.reads):
+            yield from ((buffer, axis, stride) for axis, stride in offset.terms.items() if isinstance(axis, Axis))
+
+    def next_factoring(piece: Piece) -> dict[Axis, Index]:
+        for buffer, _, stride in steps(piece):
+            boundaries.setdefault(buffer, set()).add(stride)
+        tries = (
+            _factoring_for(axis, stride, at)
+            for buffer, axis, stride in steps(piece)
+            for at in sorted(boundaries[buffer])
+        )
+        return next(filter(None, tries), {})
+
+    order = list(range(len(result)))
+    for sweep in range(_SWEEPS):
+        before = list(result)
+        for position in order if sweep % 2 == 0 else reversed(order):
+            while factoring := next_factoring(result[position]):
+                result[position] = result[position].with_axes(factoring)
+        if sweep and result == before:
+            break
+    return result

@@ -1,0 +1,131 @@
+"""From a simplified graph to a plan: the kernels and calls that compute it, and the buffers between them."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+from tgrad.ir import Graph, Kind, Node, Shape
+from tgrad.ir.calls import EXPECT, LIBRARY, RESULT
+from tgrad.kernels.kernel import Buffer, Kernel
+from tgrad.kernels.renderer import Limits
+from tgrad.passes.fuse import Fuser, Task
+from tgrad.passes.groups import Group, kernel_of
+from tgrad.passes.inlining import choose_roots
+from tgrad.passes.layout import Layout, Placement
+from tgrad.passes.ownership import Request
+from tgrad.passes.pieces import Piece, PieceMaker, aligned
+
+
+class View(NamedTuple):
+    buffer: Buffer
+    shape: Shape
+    strides: Shape
+    offset: int
+
+
+class Call(NamedTuple):
+    """A node that torch computes. `results` has the buffer for each position of its value that is read."""
+
+    node: Node
+    operands: Sequence[View]
+    results: Mapping[int, Buffer]
+
+
+@dataclass
+class Plan:
+    inputs: Sequence[Buffer]
+    steps: Sequence[Kernel | Call]
+    outputs: Sequence[View]
+    stops: Mapping[Kernel, Sequence[str]]  # why a kernel did not join those that feed it
+
+
+def make_plan(
+    graph: Graph,
+    input_strides: Sequence[Shape],
+    requests: Sequence[Request],
+    device: torch.device,
+    limits: Limits,
+    output_names: Sequence[str] = (),
+) -> Plan:
+    layout = Layout(graph, input_strides, requests, device)
+    nodes = [x for node in dict.fromkeys([*graph.inputs, *graph.nodes]) for x in (node, *layout.copies.get(node, ()))]
+    nodes = _reaching_memory(nodes, layout)
+    roots = choose_roots(nodes, layout.stored)
+    names = {view.base: name for view, name in zip(layout.outputs, output_names, strict=False)}
+    names |= {node: node.attrs[0] for node in graph.inputs}
+    buffers = {
+        node: Buffer(
+            names.get(node) or (node.origin.op if node.origin else node.op.name),
+            node.shape,
+            layout.stored[node] if node in layout.stored else layout.natural(node),
+            node.dtype,
+            node.device,
+        )
+        for node in nodes
+        if node in roots
+    }
+
+    def view(placement: Placement) -> View:
+        return View(buffers[placement.base], *placement[1:])
+
+    calls: dict[Node, Call] = {}
+    results: dict[Node, dict[int, Buffer]] = {}
+    for node in buffers:
+        if node.op is RESULT:
+            results[node.inputs[0]][node.attrs[0]] = buffers[node]
+        elif layout.is_call(node):
+            results[node] = {} if node.op in (LIBRARY, EXPECT) else {0: buffers[node]}
+            calls[node] = Call(node, [view(placement) for placement in layout.operands[node]], results[node])
+    maker = PieceMaker(buffers)
+    computed = [node for node in buffers if node.op.kind is not Kind.INPUT and not layout.is_call(node)]
+    pieces = aligned([piece for node in computed for piece in maker.pieces(node)])
+    outputs = [view(placement) for placement in layout.outputs]
+    steps, stops = _steps(_fused(list(buffers), calls, pieces, limits), calls, outputs)
+    return Plan([buffers[node] for node in graph.inputs], steps, outputs, stops)
+
+
+def _reaching_memory(nodes: Sequence[Node], layout: Layout) -> list[Node]:
+    """Drops the views that calls and outputs take by strides alone, which would otherwise count as readers."""
+    live = set(layout.stored)
+    for node in reversed(nodes):
+        if node in live and not layout.is_call(node):
+            live.update(node.inputs)
+    return [node for node in nodes if node in live]
+
+
+def _fused(
+    order: Sequence[Node], calls: Mapping[Node, Call], pieces: Sequence[Piece], limits: Limits
+) -> Sequence[Task]:
+    by_node: dict[Node, list[Piece]] = {}
+    for piece in pieces:
+        by_node.setdefault(piece.node, []).append(piece)
+    fuser = Fuser(limits)
+    for node in order:
+        if node in calls:
+            reads = [operand.buffer for operand in calls[node].operands]
+            fuser.add_call(node, reads, calls[node].results.values(), is_check=node.op is EXPECT)
+        for piece in by_node.get(node, ()):
+            fuser.add_piece(piece)
+    return fuser.finish()
+
+
+def _steps(
+    tasks: Sequence[Task], calls: Mapping[Node, Call], outputs: Sequence[View]
+) -> tuple[list[Kernel | Call], dict[Kernel, Sequence[str]]]:
+    """Goes backwards, so that a kernel knows which of its values anything later reads."""
+    needed = {output.buffer for output in outputs}
+    steps: list[Kernel | Call] = []
+    stops: dict[Kernel, Sequence[str]] = {}
+    for task in reversed(tasks):
+        if not isinstance(task.work, Group):
+            steps.append(calls[task.work])
+            needed.update(operand.buffer for operand in calls[task.work].operands)
+        elif (kernel := kernel_of(task.work, needed)).stores:
+            steps.append(kernel)
+            needed.update(load.buffer for load in kernel.loads)
+            stops[kernel] = sorted({why for other, why in task.refusals.items() if other.current() in task.before})
+    return steps[::-1], stops

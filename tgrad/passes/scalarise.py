@@ -1,0 +1,160 @@
+"""Writes one element of a value as a scalar expression, by pushing its coordinates back through the graph."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Mapping, Sequence
+
+import torch
+
+from tgrad.ir import HALVES, Kind, Node
+from tgrad.ir.indexing import GATHER
+from tgrad.ir.markers import COPY
+from tgrad.ir.movement import BROADCAST, CONCAT, FLIP, NARROW, PAD, PERMUTE, RESHAPE, inverse_order, piece_offsets
+from tgrad.ir.sources import CONST, IOTA, index_dtype
+from tgrad.ir.strides import dense_strides, is_dense, reshape_groups
+from tgrad.kernels.index import Axis, Index, Lookup, digits, weighted
+from tgrad.kernels.kernel import Access, Buffer, Expr, constant, expr
+
+Coordinates = tuple[Index, ...]
+
+
+def moved(at: Coordinates, axis: int, index: Index) -> Coordinates:
+    return (*at[:axis], index, *at[axis + 1 :])
+
+
+def converted(value: Expr, dtype: torch.dtype) -> Expr:
+    if value.dtype == dtype:
+        return value
+    if value.op == "const" and (value.dtype in HALVES or value.dtype == torch.bool) and dtype.itemsize >= 4:
+        return constant(value.attr if dtype.is_floating_point else int(value.attr), dtype)
+    if {value.dtype, dtype} & {*HALVES} and torch.float32 not in (value.dtype, dtype):
+        value = converted(value, torch.float32)
+    return expr("cast", [value], dtype)
+
+
+def _arithmetic_dtype(op: str, dtype: torch.dtype) -> torch.dtype:
+    if dtype in HALVES:
+        return torch.float32
+    is_logic = dtype == torch.bool and op in ("and", "or", "xor", "not")
+    return dtype if is_logic or dtype.itemsize >= 4 else torch.int32
+
+
+def _position(index: Index) -> Expr:
+    return expr("index", (), index_dtype(max(map(abs, index.bounds)) + 2**20), index)
+
+
+def _within(index: Index, start: int, end: int) -> list[Expr]:
+    """The comparisons, of those that bound `index` to range(start, end), that could fail."""
+    (low, high), value = index.bounds, _position(index)
+    tests = [expr("le", [constant(start, value.dtype), value], torch.bool)] if low < start else []
+    return tests + ([expr("lt", [value, constant(end, value.dtype)], torch.bool)] if high >= end else [])
+
+
+def _all(tests: Sequence[Expr]) -> Expr:
+    return functools.reduce(lambda a, b: expr("and", [a, b], torch.bool), tests)
+
+
+class Scalariser:
+    """Nodes in `buffers` are loaded, and all others are computed in place.
+
+    Coordinates may be out of bounds under a pad or a concatenation, where the value is then not used.
+    """
+
+    def __init__(self, buffers: Mapping[Node, Buffer]) -> None:
+        self._buffers = buffers
+        self._known: dict[tuple[Node, Coordinates], Expr] = {}
+        self.computed: dict[Node, None] = {}
+        self.seams: dict[Axis, set[int]] = {}  # where along an axis a concatenation moves on to its next operand
+
+    def value(self, node: Node, at: Coordinates) -> Expr:
+        if (node, at) not in self._known:
+            self._known[node, at] = (
+                self._load(self._buffers[node], at) if node in self._buffers else self.compute(node, at)
+            )
+        return self._known[node, at]
+
+    def _load(self, buffer: Buffer, at: Coordinates) -> Expr:
+        offset = weighted(at, buffer.strides)
+        if is_dense(buffer.shape, buffer.strides):
+            tests = _within(offset, 0, buffer.span)
+        else:
+            tests = [test for index, size in zip(at, buffer.shape, strict=True) for test in _within(index, 0, size)]
+        return expr("load", [_all(tests)] if tests else [], buffer.dtype, Access(buffer, offset))
+
+    def compute(self, node: Node, at: Coordinates) -> Expr:
+        self.computed[node] = None
+        if node.op is CONST:
+            return constant(node.attrs[0], node.dtype)
+        if node.op is IOTA:
+            return expr("index", (), node.dtype, at[0])
+        if node.op.kind is Kind.ELEMENTWISE:
+            return self._elementwise(node, [self.value(x, at) for x in node.inputs])
+        if node.op in (PAD, CONCAT):
+            return self._piecewise(node, at)
+        return self.value(node.inputs[0], self._source_coordinates(node, at))
+
+    def _elementwise(self, node: Node, operands: Sequence[Expr]) -> Expr:
+        name = node.op.name
+        if name == "cast" or node.op is COPY:
+            return converted(operands[0], node.dtype)
+        if name in ("where", "require"):
+            return expr(name, operands, node.dtype, node.attrs[0] if node.attrs else None)
+        dtype = _arithmetic_dtype(name, operands[0].dtype)
+        compares = name in ("eq", "ne", "lt", "le")
+        return converted(
+            expr(name, [converted(x, dtype) for x in operands], torch.bool if compares else dtype), node.dtype
+        )
+
+    def lookup(self, index: Node, at: Coordinates, size: int) -> Index:
+        value = self.value(index, at)
+        value = expr("maximum", [value, constant(0, value.dtype)], value.dtype)
+        value = expr("minimum", [value, constant(size - 1, value.dtype)], value.dtype)
+        return Index.of(Lookup(converted(value, index_dtype(size)), size))
+
+    def _source_coordinates(self, node: Node, at: Coordinates) -> Coordinates:
+        source = node.inputs[0]
+        if node.op is PERMUTE:
+            return tuple(at[axis] for axis in inverse_order(node.attrs[0]))
+        if node.op is BROADCAST:
+            return tuple(index if size > 1 else Index() for index, size in zip(at, source.shape, strict=True))
+        if node.op is RESHAPE:
+            found = [Index()] * source.ndim
+            for old, new in reshape_groups(source.shape, node.shape):
+                flat = weighted([at[axis] for axis in new], dense_strides([node.shape[axis] for axis in new]))
+                for axis, digit in zip(old, digits(flat, [source.shape[axis] for axis in old]), strict=True):
+                    found[axis] = digit
+            return tuple(found)
+        axis = node.attrs[0]
+        if node.op is NARROW:
+            return moved(at, axis, at[axis] + node.attrs[1])
+        if node.op is FLIP:
+            return moved(at, axis, at[axis] * -1 + (node.shape[axis] - 1))
+        assert node.op is GATHER, f"{node} cannot be computed inside a kernel"
+        return moved(at, axis, self.lookup(node.inputs[1], at, source.shape[axis]))
+
+    def _piecewise(self, node: Node, at: Coordinates) -> Expr:
+        axis = node.attrs[0]
+        index, (low, high) = at[axis], at[axis].bounds
+        starts = [node.attrs[1]] if node.op is PAD else piece_offsets(node)
+        reached = [
+            (x, start)
+            for x, start in zip(node.inputs, starts, strict=True)
+            if start <= high and low < start + x.shape[axis]
+        ]
+        value = constant(0, node.dtype)
+        for position, (x, start) in enumerate(reversed(reached)):
+            piece = self.value(x, moved(at, axis, index + -start))
+            if node.op is PAD:
+                tests = _within(index, start, start + x.shape[axis])
+            else:
+                tests = _within(index, low, start + x.shape[axis]) if position else []
+                self._note_seam(index, start)
+            value = expr("where", [_all(tests), piece, value], node.dtype) if tests else piece
+        return value
+
+    def _note_seam(self, index: Index, start: int) -> None:
+        if index.is_affine and list(index.terms.values()) == [1]:
+            (axis,) = index.axes
+            if 0 < start - index.constant < axis.size:
+                self.seams.setdefault(axis, set()).add(start - index.constant)

@@ -1,0 +1,106 @@
+"""Writes the straight-line Python that allocates a plan's buffers, launches its kernels and frees what is dead."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tgrad.ir import TensorType
+from tgrad.ir.calls import EXPECT, LIBRARY, MATMUL, matmul_function
+from tgrad.kernels.kernel import Buffer, Kernel
+from tgrad.kernels.renderer import Statement
+from tgrad.passes.plan import Call, Plan, View
+from tgrad.runtime.interpreter import conformed
+
+Program = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+"""Empties the list of inputs that it is given, so that each can be freed at its last use."""
+
+
+def _buffers(step: Kernel | Call) -> list[Buffer]:
+    if isinstance(step, Kernel):
+        return step.buffers
+    return [*(operand.buffer for operand in step.operands), *step.results.values()]
+
+
+class _Writer:
+    def __init__(self, plan: Plan) -> None:
+        self.lines: list[str] = []
+        self.namespace: dict[str, Any] = {}
+        self._bound: dict[int, str] = {}
+        self._names: dict[Buffer, str] = {}
+        self._layouts: dict[Buffer, View] = {}
+        # A kernel sees only an address, so a buffer that is returned whole is allocated as it will be returned.
+        self._returned = {view.buffer: view for view in plan.outputs[::-1] if _is_whole(view)}
+
+    def bind(self, value: object) -> str:
+        if id(value) not in self._bound:
+            self._bound[id(value)] = name = f"_{len(self._bound)}"
+            self.namespace[name] = value
+        return self._bound[id(value)]
+
+    def define(self, buffer: Buffer, layout: View | None = None) -> str:
+        self._names[buffer] = f"t{len(self._names)}"
+        self._layouts[buffer] = layout or View(buffer, buffer.shape, buffer.strides, 0)
+        return self._names[buffer]
+
+    def tensor(self, buffer: Buffer) -> str:
+        """Allocates the buffer if this is its first mention."""
+        if buffer not in self._names:
+            name = self.define(buffer, self._returned.get(buffer))
+            _, shape, strides, _ = self._layouts[buffer]
+            options = f"dtype={self.bind(buffer.dtype)}, device={self.bind(buffer.device)}"
+            self.lines.append(f"{name} = {self.bind(torch.empty_strided)}({shape}, {strides}, {options})")
+        return self._names[buffer]
+
+    def view(self, view: View, *, returned: bool = False) -> str:
+        name = self.tensor(view.buffer)
+        if view == self._layouts[view.buffer]:
+            return name
+        offset = f", {name}.storage_offset() + {view.offset}" if view.offset else ""
+        # Autograd forbids in-place changes to a view that a Function returns.
+        return f"{name}.as_strided({view.shape}, {view.strides}{offset}){'.detach()' * returned}"
+
+    def call(self, call: Call) -> None:
+        node, operands = call.node, [self.view(operand) for operand in call.operands]
+        if node.op is MATMUL:
+            arguments = ", ".join([*operands[2:], *operands[:2]])
+            self.lines.append(f"{self.define(call.results[0])} = {self.bind(matmul_function(node))}({arguments})")
+            return
+        if node.op is LIBRARY:
+            value = f"{self.bind(node.attrs[0].function)}({', '.join(operands)})"
+        else:
+            value = f"[{self.bind(node.op.evaluate)}({', '.join([self.bind(node), *operands])})]"
+        self.lines.append(value if node.op is EXPECT else f"results = {value}")
+        for position, buffer in call.results.items():
+            expected = self.bind(TensorType(buffer.shape, buffer.strides, buffer.dtype, buffer.device))
+            self.lines.append(f"{self.define(buffer)} = {self.bind(conformed)}(results[{position}], {expected})")
+        if node.op is not EXPECT:
+            self.lines.append("del results")
+
+
+def _is_whole(view: View) -> bool:
+    return view.offset == 0 and torch.Size(view.shape).numel() == view.buffer.span and 0 not in view.strides
+
+
+def write_program(plan: Plan, statements: Mapping[Kernel, Statement], name: str) -> Program:
+    writer = _Writer(plan)
+    writer.lines += [f"[{', '.join(map(writer.define, plan.inputs))}] = inputs", "inputs.clear()"]
+    last_use = {buffer: position for position, step in enumerate(plan.steps) for buffer in _buffers(step)}
+    kept = {view.buffer for view in plan.outputs}
+    for position, step in enumerate(plan.steps):
+        if isinstance(step, Call):
+            writer.call(step)
+        else:
+            writer.lines.append(statements[step]([writer.tensor(buffer) for buffer in step.buffers], writer.bind))
+        dead = [
+            buffer for buffer in dict.fromkeys(_buffers(step)) if last_use[buffer] == position and buffer not in kept
+        ]
+        if dead and position + 1 < len(plan.steps):
+            writer.lines.append(f"del {', '.join(map(writer.tensor, dead))}")
+    outputs = [writer.view(view, returned=True) for view in plan.outputs]
+    source = "\n    ".join(["def program(inputs):", *writer.lines, f"return [{', '.join(outputs)}]"])
+    exec(compile(source, f"<tgrad {name}>", "exec"), writer.namespace)
+    program: Program = writer.namespace["program"]
+    return program
