@@ -7,7 +7,9 @@ where autograd would send a gradient; it is separate because `detach` and `no_gr
 from __future__ import annotations
 
 import contextlib
+import functools
 import itertools
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
@@ -72,13 +74,11 @@ def _through(steps: tuple[Step, ...], node: Node) -> Node:
     return node
 
 
-def _written_through(steps: tuple[Step, ...], whole: Node, new: Node) -> Node:
+def written_through(view_of: Callable[[Node], Node], whole: Node, new: Node) -> Node:
     """`whole` with a view of it replaced. A view is a linear map, and its transpose puts elements back in place."""
-    if not all(step.writable for step in steps):
-        raise Unsupported("it writes through a view that tgrad can only read")
     dtype = whole.dtype if whole.dtype.is_floating_point else torch.float32
     probe = ir.placeholder("whole", whole.shape, dtype, whole.device, tracked=True)
-    view = _through(steps, probe)
+    view = view_of(probe)
     slot = ir.placeholder_like("view", view, tracked=False)
     (transposed,) = vjp([view], [slot], [probe])
     assert transposed is not None
@@ -107,6 +107,9 @@ class Memory:
 
     def knows(self, tensor: torch.Tensor) -> bool:
         return tensor in self._aliases
+
+    def is_whole(self, tensor: torch.Tensor) -> bool:
+        return math.prod(packed_type(tensor).shape) == self.alias(tensor).cell.value.numel
 
     def bind(self, tensor: torch.Tensor, value: Node, *, external: bool = False) -> Cell:
         """Makes `tensor` the owner of new memory that holds `value`."""
@@ -165,8 +168,10 @@ class Memory:
             raise Unsupported("it writes to memory that a custom autograd.Function returned as a view")
         recorded = torch.is_grad_enabled() and openly
         if alias.steps:
+            if not all(step.writable for step in alias.steps):
+                raise Unsupported("it writes through a view that tgrad can only read")
             whole = self._whole(alias, self.owner(tensor) if recorded else None)
-            value = _written_through(alias.steps, whole, value)
+            value = written_through(functools.partial(_through, alias.steps), whole, value)
         cell.value, cell.written = value, True
         cell.written_openly |= openly
         if recorded:

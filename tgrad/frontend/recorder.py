@@ -23,13 +23,16 @@ from tgrad.frontend.library import (
     sample,
     transferred,
 )
-from tgrad.frontend.lowerings.registry import Site
+from tgrad.frontend.lowerings.registry import ON_EMPTY, Site
+from tgrad.frontend.lowerings.slopes import constant_in, overwriting
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
 from tgrad.frontend.values import Complex, Value, convert, pack, packed_type, unpack
 from tgrad.ir import Node, TensorType
 
 _METADATA_QUERIES = {"is_same_size", "_fused_sdp_choice", "_has_compatible_shallow_copy_type", "_use_cudnn_ctc_loss"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# These never read their first argument, and yet eager gives it a gradient of zeros.
+_OVERWRITING = {"copy", "fill", "zero", "uniform", "bernoulli", "exponential", "random"}
 _KEPT_FORMULAS = 512
 
 
@@ -173,24 +176,38 @@ class Recorder(torch_private.DispatchMode):
         table = lowerings.COMPLEX if any(tensor.is_complex() for tensor in touched) else lowerings.REAL
         writes = schemas.written(op, args, kwargs)
         outs = schemas.out_parameters(op)
-        lowering = table.get(schemas.functional_twin(op) if outs or (writes and op not in table) else op)
+        lowered_op = schemas.functional_twin(op) if outs or (writes and op not in table) else op
         inputs = {name: value for name, value in kwargs.items() if name not in outs}
-        if lowering is None or not results or any(x.numel() == 0 for x in (results[0], *tensors_in((args, inputs)))):
+        if (
+            lowered_op not in table
+            or not results
+            or any(isinstance(x, torch.Generator) for x in (*args, *inputs.values()))
+        ):
             return False
         site = Site([TensorType.of(tensor) for tensor in results], self._random_key)
+        operands = list(tensors_in((args, inputs)))
 
         def value_of(tensor: torch.Tensor) -> Value:
             return unpack(transferred(self.memory.read(tensor), site.device), tensor.dtype)
 
-        call_args, call_kwargs = map_instances(torch.Tensor, value_of, (args, inputs))
-        lowered = lowering(site, *call_args, **call_kwargs)
-        if lowered is NotImplemented:
+        if not any(tensor.numel() for tensor in (*results, *(tensor for tensor, _ in writes))):
+            nothing = [ir.full(0, shape, dtype, device) for shape, _, dtype, device in map(packed_type, results)]
+            values = constant_in(nothing, [self.memory.read(tensor) for tensor in operands])
+        elif lowered_op not in ON_EMPTY and not all(tensor.numel() for tensor in (results[0], *operands)):
             return False
-        values = [lowered] if isinstance(lowered, Value) else [value for value in lowered if value is not None]
+        else:
+            call_args, call_kwargs = map_instances(torch.Tensor, value_of, (args, inputs))
+            lowered = table[lowered_op](site, *call_args, **call_kwargs)
+            if lowered is NotImplemented:
+                return False
+            pairs = [(lowered, output)] if isinstance(output, torch.Tensor) else zip(lowered, output, strict=True)
+            values = [_fitted(value, tensor) for value, tensor in pairs if tensor is not None]
+            if schemas.name_of(op).removesuffix("_") in _OVERWRITING and self.memory.is_whole(args[0]):
+                values = [overwriting(self.memory.read(args[0]), values[0])]
         for position, value in site.writes.items():
-            self.memory.write(args[position], _fitted(value, args[position]), openly=False)
+            self._store(args[position], _fitted(value, args[position]), writes)
         for tensor, value in zip(results, values, strict=True):
-            self._store(tensor, _fitted(value, tensor), writes)
+            self._store(tensor, value, writes)
         return True
 
     def _record_library(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
@@ -240,7 +257,9 @@ def _fitted(value: Value, tensor: torch.Tensor) -> Node:
     def fit(node: Node) -> Node:
         return (ir.reshape if node.numel == tensor.numel() else ir.broadcast)(node, tuple(tensor.shape))
 
-    packed_type(tensor)
+    shape, _, dtype, device = packed_type(tensor)
+    if not tensor.numel():
+        return ir.full(0, shape, dtype, device)
     value = convert(value, tensor.dtype)
     return pack(Complex(fit(value.re), fit(value.im))) if isinstance(value, Complex) else fit(value)
 
@@ -258,7 +277,7 @@ _formulas: dict[Any, Formula | None] = {}
 
 def record_formula(routine: LibraryRoutine, present: tuple[bool, ...], needed: tuple[bool, ...]) -> Formula | None:
     """Torch's derivative of a library call, or None if it depends on the operands' values."""
-    key = (routine.signature, present, needed)
+    key = (routine.signature, present, needed, torch.are_deterministic_algorithms_enabled())
     if key not in _formulas:
         if len(_formulas) >= _KEPT_FORMULAS:
             _formulas.clear()

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 import torch
 
+from tgrad.ir.calls import TensorType, library
 from tgrad.ir.elementwise import HALVES, cast, eq, require, where, widen
 from tgrad.ir.movement import positions, resized
 from tgrad.ir.node import Kind, Node, Primitive, make
 from tgrad.ir.sources import full_like, index_dtype
+from tgrad.ir.strides import dense_strides
 
 
 def checked_index(index: Node, size: int, *, from_end: bool = False) -> Node:
     """`index`, required to lie within an axis of `size`. With `from_end`, negative values count from the end."""
+    index = cast(index, torch.int32) if index.dtype.itemsize < 4 else index
     if from_end:
         index = where(index < 0, index + size, index)
     return cast(require(index, (index >= 0) & (index < size), "index out of range"), index_dtype(size))
@@ -51,6 +55,9 @@ def scatter(base: Node, index: Node, source: Node, axis: int, combine: str) -> N
         return cast(scatter(widen(base), index, widen(source), axis, combine), base.dtype)
     if base.dtype.itemsize < 4:
         return cast(scatter(cast(base, torch.int32), index, cast(source, torch.int32), axis, combine), base.dtype)
+    if base.dtype.is_floating_point and torch.are_deterministic_algorithms_enabled():
+        types = [TensorType(x.shape, dense_strides(x.shape), x.dtype, x.device) for x in (base, index, source)]
+        return library(_OrderedScatter(tuple(types), (types[0],), axis), (base, index, source))[0]
     return make(SCATTER, (base, index, source), (axis, combine), base.shape)
 
 
@@ -67,3 +74,21 @@ def _gather_back(node: Node, g: Node, _: Sequence[bool]) -> list[Node | None]:
 
 
 SCATTER = Primitive("scatter", Kind.SCATTER, scatter, _evaluate_scatter, _gather_back)
+
+
+@dataclass(frozen=True)
+class _OrderedScatter:
+    """Kernels add with atomics, in an order that varies from run to run. Torch has a way that does not."""
+
+    operands: Sequence[TensorType]
+    results: Sequence[TensorType]
+    axis: int
+    name: str = "scatter_add"
+
+    def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
+        base, index, source = tensors
+        return [base.scatter_add(self.axis, _clamped(index, base.shape[self.axis]), source).contiguous()]
+
+    def derivative(self, node: Node, cotangents: Sequence[Node | None], needed: Sequence[bool]) -> list[Node | None]:
+        (g,) = cotangents
+        return [g, None, None if g is None else gather(g, node.inputs[1], self.axis)]

@@ -5,11 +5,21 @@ from tgrad.frontend.lowerings import (  # noqa: F401
     arithmetic,
     complex_ops,
     creation,
+    distances,
+    gradients,
     indexing,
+    logic,
     losses,
     norms,
+    pooling,
     products,
+    randomness,
+    rearranging,
     reductions,
+    rounding,
+    scatters,
+    special,
+    upsampling,
 )
 from tgrad.frontend.lowerings.registry import COMPLEX, REAL
 from tgrad.frontend.lowerings.views import strided_step

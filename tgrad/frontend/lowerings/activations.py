@@ -5,9 +5,11 @@ from __future__ import annotations
 import math
 
 from tgrad import ir
-from tgrad.frontend.lowerings.registry import pointwise
+from tgrad.frontend.lowerings.logic import clamped
+from tgrad.frontend.lowerings.registry import axis_of, lowers, pointwise
+from tgrad.frontend.lowerings.slopes import with_slopes
 from tgrad.frontend.schemas import aten
-from tgrad.ir import Node
+from tgrad.ir import Node, Scalar
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -34,3 +36,96 @@ def gelu(x: Node, approximate: str = "none") -> Node:
 @ir.differentiated_by(lambda g, y, x: g * ir.sigmoid(-x))
 def log_sigmoid(x: Node) -> Node:
     return ir.minimum(x, 0) - ir.log1p(ir.exp(-ir.absolute(x)))
+
+
+@pointwise(aten.log_sigmoid_forward.default)
+def log_sigmoid_forward(x: Node) -> tuple[Node, Node]:
+    return log_sigmoid(x), ir.exp(-ir.absolute(x))
+
+
+@pointwise(aten.leaky_relu.default, aten._prelu_kernel.default)
+def leaky_relu(x: Node, slope: Node | Scalar = 0.01) -> Node:
+    return _leaky_relu(x, slope)
+
+
+@with_slopes(lambda g, y, x, slope: ir.where(x > 0, g, g * slope), lambda g, y, x, slope: ir.where(x > 0, 0, g * x))
+def _leaky_relu(x: Node, slope: Node) -> Node:
+    return ir.where(x > 0, x, x * slope)
+
+
+@lowers(aten.threshold.default)
+def threshold(x: Node, limit: Scalar, value: Scalar) -> Node:
+    return ir.where(ir.widen(x) <= limit, value, x)
+
+
+def _elu_slope(g: Node, y: Node, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
+    negative_part = ir.where(x <= 0, x, 0)  # an overflow in the branch not taken would spoil the next derivative
+    return g * ir.where(x <= 0, ir.exp(negative_part * input_scale) * (alpha * scale * input_scale), scale)
+
+
+@ir.differentiated_by(_elu_slope)
+def _elu(x: Node, alpha: float, scale: float, input_scale: float) -> Node:
+    return ir.where(x > 0, x * scale, ir.expm1(x * input_scale) * (alpha * scale))
+
+
+@pointwise(aten.elu.default)
+def elu(x: Node, alpha: float = 1, scale: float = 1, input_scale: float = 1) -> Node:
+    return _elu(x, alpha, scale, input_scale)
+
+
+@pointwise(aten.celu.default)
+def celu(x: Node, alpha: float = 1) -> Node:
+    return _elu(x, alpha, 1, 1 / alpha)
+
+
+@ir.differentiated_by(lambda g, y, x, beta, limit: ir.where(x * beta > limit, g, g * ir.sigmoid(x * beta)))
+def _softplus(x: Node, beta: float, limit: float) -> Node:
+    return ir.where(x * beta > limit, x, ir.log1p(ir.exp(x * beta)) / beta)
+
+
+@pointwise(aten.softplus.default)
+def softplus(x: Node, beta: float = 1, limit: float = 20) -> Node:
+    return _softplus(x, beta, limit)
+
+
+@pointwise(aten.mish.default)
+def mish(x: Node) -> Node:
+    return x * ir.tanh(_softplus(x, 1, math.inf))
+
+
+@ir.differentiated_by(lambda g, y, x, low, high: ir.where((x <= low) | (x >= high), 0, g))
+def _hardtanh(x: Node, low: Scalar, high: Scalar) -> Node:
+    return clamped(x, low, high)
+
+
+@lowers(aten.hardtanh.default)
+def hardtanh(x: Node, low: Scalar = -1, high: Scalar = 1) -> Node:
+    return _hardtanh(ir.widen(x), low, high) if x.dtype.is_signed else NotImplemented
+
+
+@pointwise(aten.hardsigmoid.default)
+@ir.differentiated_by(lambda g, y, x: ir.where((x > -3) & (x < 3), g * (1 / 6), 0))
+def hardsigmoid(x: Node) -> Node:
+    return clamped(x + 3, 0, 6) / 6
+
+
+@pointwise(aten.hardswish.default)
+@ir.differentiated_by(lambda g, y, x: ir.where(x <= -3, 0, ir.where(x < 3, g * (x / 3 + 0.5), g)))
+def hardswish(x: Node) -> Node:
+    return x * clamped(x + 3, 0, 6) / 6
+
+
+@pointwise(aten.hardshrink.default)
+def hardshrink(x: Node, limit: float = 0.5) -> Node:
+    return ir.where(ir.absolute(x) <= limit, 0, x)
+
+
+@pointwise(aten.softshrink.default)
+def softshrink(x: Node, limit: float = 0.5) -> Node:
+    return ir.where(ir.absolute(x) <= limit, 0, x - ir.where(x > 0, ir.full_like(x, limit), -limit))
+
+
+@pointwise(aten.glu.default)
+def glu(x: Node, dim: int = -1) -> Node:
+    axis, half = axis_of(x, dim), x.shape[dim] // 2
+    return ir.narrow(x, axis, 0, half) * ir.sigmoid(ir.narrow(x, axis, half, half))

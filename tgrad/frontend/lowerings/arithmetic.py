@@ -1,31 +1,19 @@
-"""Arithmetic, comparisons and elementary functions."""
+"""Arithmetic and elementary functions."""
 
 from __future__ import annotations
 
-import operator
-from collections.abc import Callable
-
-import torch
+import math
 
 from tgrad import ir
-from tgrad.frontend.lowerings.registry import Site, lowers, pointwise
+from tgrad.frontend.lowerings.registry import pointwise
+from tgrad.frontend.lowerings.slopes import Elementwise, with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
 
-for _name in ("exp expm1 log log1p sqrt rsqrt sigmoid sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh "
-              "erf erfc").split():  # fmt: skip
+for _name in ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc"]:  # fmt: skip
     pointwise(getattr(aten, _name).default)(getattr(ir, _name))
-
-_COMPARISONS: dict[str, Callable[[Node, Operand], Node]] = {
-    "eq": ir.eq,
-    "ne": ir.ne,
-    "lt": operator.lt,
-    "le": operator.le,
-    "gt": operator.gt,
-    "ge": operator.ge,
-}
-for _name, _compare in _COMPARISONS.items():
-    pointwise(getattr(aten, _name).Tensor, getattr(aten, _name).Scalar, widen=False)(_compare)
+for _name in ("atan2", "hypot", "copysign"):
+    pointwise(getattr(aten, _name))(getattr(ir, _name))
 
 
 def _scaled(x: Operand, alpha: Scalar) -> Operand:
@@ -67,9 +55,36 @@ def neg(x: Node) -> Node:
     return -x
 
 
-pointwise(aten.abs.default)(ir.absolute)
-pointwise(aten.maximum.default)(ir.maximum)
-pointwise(aten.minimum.default)(ir.minimum)
+@pointwise(aten.abs.default)
+def absolute(x: Node) -> Node:
+    return ir.absolute(x) if x.dtype.is_signed else x
+
+
+@pointwise(aten.addcmul.default)
+def addcmul(x: Node, a: Node, b: Node, value: Scalar = 1) -> Node:
+    return x + value * a * b
+
+
+@pointwise(aten.addcdiv.default)
+def addcdiv(x: Node, a: Node, b: Node, value: Scalar = 1) -> Node:
+    return x + value * a / b
+
+
+@pointwise(aten.lerp.Scalar, aten.lerp.Tensor)
+@with_slopes(lambda g, y, a, b, w: g * (1 - w), lambda g, y, a, b, w: g * w, lambda g, y, a, b, w: g * (b - a))
+def lerp(a: Node, b: Node, weight: Node) -> Node:
+    """Measured from the nearer end, so that both ends are exact."""
+    return ir.where(ir.absolute(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
+
+
+@pointwise(aten.deg2rad.default)
+def deg2rad(x: Node) -> Node:
+    return x * (math.pi / 180)
+
+
+@pointwise(aten.rad2deg.default)
+def rad2deg(x: Node) -> Node:
+    return x * (180 / math.pi)
 
 
 def _small_power(x: Node, exponent: Scalar) -> Node:
@@ -95,27 +110,21 @@ def power(x: Node, exponent: Operand) -> Node:
     return ir.power(x, exponent) if isinstance(exponent, Node) else constant_power(x, exponent)
 
 
-def _clamp_slope(g: Node, y: Node, x: Node, low: Scalar | None, high: Scalar | None) -> Node:
-    inside = x <= high if low is None else x >= low if high is None else (x >= low) & (x <= high)  # type: ignore[operator]
-    return ir.where(inside, g, 0)
+@pointwise(aten.exp2.default)
+def exp2(x: Node) -> Node:
+    return ir.power(2, x)
 
 
-@pointwise(aten.clamp.default, aten.clamp_min.default)
-def clamp(x: Node, low: Scalar | None = None, high: Scalar | None = None) -> Node:
-    return _clamp(x, low, high)
+def _logarithm(base: int) -> Elementwise:
+    """Exact at the powers of the base, where callers round the result."""
+
+    @with_slopes(lambda g, y, x: g / (x * math.log(base)))
+    def logarithm(x: Node) -> Node:
+        y = ir.log(x) * (1 / math.log(base))
+        return ir.where(ir.eq(ir.power(base, ir.round_even(y)), x), ir.round_even(y), y)
+
+    return logarithm
 
 
-@ir.differentiated_by(_clamp_slope)
-def _clamp(x: Node, low: Scalar | None, high: Scalar | None) -> Node:
-    x = x if low is None else ir.maximum(x, low)
-    return x if high is None else ir.minimum(x, high)
-
-
-@lowers(aten.where.self)
-def where(site: Site, condition: Node, a: Node, b: Node) -> Node:
-    return ir.where(ir.cast(condition, torch.bool), ir.cast(a, site.dtype), ir.cast(b, site.dtype))
-
-
-@lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
-def masked_fill(x: Node, mask: Node, value: Operand) -> Node:
-    return ir.where(mask, ir.cast(value, x.dtype) if isinstance(value, Node) else value, x)
+pointwise(aten.log2.default)(_logarithm(2))
+pointwise(aten.log10.default)(_logarithm(10))

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from tgrad import ir
 from tgrad.frontend.lowerings.reductions import count, mean_over, squared_deviations
-from tgrad.frontend.lowerings.registry import Site, axes_of, lowers
+from tgrad.frontend.lowerings.registry import Site, along, axes_of, lowers
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
 
@@ -32,6 +34,27 @@ def _softmax(x: Node, axes: tuple[int, ...], dtype: torch.dtype) -> Node:
 @lowers(aten._softmax.default)
 def softmax(site: Site, x: Node, dim: int, half_to_float: bool) -> Node:
     return _softmax(x, tuple(axes_of(x, dim)), site.dtype)
+
+
+@ir.differentiated_by(_softmax_slope)
+def _softmax_or_zeros(x: Node, axes: tuple[int, ...], dtype: torch.dtype) -> Node:
+    return ir.where(ir.eq(ir.reduce_max(ir.widen(x), axes), -math.inf), 0, _softmax(x, axes, dtype))
+
+
+@lowers(aten._safe_softmax.default)
+def safe_softmax(site: Site, x: Node, dim: int, dtype: object = None) -> Node:
+    return _softmax_or_zeros(ir.cast(x, site.dtype), tuple(axes_of(x, dim)), site.dtype)
+
+
+@lowers(aten._softmax_backward_data.default)
+def softmax_backward(g: Node, y: Node, dim: int, input_dtype: torch.dtype) -> Node:
+    return _softmax_slope(g, y, ir.widen(y), tuple(axes_of(y, dim)), input_dtype)
+
+
+@lowers(aten._log_softmax_backward_data.default)
+def log_softmax_backward(g: Node, y: Node, dim: int, input_dtype: torch.dtype) -> Node:
+    g = ir.widen(g)
+    return g - ir.exp(ir.widen(y)) * ir.reduce_sum(g, axes_of(y, dim))
 
 
 @lowers(aten._log_softmax.default)
@@ -65,3 +88,75 @@ def group_norm(
 ) -> Sequence[Node]:
     y, mean, rstd = _standardised(ir.reshape(x, (batch, groups, channels // groups, pixels)), (2, 3), eps)
     return _affine(y, weight, bias, (groups, channels // groups, 1)), mean, rstd
+
+
+@lowers(aten._fused_rms_norm.default)
+def rms_norm(x: Node, shape: Sequence[int], weight: Node | None, eps: float | None) -> Sequence[Node]:
+    x = ir.widen(x)
+    mean_square = mean_over(x * x, range(x.ndim - len(shape), x.ndim))
+    rstd = ir.rsqrt(mean_square + (torch.finfo(x.dtype).eps if eps is None else eps))
+    return _affine(x * rstd, weight, None, shape), rstd
+
+
+def per_channel(line: Node, x: Node) -> Node:
+    return along(ir.cast(line, x.dtype), 1, x.ndim)
+
+
+def batch_axes(x: Node) -> tuple[int, ...]:
+    return (0, *range(2, x.ndim))
+
+
+@lowers(aten.native_batch_norm.default, aten._native_batch_norm_legit.default)
+def batch_norm(
+    site: Site,
+    x: Node,
+    weight: Node | None,
+    bias: Node | None,
+    running_mean: Node | None,
+    running_var: Node | None,
+    training: bool,
+    momentum: float,
+    eps: float,
+) -> Sequence[Node]:
+    x, axes = ir.widen(x), batch_axes(x)
+    if training:
+        y, mean, rstd = _standardised(x, axes, eps)
+        unbiased = squared_deviations(x, mean, axes) / (count(x, axes) - 1)
+        for position, running, new in ((3, running_mean, mean), (4, running_var, unbiased)):
+            if running is not None:
+                site.writes[position] = ir.stop_gradient(momentum * new + (1 - momentum) * per_channel(running, x))
+    else:
+        assert running_mean is not None and running_var is not None
+        mean, rstd = per_channel(running_mean, x), ir.rsqrt(per_channel(running_var, x) + eps)
+        y = (x - mean) * rstd
+    return _affine(y, weight, bias, mean.shape), mean, rstd
+
+
+@lowers(aten._native_batch_norm_legit.no_stats)
+def batch_norm_without_statistics(site: Site, x: Node, weight: Node | None, bias: Node | None, *rest: Any) -> Any:
+    return batch_norm(site, x, weight, bias, None, None, *rest)
+
+
+def _with_mode(args: Sequence[Any], *, training: bool) -> list[Any]:
+    return [*args[:5], training, *args[5:]]
+
+
+@lowers(aten._native_batch_norm_legit_no_training.default)
+def batch_norm_in_eval(site: Site, *args: Any) -> Sequence[Node]:
+    return batch_norm(site, *_with_mode(args, training=False))
+
+
+@lowers(aten.cudnn_batch_norm.default)
+def batch_norm_with_workspace(site: Site, *args: Any) -> Sequence[Node]:
+    """The last result is scratch memory for cuDNN's backward op, whose lowering does not read it."""
+    return *batch_norm(site, *args), ir.full(0, (), torch.uint8, site.device)
+
+
+@lowers(aten._batch_norm_with_update.default)
+def batch_norm_with_update(site: Site, *args: Any) -> Sequence[Node]:
+    return batch_norm_with_workspace(site, *_with_mode(args, training=True))
+
+
+@lowers(aten._batch_norm_no_update.default)
+def batch_norm_no_update(site: Site, *args: Any) -> Sequence[Node]:
+    return batch_norm_with_workspace(site, *_with_mode(args, training=False))

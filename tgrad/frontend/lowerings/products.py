@@ -1,17 +1,39 @@
-"""Matrix products."""
+"""Matrix products. Those with a vector are sums, which fuse."""
 
 from __future__ import annotations
 
 from tgrad import ir
-from tgrad.frontend.lowerings.registry import lowers
+from tgrad.frontend.lowerings.registry import lowers, pointwise
+from tgrad.frontend.lowerings.slopes import constant_in
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
 
 lowers(aten.mm.default, aten.bmm.default)(ir.matmul)
 
 
+def _scaled_sum(bias: Node, product: Node, beta: Scalar, alpha: Scalar) -> Node:
+    """With a `beta` of zero, not even a NaN in the bias shows."""
+    return product * alpha + (constant_in([ir.full_like(bias, 0)], [bias])[0] if beta == 0 else bias * beta)
+
+
 @lowers(aten.addmm.default, aten.baddbmm.default)
 def addmm(bias: Node, a: Node, b: Node, beta: Scalar = 1, alpha: Scalar = 1) -> Node:
     if beta != 1 or alpha != 1:
-        return NotImplemented
+        # A product rounded to a half before it is scaled could overflow.
+        return _scaled_sum(bias, ir.matmul(a, b), beta, alpha) if a.dtype not in ir.HALVES else NotImplemented
     return ir.matmul(a, b, ir.reshape(bias, (1,) * (a.ndim - bias.ndim) + bias.shape))
+
+
+@pointwise(aten.dot.default, aten.vdot.default, aten.mv.default)
+def dot(a: Node, b: Node) -> Node:
+    return ir.reshape(ir.reduce_sum(a * b, [a.ndim - 1]), a.shape[:-1])
+
+
+@pointwise(aten.addmv.default)
+def addmv(bias: Node, a: Node, b: Node, beta: Scalar = 1, alpha: Scalar = 1) -> Node:
+    return _scaled_sum(bias, dot(a, b), beta, alpha)
+
+
+@pointwise(aten.addr.default)
+def addr(bias: Node, a: Node, b: Node, beta: Scalar = 1, alpha: Scalar = 1) -> Node:
+    return _scaled_sum(bias, ir.unsqueeze(a, 1) * b, beta, alpha)

@@ -49,6 +49,8 @@ Lowering = Callable[..., Any]
 REAL: dict[Op, Lowering] = {}
 COMPLEX: dict[Op, Lowering] = {}
 """Used when any argument or result is complex."""
+ON_EMPTY: set[Op] = set()
+"""The ops whose lowerings also make results with elements from arguments without any."""
 
 
 def _overloads(ops: Sequence[Op]) -> list[Op]:
@@ -83,11 +85,12 @@ def _on_each_part(lowering: Lowering) -> Lowering:
     return lower
 
 
-def lowers(*ops: Op, linear: bool = False) -> Callable[[F], F]:
+def lowers(*ops: Op, linear: bool = False, on_empty: bool = False) -> Callable[[F], F]:
     """Arguments come as they are. A `linear` op lowers for complex tensors too, one part at a time."""
 
     def register(function: F) -> F:
         _register(REAL, ops, _with_site(function))
+        ON_EMPTY.update(_overloads(ops) if on_empty else ())
         if linear:
             _register(COMPLEX, ops, _on_each_part(_with_site(function)))
         return function
@@ -157,3 +160,17 @@ def axes_of(x: Value, dims: int | Sequence[int] | None) -> list[int]:
     """The axes that a reduction names; all of them if it names none."""
     dims = [dims] if isinstance(dims, int) else dims
     return sorted(dim % x.ndim for dim in dims) if dims and x.ndim else list(range(x.ndim))
+
+
+def at_least_1d(x: Node) -> Node:
+    return ir.reshape(x, x.shape or (1,))
+
+
+def along(line: Node, axis: int, ndim: int) -> Node:
+    """The elements of `line` on one axis of `ndim`, ready to broadcast."""
+    return ir.reshape(line, ir.resized((1,) * ndim, axis, line.numel))
+
+
+def precise_dtype(dtype: torch.dtype, device: torch.device) -> torch.dtype:
+    """What eager computes in where it takes extra care: float64 on a CPU, and at least float32 elsewhere."""
+    return torch.float64 if device.type == "cpu" else torch.promote_types(dtype, torch.float32)

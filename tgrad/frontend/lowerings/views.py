@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
 from tgrad import ir
 from tgrad.errors import Unsupported
 from tgrad.frontend.aliasing import Alias, Step
-from tgrad.frontend.lowerings.registry import Site, axis_of, lowers, lowers_complex
-from tgrad.frontend.schemas import aten
+from tgrad.frontend.lowerings.registry import REAL, Site, axis_of, lowers, lowers_complex
+from tgrad.frontend.schemas import Op, aten, name_of
 from tgrad.frontend.values import Complex, pack, packed_type
 from tgrad.ir import Node
 from tgrad.ir.strides import is_dense, span
@@ -76,20 +77,41 @@ def _moved_last(x: Node, *axes: int) -> Node:
 
 
 @lowers(aten.diagonal.default, linear=True)
-def diagonal(site: Site, x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
+def diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
     x = _moved_last(x, axis_of(x, dim1), axis_of(x, dim2))
     rows, columns = x.shape[-2:]
     flat = ir.reshape(x, (*x.shape[:-2], rows * columns))
-    start = 0 if not site.shape[-1] else offset if offset >= 0 else -offset * columns
-    return ir.every_nth(flat, flat.ndim - 1, start, site.shape[-1], columns + 1)
+    length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
+    start = 0 if not length else offset if offset >= 0 else -offset * columns
+    return ir.every_nth(flat, flat.ndim - 1, start, length, columns + 1)
 
 
 @lowers(aten.unfold, linear=True)
-def unfold(site: Site, x: Node, dim: int, size: int, step: int) -> Node:
+def unfold(x: Node, dim: int, size: int, step: int) -> Node:
     if not x.ndim:
         return ir.narrow(ir.reshape(x, (1,)), 0, 0, size)
     axis = axis_of(x, dim)
-    return _moved_last(take_strided(x, axis, (site.shape[axis], size), (step, 1), 0), axis + 1)
+    return _moved_last(take_strided(x, axis, ((x.shape[axis] - size) // step + 1, size), (step, 1), 0), axis + 1)
+
+
+def _register_copying(view: Op, copying: Op, *, several: bool) -> None:
+    def lower(site: Site, *args: Any, **kwargs: Any) -> Any:
+        sites = [Site([result], site.random_key, position) for position, result in enumerate(site.results)]
+        copies = [REAL[view](each, *args, **kwargs) for each in sites]
+        return copies if several else copies[0]
+
+    lowers(copying, linear=True)(lower)
+
+
+for _view in [op for op in REAL if op.is_view]:
+    _copying = getattr(getattr(aten, f"{name_of(_view)}_copy", None), str(_view).rpartition(".")[2], None)
+    if _copying is not None:
+        _register_copying(_view, _copying, several=name_of(_view).startswith(("split", "unbind")))
+
+
+@lowers(aten.narrow_copy.default, linear=True)
+def narrow_copy(x: Node, dim: int, start: int, length: int) -> Node:
+    return ir.narrow(x, axis_of(x, dim), start % x.shape[dim], length)
 
 
 def strided_step(alias: Alias, source: torch.Tensor, view: torch.Tensor, replay: Callable[..., torch.Tensor]) -> Step:

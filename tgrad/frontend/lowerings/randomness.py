@@ -1,0 +1,163 @@
+"""Random numbers made inside kernels.
+
+Each is a hash of the program's seed, the op's stream and the element's index. So the backward pass can make a mask
+again instead of saving it, and no value depends on layout or fusion. The values are not eager's.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+import torch
+
+from tgrad import ir
+from tgrad.frontend.lowerings.activations import leaky_relu
+from tgrad.frontend.lowerings.registry import Site, lowers
+from tgrad.frontend.lowerings.slopes import constant_in
+from tgrad.frontend.schemas import aten
+from tgrad.ir import Node, Operand
+
+_LARGEST = 2**31 - 1
+
+
+def _folded(x: Node, shift: int) -> Node:
+    return x ^ ((x >> shift) & (2 ** (32 - shift) - 1))
+
+
+def _mixed(x: Node) -> Node:
+    """A bijection of int32 in which each bit of `x` flips half of the result: Wellons' "lowbias32" constants."""
+    return _folded(_folded(_folded(x, 16) * 0x7FEB352D, 15) * 0x846CA68B, 16)
+
+
+def hashed(index: Node, seed: Node, stream: int) -> Node:
+    """32 random bits for each index. Two mixers, keyed apart, keep streams from being shifts of one another."""
+    inner = ir.select(seed, 0, 0) + stream * 0x9E3779B9
+    outer = ir.select(seed, 0, 1) + stream * 0x85EBCA6B
+    if index.dtype == torch.int64:
+        outer = outer ^ _mixed(ir.cast(index >> 32, torch.int32))
+    return _mixed(_mixed(ir.cast(index, torch.int32) ^ inner) + outer)
+
+
+def _word(site: Site) -> Node:
+    size = math.prod(site.shape)
+    index = ir.reshape(ir.iota(size, ir.index_dtype(size), site.device), site.shape)
+    return hashed(index, *site.random_key(site.device))
+
+
+def _bits(site: Site, count: int) -> Node:
+    """Uniform integers of up to 62 bits."""
+    if count <= 31:
+        return _word(site) & (2**count - 1)
+    return (ir.cast(_bits(site, count - 31), torch.int64) << 31) | ir.cast(_bits(site, 31), torch.int64)
+
+
+def _unit(site: Site, dtype: torch.dtype) -> Node:
+    """Uniform in [0, 1), in float64 if `dtype` is that and otherwise in float32."""
+    dtype, digits = (dtype, 53) if dtype == torch.float64 else (torch.float32, 24)
+    return ir.cast(_bits(site, digits), dtype) * 2.0**-digits
+
+
+def _inner_unit(site: Site) -> Node:
+    """Uniform in (0, 1)."""
+    unit = _unit(site, site.dtype)
+    return ir.maximum(unit, torch.finfo(unit.dtype).eps / 4)
+
+
+@lowers(aten.uniform.default)
+def uniform(site: Site, like: object = None, low: float = 0.0, high: float = 1.0, generator: None = None) -> Node:
+    value = _unit(site, site.dtype)
+    if (low, high) == (0, 1) and value.dtype == site.dtype:
+        return value
+    value = ir.cast(value * (high - low) + low, site.dtype)
+    return ir.where(value >= high, low, value)  # rounding may have reached the excluded end
+
+
+@lowers(aten.rand, aten.rand_like)
+def rand(site: Site, *_: object, **__: object) -> Node:
+    return uniform(site)
+
+
+@lowers(aten.randn, aten.randn_like)
+def randn(site: Site, *_: object, **__: object) -> Node:
+    """The Box-Muller transform."""
+    return ir.sqrt(-2 * ir.log(_inner_unit(site))) * ir.cos(2 * math.pi * _unit(site, site.dtype))
+
+
+@lowers(aten.normal_.default, aten.normal_functional.default)
+def normal_like(site: Site, like: Node, mean: float = 0.0, std: float = 1.0, generator: None = None) -> Node:
+    return constant_in([randn(site) * std + mean], [like])[0]
+
+
+@lowers(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor, aten.normal.float_float)
+def normal(site: Site, mean: Operand, std: Operand = 1.0, *_: object, **__: object) -> Node:
+    noise = randn(site)
+    centre, spread = (ir.cast(x, noise.dtype) if isinstance(x, Node) else x for x in (mean, std))
+    if isinstance(spread, Node):
+        spread = ir.require(spread, spread >= 0, "a standard deviation must not be negative")
+    return constant_in([noise * spread + centre], [x for x in (mean, std) if isinstance(x, Node)])[0]
+
+
+@lowers(aten.exponential.default)
+def exponential(site: Site, like: object, rate: float = 1.0, generator: None = None) -> Node:
+    value = ir.log(_inner_unit(site)) * (-1 / rate)
+    return ir.maximum(value, torch.finfo(site.dtype).tiny) if site.dtype == torch.float16 else value
+
+
+def _integers(site: Site, low: int, high: int) -> Node:
+    """Enough spare bits are drawn that no value is favoured by more than one part in a million."""
+    spare = 20 if (high - low) & (high - low - 1) else 0
+    count = (high - low).bit_length() + spare
+    if count > 62:
+        return NotImplemented
+    offset = ir.fmod(_bits(site, 31 if count <= 31 else 62), high - low)
+    return (offset if max(-low, high) <= _LARGEST else ir.cast(offset, torch.int64)) + low
+
+
+@lowers(aten.randint.default, aten.randint.low, aten.randint_like.default, aten.randint_like.low_dtype)
+@lowers(aten.randint.generator, aten.randint.low_generator, aten.random.to)
+def randint(site: Site, *args: Any, **_: object) -> Node:
+    low, high = (0, *(x for x in args if isinstance(x, int)))[-2:]
+    return _integers(site, low, high)
+
+
+def _chance(site: Site, p: Operand) -> Node:
+    if not isinstance(p, Node):
+        return _bits(site, 31) <= round(p * 2**31) - 1
+    p = ir.widen(ir.stop_gradient(p))
+    return ir.require(_unit(site, p.dtype) < p, (p >= 0) & (p <= 1), "probabilities must lie in [0, 1]")
+
+
+@lowers(aten.bernoulli.default, aten.bernoulli.p, aten.bernoulli.Tensor)
+def bernoulli(site: Site, x: Node, p: Operand | None = None, generator: None = None) -> Node:
+    return _chance(site, x if p is None else p)
+
+
+@lowers(aten.bernoulli_.float)
+def bernoulli_in_place(site: Site, x: Node, p: float = 0.5, generator: None = None) -> Node:
+    return _chance(site, p)
+
+
+@lowers(aten.rrelu_with_noise.default)
+def rrelu(
+    site: Site,
+    x: Node,
+    noise: Node,
+    low: float = 1 / 8,
+    high: float = 1 / 3,
+    training: bool = False,
+    generator: None = None,
+) -> Node:
+    x = ir.widen(x)
+    if not training:
+        return leaky_relu(x, (low + high) / 2)
+    site.writes[1] = slope = ir.where(x <= 0, _unit(site, x.dtype) * (high - low) + low, 1)
+    return x * slope
+
+
+@lowers(aten.native_dropout.default)
+def dropout(site: Site, x: Node, p: float, training: bool | None) -> tuple[Node, Node]:
+    if training is False:
+        return x, ir.full(True, (), torch.bool, x.device)
+    x, kept = ir.widen(x), _chance(site, 1 - p)
+    return x * (ir.cast(kept, x.dtype) * (0 if p == 1 else 1 / (1 - p))), kept
