@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -12,11 +13,11 @@ from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError as TorchGradcheckError
 
 from tgrad._jit import Options, jit, jit_function_of, stats, unwrap
-from tgrad.errors import EagerFallbackWarning, NotCompilable, Unsupported
+from tgrad.errors import EagerFallbackWarning, NotCompilable
 from tgrad.tools.gradcheck import contracts
 from tgrad.tools.gradcheck.jacobians import Derivatives, compare_jacobians, compare_projections
 from tgrad.tools.gradcheck.numerics import random_direction, shaped, tolerance_for
-from tgrad.tools.gradcheck.report import describe
+from tgrad.tools.gradcheck.report import describe, is_rounding
 from tgrad.tools.gradcheck.subject import Subject, leaves
 
 
@@ -165,8 +166,10 @@ class _Check:
                     d = Derivatives(subject, self._fn, self._how.eps, self._tolerance)
                     outputs = dict(zip(d.names, d.outputs, strict=True))
                     yield from (f"{heading}: {problem}" for problem in self._problems(d))
-                except Unsupported as cause:
-                    yield f"{heading}: {cause.cause}"
+                except RuntimeError as error:  # torch's check finds a zero derivative there, and so fails too
+                    if "once_differentiable" not in str(error):
+                        raise
+                    yield f"{heading}: {error}"
 
     def _cotangent(self, y: Tensor, strided: bool) -> Tensor | None:
         g = shaped(random_direction(y, self._generator) / 1.5, y)
@@ -176,18 +179,20 @@ class _Check:
         how = self._how
         if how.backward:
             yield from contracts.repeatable(d, how.nondet_tol, fast=how.fast)
-            yield from self._mismatches(d, f"compiled, backend={self._backend!r}" if self._backend else "eager", False)
+            yield from self._mismatches(d, forward=False)
             yield from contracts.zero_cotangents(d, check_dtypes=how.dtypes)
             yield from contracts.undefined_cotangents(d) if how.undefined else ()
             yield from contracts.batched_cotangents(d) if how.batched else ()
         if how.forward:
-            yield from self._mismatches(d, "forward mode, eager", True)
+            yield from self._mismatches(d, forward=True)
             yield from contracts.undefined_tangents(d) if how.undefined else ()
             yield from contracts.batched_tangents(d) if how.batched_forward else ()
 
-    def _mismatches(self, d: Derivatives, source: str, forward: bool) -> Iterator[str]:
-        if found := list((compare_projections if self._how.fast else compare_jacobians)(d, forward=forward)):
-            yield describe(d, max(found, key=lambda mismatch: mismatch.excess), source, self._backend)
+    def _mismatches(self, d: Derivatives, *, forward: bool) -> Iterator[str]:
+        compare = compare_projections if self._how.fast else compare_jacobians
+        wrong = (m for m in compare(d, forward=forward) if not is_rounding(d, m, forward=forward))
+        if found := list(itertools.islice(wrong, 1) if self._how.fast else wrong):
+            yield describe(d, max(found, key=lambda m: m.excess), self._backend, forward=forward)
 
 
 def _paired(outputs: Mapping[str, Tensor], grad_outputs: Any) -> dict[str, Tensor | None]:

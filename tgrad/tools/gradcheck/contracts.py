@@ -58,7 +58,7 @@ def undefined_cotangents(d: Derivatives) -> Iterator[str]:
     """Eager is asked too, since only there does a custom Function ever see None."""
     subject = d.subject
     compiled, eager = (
-        [y for y in outputs if y.requires_grad] for outputs in (d.outputs, subject.eager(subject.values).values())
+        [y for y in outputs if y.requires_grad] for outputs in (d.outputs, subject.eager(subject.values))
     )
     cases = [(compiled, compiled), (eager, eager), *((eager, [y]) for y in eager if len(eager) > 1)]
     for outputs, undefined in cases:
@@ -108,4 +108,4 @@ def _batched(d: Derivatives, derive: Callable[[Tensor], list[Tensor]], like: Ten
 
 def _agree(d: Derivatives, got: Sequence[Tensor], expected: Sequence[Tensor]) -> bool:
     pairs = zip(got, expected, strict=True)
-    return all(d.tolerance.excess(flat(a), flat(b)).max() <= 1 for a, b in pairs if a.numel())
+    return all(d.tolerance.loose.excess(flat(a), flat(b)).max() <= 1 for a, b in pairs if a.numel())

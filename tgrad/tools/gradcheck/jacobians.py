@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
+import functools
 import math
-from collections.abc import Callable, Iterator, Sequence
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,11 +14,13 @@ from torch import Tensor
 from torch.autograd import forward_ad
 from torch.autograd.graph import GradientEdge, get_gradient_edge
 
-from tgrad.tools.gradcheck.numerics import Tolerance, flat, one_hot, random_direction, shaped, size
-from tgrad.tools.gradcheck.progress import progress
+from tgrad.tools.gradcheck.numerics import Tolerance, flat, one_hot, one_hots, random_direction, shaped, size
+from tgrad.tools.gradcheck.progress import Advance, progress
 from tgrad.tools.gradcheck.subject import Subject
 
 _LARGEST_JACOBIAN = 1 << 28
+_BATCH_ELEMENTS = 1 << 16
+_WORTH_BATCHING = 8
 _PROJECTIONS = 2
 _SCREEN = 1 / 30  # a projection only raises a suspicion, so it can be much stricter than the verdict on an element
 _ROUNDING = 4 * torch.finfo(torch.float64).eps
@@ -31,7 +36,8 @@ class Mismatch(NamedTuple):
     analytical: float
     numerical: float
     excess: float
-    count: str = ""
+    small: bool  # enough for rounding to be a possible cause
+    extent: str = ""  # how many elements are wrong, if that is known
 
 
 class Derivatives:
@@ -45,7 +51,7 @@ class Derivatives:
         self.edges = self.fresh_edges()
         self.generator = torch.Generator().manual_seed(0)
         # As in torch, a function may return detached values, but not only those.
-        pairs = zip(self.outputs, subject.eager(subject.values).values(), strict=True)
+        pairs = zip(self.outputs, subject.eager(subject.values), strict=True)
         flowing = [at for at, (a, b) in enumerate(pairs) if a.requires_grad or b.requires_grad or subject.lifts]
         self.checked = [at for at in flowing or range(len(named)) if self.outputs[at].numel()]
 
@@ -63,16 +69,14 @@ class Derivatives:
         found = zip(self.variables, self.backward(output, shaped(weights, self.outputs[output])), strict=True)
         return {at: flat(torch.zeros_like(self.subject.values[at]) if g is None else g.to_dense()) for at, g in found}
 
-    def tangents(self, at: int, tangent: Tensor | None, *, zeros: bool = True) -> list[Tensor]:
+    def tangents(self, at: int, tangent: Tensor, point: Sequence[Tensor] = (), *, zeros: bool = True) -> list[Tensor]:
         """Forward mode. The other variables get tangents of zero, or none."""
-        values = list(self.subject.values)
+        values = list(point or self.subject.values)
         with forward_ad.dual_level():
-            for place in self.variables:
-                if (
-                    given := tangent if place == at else torch.zeros_like(values[place]) if zeros else None
-                ) is not None:
-                    values[place] = forward_ad.make_dual(values[place].clone(), given)
-            duals = [forward_ad.unpack_dual(y) for y in self.subject.eager(values).values()]
+            for place in self.variables if zeros else [at]:
+                given = tangent if place == at else torch.zeros_like(values[place])
+                values[place] = forward_ad.make_dual(values[place].clone(), given)
+            duals = [forward_ad.unpack_dual(y) for y in self.subject.eager(values)]
             return [torch.zeros_like(y) if t is None else t for y, t in duals]
 
     def push(self, at: int, direction: Tensor) -> list[Tensor]:
@@ -80,9 +84,11 @@ class Derivatives:
         return [flat(t) for t in self.tangents(at, shaped(direction, self.subject.values[at]))]
 
     def differences(self, at: int, direction: Tensor, step: float) -> list[Tensor]:
-        shift = shaped(direction * step, self.subject.wide[at])
-        pairs = zip(self.subject.exact(at, shift), self.subject.exact(at, -shift), strict=True)
-        return [flat(after - before) / (2 * step) for after, before in pairs]
+        """The same combination by central differences. A matrix of directions gives a row for each."""
+        shift, batched = shaped(direction * step, self.subject.wide[at]), direction.ndim > 1
+        after, before = (self.subject.exact(at, signed, batched=batched) for signed in (shift, -shift))
+        pairs = zip(after, before, strict=True)
+        return [flat(a - b).view(*direction.shape[:-1], -1 if a.numel() else 0) / (2 * step) for a, b in pairs]
 
 
 def compare_jacobians(d: Derivatives, *, forward: bool) -> Iterator[Mismatch]:
@@ -91,27 +97,61 @@ def compare_jacobians(d: Derivatives, *, forward: bool) -> Iterator[Mismatch]:
     height, width = sum(size(d.outputs[k]) for k in d.checked), sum(size(values[at]) for at in d.variables)
     if height * width > _LARGEST_JACOBIAN:
         raise ValueError(f"the Jacobian of `{d.subject.name}` has {height} x {width} elements; pass fast_mode=True")
-    with progress(d.subject.name, width if forward else height + width) as advance:
-        rows: dict[int, list[dict[int, Tensor]]] = {}
-        for k in () if forward else d.checked:
-            rows[k] = [d.pull(k, one_hot(d.outputs[k], row)) for row in advance(size(d.outputs[k]))]
+    with progress(d.subject.name, width + (width if forward else height)) as advance:
+        by_rows = {} if forward else {k: _rows(d, k, advance) for k in d.checked}
         for at in d.variables:
-            differences, tangents = [], []
-            for column in advance(size(values[at])):
-                direction = one_hot(values[at], column)
-                differences.append(d.differences(at, direction, d.eps))
-                tangents.append(d.push(at, direction) if forward else [])
+            numerical = _differences(d, at, advance)
+            by_columns = _columns(values[at], functools.partial(d.push, at), advance) if forward else []
             for k in d.checked:
-                numerical = torch.stack([column[k] for column in differences], 1)
-                if forward:
-                    analytical = torch.stack([column[k] for column in tangents], 1)
-                else:
-                    analytical = torch.stack([row.pop(at) for row in rows[k]]).to(numerical.device)
-                excess = d.tolerance.excess(analytical, numerical)
-                if wrong := int((excess > 1).sum()):
+                expected = numerical[k]
+                got = (by_columns[k] if forward else by_rows[k].pop(at)).to(expected.device)
+                excess = d.tolerance.excess(got, expected)
+                if excess.max() > 1:
                     i, j = divmod(int(excess.argmax()), excess.shape[1])
-                    got, expected, ratio = (float(x[i, j]) for x in (analytical, numerical, excess))
-                    yield Mismatch(k, i, at, j, got, expected, ratio, f"{wrong} of {excess.numel()}")
+                    small = bool(d.tolerance.loose.excess(got, expected).max() <= 1)
+                    count = f"{int((excess > 1).sum())} of {excess.numel()}"
+                    yield Mismatch(
+                        k, i, at, j, got[i, j].item(), expected[i, j].item(), excess[i, j].item(), small, count
+                    )
+
+
+def _basis(x: Tensor, others: Iterable[Tensor]) -> Iterator[Tensor]:
+    """The unit vectors of `x`, in batches small enough to stay in cache along with `others`."""
+    count, step = size(x), max(1, _BATCH_ELEMENTS // (size(x) + sum(map(size, others))))
+    return (one_hots(x, range(start, min(start + step, count))) for start in range(0, count, step))
+
+
+def _rows(d: Derivatives, output: int, advance: Advance) -> dict[int, Tensor]:
+    """One call of the compiled backward for each."""
+    y, zeros = d.outputs[output], [torch.zeros_like(d.subject.values[at]) for at in d.variables]
+    blocks: dict[int, list[Tensor]] = {at: [] for at in d.variables}
+    for batch in _basis(y, zeros):
+        rows = [d.backward(output, cotangent) for cotangent in advance(shaped(batch, y))]
+        for at, zero, found in zip(d.variables, zeros, zip(*rows, strict=True), strict=True):
+            blocks[at].append(flat(torch.stack([zero if g is None else g.to_dense() for g in found])))
+    return {at: torch.cat(parts).view(size(y), -1) for at, parts in blocks.items()}
+
+
+def _columns(x: Tensor, column: Callable[[Tensor], list[Tensor]], advance: Advance) -> list[Tensor]:
+    columns = [column(direction) for batch in _basis(x, ()) for direction in advance(batch)]
+    return [torch.stack(parts, 1) for parts in zip(*columns, strict=True)]
+
+
+def _differences(d: Derivatives, at: int, advance: Advance) -> list[Tensor]:
+    """Many points at once under vmap, if that works for this function and agrees with a plain call."""
+    x = d.subject.values[at]
+    if d.subject.may_batch and size(x) >= _WORTH_BATCHING:
+        with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
+            batches = []
+            for batch in _basis(x, [*d.outputs, *(d.subject.values if d.subject.lifts else ())]):
+                batches.append(d.differences(at, batch, d.eps))
+                list(advance(range(len(batch))))
+            blocks = [torch.cat(parts).T for parts in zip(*batches, strict=True)]
+            u = torch.nn.functional.normalize(random_direction(x, d.generator), dim=0)
+            pairs = zip(blocks, d.differences(at, u, d.eps), strict=True)
+            if all(torch.allclose(block @ u.to(block.device), plain, 1e-5, 1e-7) for block, plain in pairs):
+                return blocks
+    return _columns(x, lambda direction: d.differences(at, direction, d.eps), advance)
 
 
 def compare_projections(d: Derivatives, *, forward: bool) -> Iterator[Mismatch]:
@@ -120,14 +160,13 @@ def compare_projections(d: Derivatives, *, forward: bool) -> Iterator[Mismatch]:
         for _ in range(_PROJECTIONS):
             weights = {k: random_direction(d.outputs[k], d.generator) for k in d.checked}
             gradients = {} if forward else {k: d.pull(k, v) for k, v in weights.items()}
-            for at in (d.variables[place] for place in advance(len(d.variables))):
+            for at in advance(d.variables):
                 u = random_direction(d.subject.values[at], d.generator)
                 slopes = _slopes(d, at, u)
                 for k, v in weights.items():
                     probe = _Projection(d, k, v, at, u, None if forward else gradients[k][at])
                     if probe.is_suspect(slopes[k]) and (mismatch := probe.worst_element()).excess > 1:
                         yield mismatch
-                        return
 
 
 def _slopes(d: Derivatives, at: int, direction: Tensor) -> list[Tensor]:
@@ -151,7 +190,7 @@ class _Projection(NamedTuple):
 
     def is_suspect(self, slopes: Tensor) -> bool:
         terms, tolerance = self.terms(self.u, 0, len(self.u)), self.d.tolerance
-        allowed = _SCREEN * (tolerance.atol + tolerance.rtol * float(terms.norm()))
+        allowed = _SCREEN * (tolerance.atol + (tolerance.rtol + 10 * tolerance.noise) * float(terms.norm()))
         return not abs(float(terms.sum()) - float(self.v @ slopes)) <= allowed < math.inf
 
     def worst_element(self) -> Mismatch:
@@ -180,8 +219,9 @@ class _Projection(NamedTuple):
         rounding = _ROUNDING * float(flat(d.outputs[k])[row].nan_to_num(0, 0, 0).abs()) / d.eps
         tolerance = d.tolerance._replace(atol=d.tolerance.atol + rounding)
         scale = torch.cat([line.to(numerical.device), numerical])
-        excess = tolerance.excess(analytical.to(numerical.device), numerical[row], scale)
-        return Mismatch(k, row, at, column, float(analytical), float(numerical[row]), float(excess))
+        got, expected = analytical.to(numerical.device), numerical[row]
+        excess, beyond_rounding = (float(t.excess(got, expected, scale)) for t in (tolerance, tolerance.loose))
+        return Mismatch(k, row, at, column, float(got), float(expected), excess, beyond_rounding <= 1)
 
 
 def _only(x: Tensor, start: int, stop: int) -> Tensor:

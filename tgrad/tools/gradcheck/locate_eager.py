@@ -69,7 +69,7 @@ def function_defects(d: Derivatives, mismatch: Mismatch) -> list[Defect]:
             subject.exact(at, side * step)
         runs.append(run)
     with _applications() as applied:
-        y = list(subject.eager(subject.values).values())[mismatch.output]
+        y = subject.eager(subject.values)[mismatch.output]
     if not y.requires_grad or any(len(run) != len(applied) for run in runs):
         return []
     defects = []

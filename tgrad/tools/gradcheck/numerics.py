@@ -31,60 +31,73 @@ def flat(x: Tensor) -> Tensor:
 
 
 def shaped(coordinates: Tensor, like: Tensor) -> Tensor:
-    """The inverse of `flat`."""
+    """The inverse of `flat`, along the last axis."""
+    shape = (*coordinates.shape[:-1], *like.shape)
     if like.is_complex():
         coordinates = torch.view_as_complex(coordinates.view(-1, 2))
-    return coordinates.view(like.shape).to(like.dtype)
+    return coordinates.view(shape).to(like.dtype)
+
+
+def one_hots(like: Tensor, indices: range) -> Tensor:
+    """One row of coordinates for each index."""
+    rows = torch.zeros(len(indices), size(like), dtype=torch.float64, device=like.device)
+    rows.diagonal(indices.start).fill_(1)
+    return rows
 
 
 def one_hot(like: Tensor, index: int) -> Tensor:
-    coordinates = torch.zeros(size(like), dtype=torch.float64, device=like.device)
-    coordinates[index] = 1
-    return coordinates
+    return one_hots(like, range(index, index + 1))[0]
 
 
 def random_direction(like: Tensor, generator: torch.Generator) -> Tensor:
     """Of either sign and near 1 in size, so that no element is left out, and exact in every dtype."""
-    steps = torch.randint(-64, 64, (size(like),), generator=generator, device="cpu").to(like.device, torch.float64)
-    return (steps + 0.5 + 31.5 * (steps + 0.5).sign()) / 64
+    steps = torch.randint(-64, 64, (size(like),), generator=generator, dtype=torch.int8, device="cpu").to(like.device)
+    return torch.where(steps < 0, steps - 31, steps + 32).double() / 64
 
 
 class Tolerance(NamedTuple):
     atol: float
     rtol: float
     noise: float  # times the largest derivative of this output by this input: a sum rounds as its largest term does
+    slack: float  # the most that is put down to cancellation, once the same rules prove right in float64
 
-    def allowed(self, expected: Tensor, scale: Tensor) -> Tensor:
-        return self.atol + self.rtol * expected.abs() + self.noise * scale.nan_to_num(0, 0, 0).abs().max()
+    @property
+    def loose(self) -> Tolerance:
+        return Tolerance(self.atol + self.slack, self.rtol, self.noise + self.slack, 0)
 
     def excess(self, got: Tensor, expected: Tensor, scale: Tensor | None = None) -> Tensor:
         """Each error as a multiple of what is allowed; infinite where a value is not finite."""
-        error = (got - expected).abs()
-        ratio = error / self.allowed(expected, expected if scale is None else scale)
-        return ratio.nan_to_num(torch.inf, torch.inf).masked_fill(error == 0, 0)
+        sizes, error = expected.abs(), (got - expected).abs()
+        floor = self.atol + torch.finfo(torch.float64).tiny
+        if self.noise:
+            floor += self.noise * float((sizes if scale is None else scale.abs()).nan_to_num(0, 0).max())
+        return error.div_(sizes.mul_(self.rtol).add_(floor)).nan_to_num_(torch.inf, torch.inf)
+
+    def accepts(self, got: float, expected: float) -> bool:
+        return abs(got - expected) <= self.atol + self.rtol * abs(expected) < torch.inf
 
 
-_TOLERANCES = {
-    torch.bfloat16: Tolerance(1e-2, 5e-2, 3e-2),
-    torch.float16: Tolerance(1e-3, 1e-2, 4e-3),
-    torch.float32: Tolerance(1e-5, 1e-3, 1e-5),
-    torch.float64: Tolerance(1e-5, 1e-3, 0),
+TOLERANCES = {
+    torch.bfloat16: Tolerance(1e-5, 5e-2, 3e-2, 1e-1),
+    torch.float16: Tolerance(1e-5, 1e-2, 4e-3, 2e-2),
+    torch.float32: Tolerance(1e-5, 1e-3, 1e-5, 1e-4),
+    torch.float64: Tolerance(1e-5, 1e-3, 0, 0),
 }
 
 
 def tolerance_for(tensors: Iterable[Tensor], atol: float | None, rtol: float | None) -> Tolerance:
     """That of the coarsest dtype. With an `atol` of the caller's, nothing is added to it."""
     dtypes = {x.dtype.to_real() for x in tensors}
-    usual = _TOLERANCES[next((dtype for dtype in _TOLERANCES if dtype in dtypes), torch.bfloat16)]
+    usual = TOLERANCES[next((dtype for dtype in TOLERANCES if dtype in dtypes), torch.bfloat16)]
     rtol = usual.rtol if rtol is None else rtol
-    return usual._replace(rtol=rtol) if atol is None else Tolerance(atol, rtol, 0)
+    return usual._replace(rtol=rtol) if atol is None else Tolerance(atol, rtol, 0, 0)
 
 
 class InFloat64(torch_private.DispatchMode):
     """Widens what wide arguments do not reach: tensors that the function captures or creates, and its own casts."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.was_needed = False
         self.read: set[int] = set()  # tensors, by id
         self.written: set[int] = set()  # storages
@@ -92,12 +105,12 @@ class InFloat64(torch_private.DispatchMode):
     def __torch_dispatch__(self, op: schemas.Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         operands = list(schemas.tensors_in((args, kwargs)))
-        written = [x for x, _ in schemas.written(op, args, kwargs) if x.layout == torch.strided]
+        written = schemas.written(op, args, kwargs)
         self.read.update(map(id, operands))
-        self.written.update(map(torch_private.storage_id, written))
+        self.written.update(torch_private.storage_id(x) for x, _ in written if x.layout == torch.strided)
         if schemas.is_view(op):
             return op(*args, **kwargs)
-        kept = {id(x) for x, openly in schemas.written(op, args, kwargs) if openly}
+        kept = {id(x) for x, openly in written if openly}
 
         def widen(x: Tensor | torch.dtype) -> Tensor | torch.dtype:
             dtype = x.dtype if isinstance(x, Tensor) else x

@@ -5,23 +5,25 @@ from __future__ import annotations
 import contextlib
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
+Advance = Callable[[Iterable[Any]], Iterator[Any]]
 QUIET_SECONDS = 1.0
 _SECONDS_BETWEEN_UPDATES = 0.2
 
 
 @contextlib.contextmanager
-def progress(name: str, total: int) -> Iterator[Callable[[int], Iterator[int]]]:
-    """Gives a `range` whose steps count towards `total`. The line is erased at the end."""
+def progress(name: str, total: int) -> Iterator[Advance]:
+    """Gives a wrapper for loops, whose steps count towards `total`. The line is erased at the end."""
     stream, done, line = sys.stderr, 0, ""
     due = time.monotonic() + QUIET_SECONDS if stream is not None and stream.isatty() else float("inf")
 
-    def advance(count: int) -> Iterator[int]:
+    def advance(steps: Iterable[Any]) -> Iterator[Any]:
         nonlocal done, due, line
-        for step in range(count):
+        for step in steps:
             yield step
-            done += 1
+            done = min(done + 1, total)
             if (now := time.monotonic()) >= due:
                 due, line = now + _SECONDS_BETWEEN_UPDATES, f"gradcheck of {name}: {done}/{total} ({done / total:.0%})"
                 print(f"\r{line}", end="", file=stream, flush=True)

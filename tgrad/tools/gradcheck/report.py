@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import linecache
 import math
 from collections.abc import Sequence
@@ -14,16 +15,36 @@ from tgrad.ir import Node, Origin
 from tgrad.tools.gradcheck.jacobians import Derivatives, Mismatch
 from tgrad.tools.gradcheck.locate import Defect, GraphAudit
 from tgrad.tools.gradcheck.locate_eager import function_defects
-from tgrad.tools.gradcheck.numerics import flat, one_hot, shaped
+from tgrad.tools.gradcheck.numerics import TOLERANCES, flat, one_hot, shaped
 
 _SHARE = 0.05  # of the error, that an op must account for to be named
 _MOVE_AWAY = "This is not a bug in the gradient: move the input away from this point."
 
 
-def describe(d: Derivatives, m: Mismatch, source: str, backend: str | None) -> str:
-    """`backend` is None if the analytical value did not come from compiled code."""
+def is_rounding(d: Derivatives, m: Mismatch, *, forward: bool) -> bool:
+    """Whether an error is a small one in low precision, from rules that are right in float64."""
+    if not m.small:
+        return False
+    if not forward:
+        with contextlib.suppress(Unsupported, RuntimeError):  # no graph, or a library call that has no float64 form
+            return TOLERANCES[torch.float64].accepts(GraphAudit(d, m).derivative(wide=True), m.numerical)
+    with d.subject.in_float64(d.subject.wide) as values:
+        x = values[m.at]
+        if forward:
+            exact = flat(d.tangents(m.at, shaped(one_hot(x, m.column), x), values)[m.output])[m.row]
+        elif (y := d.subject.eager(values)[m.output]).requires_grad:
+            (g,) = torch.autograd.grad(y, x, shaped(one_hot(y, m.row), y), materialize_grads=True)
+            exact = flat(g.to_dense())[m.column]
+        else:
+            return False
+    return TOLERANCES[torch.float64].accepts(float(exact), m.numerical)
+
+
+def describe(d: Derivatives, m: Mismatch, backend: str | None, *, forward: bool) -> str:
+    """`backend` is None for a function that could not be compiled."""
+    source = "forward mode, eager" if forward else f"compiled, backend={backend!r}" if backend else "eager"
     x, y, name = d.subject.values[m.at], d.outputs[m.output], d.subject.names[m.at]
-    count = f" in {m.count} elements" if m.count else ""
+    count = f" in {m.extent} elements" if m.extent else ""
     lines = [
         f"Jacobian mismatch for {d.names[m.output]} with respect to {name}{count}.",
         f"Worst: {_element(y, m.row)} of {d.names[m.output]} by {_element(x, m.column)} of {name}, "
@@ -32,7 +53,7 @@ def describe(d: Derivatives, m: Mismatch, source: str, backend: str | None) -> s
         f"  numerical  {m.numerical:< 15.8g} (central differences of eager in float64, eps={d.eps:g})",
         f"  allowed    atol={d.tolerance.atol:g}, rtol={d.tolerance.rtol:g}",
     ]
-    return "\n".join([*lines, _cause(d, m, backend, forward=source.startswith("forward"))]).rstrip()
+    return "\n".join([*lines, _cause(d, m, backend, forward=forward)]).rstrip()
 
 
 def _element(x: Tensor, index: int) -> str:
@@ -40,10 +61,6 @@ def _element(x: Tensor, index: int) -> str:
     place = [index // math.prod(x.shape[axis + 1 :]) % n for axis, n in enumerate(x.shape)]
     element = f"element {place}" if place else "the value"
     return element if part is None else f"the {('real', 'imaginary')[part]} part of {element}"
-
-
-def _close(d: Derivatives, a: float, b: float) -> bool:
-    return abs(a - b) <= d.tolerance.atol + d.tolerance.rtol * abs(b) < math.inf
 
 
 def _cause(d: Derivatives, m: Mismatch, backend: str | None, *, forward: bool) -> str:
@@ -56,7 +73,7 @@ def _cause(d: Derivatives, m: Mismatch, backend: str | None, *, forward: bool) -
         return float(flat(d.subject.exact(m.at, step * direction)[m.output])[m.row])
 
     def agrees_at(step: float) -> bool:
-        return _close(d, m.analytical, (value(step) - value(-step)) / (2 * step))
+        return d.tolerance.accepts(m.analytical, (value(step) - value(-step)) / (2 * step))
 
     before, here, after = value(-d.eps), value(0), value(d.eps)
     if not math.isfinite(before + here + after):
@@ -73,7 +90,7 @@ def _cause(d: Derivatives, m: Mismatch, backend: str | None, *, forward: bool) -
 
 
 def _is_between(d: Derivatives, value: float, slopes: Sequence[float]) -> bool:
-    return min(slopes) <= value <= max(slopes) or any(_close(d, value, slope) for slope in slopes)
+    return min(slopes) <= value <= max(slopes) or any(d.tolerance.accepts(value, slope) for slope in slopes)
 
 
 def _locate(d: Derivatives, m: Mismatch, backend: str | None, kink: str) -> str:
@@ -82,15 +99,17 @@ def _locate(d: Derivatives, m: Mismatch, backend: str | None, kink: str) -> str:
     except Unsupported:
         return _blame(d, m, function_defects(d, m), kink)
     exact = audit.derivative(wide=True)
-    if not _close(d, exact, m.numerical):
+    if not d.tolerance.accepts(exact, m.numerical):
         return _blame(d, m, list(audit.defects()), kink) or (
             "Every derivative rule is right for the function as it was traced, but eager in float64 computes another."
         )
-    if backend is None or not _close(d, m.analytical, plain := audit.derivative(wide=False)):
+    if backend is None or not d.tolerance.accepts(m.analytical, plain := audit.derivative(wide=False)):
         where = "eager's own backward differs" if backend is None else f"only the kernels differ (backend={backend!r})"
         bug = "" if backend is None else f" Run op by op, they give {plain:.8g}. This points to a bug in tgrad."
         return f"Every derivative rule is right here; {where}.{bug}"
-    return f"Every derivative rule is right here, and in float64 they give {exact:.8g}. The rest is rounding."
+    return (
+        f"Every derivative rule is right here, and in float64 they give {exact:.8g}. The rest is rounding: raise atol."
+    )
 
 
 def _blame(d: Derivatives, m: Mismatch, defects: Sequence[Defect], kink: str) -> str:
@@ -120,7 +139,7 @@ def _blame(d: Derivatives, m: Mismatch, defects: Sequence[Defect], kink: str) ->
 
 
 def _op(origin: Origin | None) -> str:
-    return f"`{origin.op}`" if origin else "a custom Function"
+    return f"`{origin.op}`" if origin else "an op of unknown origin"
 
 
 def _at(origin: Origin | None) -> str:

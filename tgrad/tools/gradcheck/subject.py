@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from tgrad import _jit, torch_private
-from tgrad._jit import name_of
+from tgrad import torch_private
+from tgrad._jit import name_of, switched_off
 from tgrad.tools.gradcheck.numerics import InFloat64, is_inexact, wide_dtype
-
-switched_off = getattr(_jit, "switched_off", ContextVar("switched_off"))
 
 
 def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
@@ -55,6 +52,8 @@ class Subject:
     def __init__(self, fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any], *, masked: bool) -> None:
         self.fn, self.name, self._arguments, self._masked = fn, name_of(fn), (tuple(args), dict(kwargs)), masked
         module = getattr(fn, "__self__", fn)
+        if isinstance(module, type):  # such as `MyFunction.apply`
+            self.name = f"{module.__name__}.{self.name}"
         slots = list(torch_private.tensor_slots(module)) if isinstance(module, torch.nn.Module) else []
         self._slots = [(table, key, table[key]) for _, table, key in slots]
         named = [*_named_arguments(fn, args, kwargs), *((f"parameter `{n}`", table[key]) for n, table, key in slots)]
@@ -87,8 +86,9 @@ class Subject:
         with mode:
             self.eager(copies)
         self._written = [at for at, x in enumerate(copies) if torch_private.storage_id(x) in mode.written]
-        self._captured = [at for at, x in enumerate(self._originals) if id(x) in mode.read and x.requires_grad]
-        self._captured = [at for at in self._captured if self._originals[at].layout == torch.strided]
+        self._captured = [
+            at for at in self.variables if id(x := self._originals[at]) in mode.read and x.layout == torch.strided
+        ]
         for at in self._captured:
             self.values[at] = self._originals[at]
         self._needs_widening = mode.was_needed
@@ -121,41 +121,61 @@ class Subject:
             for table, key, old in self._slots:
                 table[key] = old
 
-    def run(self, fn: Callable[..., Any], values: Sequence[Tensor]) -> dict[str, Tensor]:
-        with self.arguments(values) as (args, kwargs):
-            outputs = named_outputs(fn(*args, **kwargs))
-            for variables, cotangents in self.lifts:
-                pairs = zip(outputs.values(), cotangents, strict=True)
-                seeded = [(y, values[at]) for y, at in pairs if at is not None and y.requires_grad]
-                ys, seeds, inputs = [y for y, _ in seeded], [g for _, g in seeded], [values[at] for at in variables]
-                found = torch.autograd.grad(ys, inputs, seeds, create_graph=True, allow_unused=True)
-                outputs = {
-                    f"the gradient for {self.names[at]}": torch.zeros_like(x) if g is None else g
-                    for at, x, g in zip(variables, inputs, found, strict=True)
-                }
-            return outputs
+    def run(self, fn: Callable[..., Any], values: Sequence[Tensor], batched: Collection[int] = ()) -> dict[str, Tensor]:
+        """The `batched` values have a leading axis of separate points, and then so does every output."""
 
-    def eager(self, values: Sequence[Tensor]) -> dict[str, Tensor]:
+        def call(*values: Tensor) -> dict[str, Tensor]:
+            with self.arguments(values) as (args, kwargs):
+                return named_outputs(fn(*args, **kwargs))
+
+        axes = tuple(0 if at in batched else None for at in range(len(values)))
+        outputs: dict[str, Tensor] = (torch.vmap(call, axes) if batched else call)(*values)
+        for variables, cotangents in self.lifts:
+            pairs = zip(outputs.values(), cotangents, strict=True)
+            seeded = [(y, values[at]) for y, at in pairs if at is not None and y.requires_grad]
+            ys, seeds, inputs = [y for y, _ in seeded], [g for _, g in seeded], [values[at] for at in variables]
+            with self.arguments(values):  # a checkpoint runs the module again
+                found = torch.autograd.grad(ys, inputs, seeds, create_graph=True, allow_unused=True)
+            outputs = {
+                f"the gradient for {self.names[at]}": torch.zeros_like(x) if g is None else g.to_dense()
+                for at, x, g in zip(variables, inputs, found, strict=True)
+            }
+        return outputs
+
+    def eager(self, values: Sequence[Tensor], batched: Collection[int] = ()) -> list[Tensor]:
         token = switched_off.set(True)
         try:
-            return self.run(self.fn, values)
+            return list(self.run(self.fn, values, batched).values())
         finally:
             switched_off.reset(token)
 
-    def exact(self, at: int, shift: Tensor | float) -> list[Tensor]:
-        """Eager's outputs in float64, with `shift` added to one value."""
-        values = list(self.wide)
-        values[at] = (values[at].detach() + shift).requires_grad_()
-        held = [(self._originals[place], self._originals[place].data) for place in self._captured]
+    @contextlib.contextmanager
+    def in_float64(self, wide: Sequence[Tensor]) -> Iterator[list[Tensor]]:
+        """The values to run on. A closure sees only the caller's own tensor, so that is lent the wide data."""
+        values, held = list(wide), [(self._originals[at], self._originals[at].data) for at in self._captured]
         try:
-            for place in self._captured:  # a closure sees only the original
-                self._originals[place].data = values[place].detach()
-                values[place] = self._originals[place]
+            for at in self._captured:
+                self._originals[at].data = wide[at].detach()
+                values[at] = self._originals[at]
             with InFloat64() if self._needs_widening else contextlib.nullcontext():
-                return [y.detach() for y in self.eager(values).values()]
+                yield values
         finally:
             for original, data in held:
                 original.data = data
+
+    def exact(self, at: int, shift: Tensor | float, *, batched: bool = False) -> list[Tensor]:
+        """Eager's outputs in float64, with `shift`, or each of a batch of shifts, added to one value."""
+        wide, mapped = list(self.wide), [at] if batched else []
+        wide[at] = (wide[at].detach() + shift).requires_grad_()
+        if batched and self.lifts:  # each point needs gradients of its own
+            mapped = [place for place, x in enumerate(wide) if x.requires_grad or place >= len(self._originals)]
+            wide = [x.expand(len(wide[at]), *x.shape) if i in mapped and i != at else x for i, x in enumerate(wide)]
+        with self.in_float64(wide) as values:
+            return [y.detach() for y in self.eager(values, mapped)]
+
+    @property
+    def may_batch(self) -> bool:
+        return not (self._captured or self._written)
 
 
 def _named_arguments(fn: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[tuple[str, Any]]:
