@@ -11,6 +11,7 @@ import types
 import warnings
 from collections import Counter
 from collections.abc import Callable
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeVar, overload
 
@@ -33,6 +34,9 @@ logger = logging.getLogger("tgrad")
 KEPT_TRACES = 256
 TRACES_FOR_VALUES = 8  # of one set of guards, told apart only by values read from tensors
 _KEPT_REASONS = 100
+
+switched_off: ContextVar[bool] = ContextVar("switched_off", default=False)
+"""While set, jitted functions run as plain ones. The tools take their eager reference under it."""
 
 
 class Options(NamedTuple):
@@ -80,6 +84,8 @@ class JitFunction:
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         fn = self.__wrapped__
+        if switched_off.get():
+            return fn(*args, **kwargs)
         if (context := torch_private.foreign_context()) is not None:
             if active_tracer.get() is not None:
                 return fn(*args, **kwargs)  # becomes part of the outer trace

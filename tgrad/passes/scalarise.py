@@ -79,7 +79,8 @@ class Scalariser:
         if is_dense(buffer.shape, buffer.strides):
             tests = _within(offset, 0, buffer.span)
         else:
-            tests = [test for index, size in zip(at, buffer.shape, strict=True) for test in _within(index, 0, size)]
+            dims = zip(at, buffer.shape, buffer.strides, strict=True)
+            tests = [test for index, size, stride in dims if stride for test in _within(index, 0, size)]
         return expr("load", [_all(tests)] if tests else [], buffer.dtype, Access(buffer, offset))
 
     def compute(self, node: Node, at: Coordinates) -> Expr:

@@ -1,0 +1,177 @@
+"""The loops of a Triton kernel: which block a program takes, its sweep, and its passes over a long row."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+
+from tgrad.kernels.index import Axis
+from tgrad.kernels.kernel import Expr, Store
+from tgrad.kernels.triton import spelling
+from tgrad.kernels.triton.tiles import Tiles
+
+
+def _shift_of(total: Expr) -> Expr | None:
+    """For sum(exp(x - max(x))), that maximum. The two can then be found in one pass."""
+    if total.attr.kind == "sum" and total.args[0].op == "exp" and total.args[0].args[0].op == "sub":
+        x, shift = total.args[0].args[0].args
+        if shift.op == "reduce" and shift.attr == ("max", total.attr.axes) and shift.args[0] is x:
+            return shift
+    return None
+
+
+class Loops:
+    def __init__(self, tiles: Tiles) -> None:
+        self._tiles, self._tiling, self._kernel = tiles, tiles.tiling, tiles.kernel
+        sweep, passes = self._tiling.sweep, self._tiling.passes
+        reductions = [value for value in self._kernel.values if value.op == "reduce"]
+        self._along_row = [r for r in reductions if passes in r.attr.axes and sweep not in r.attr.axes]
+        self._online = {shift: r for r in self._along_row if (shift := _shift_of(r)) is not None}
+        self._swept = [r for r in reductions if sweep in r.attr.axes]
+        # Column sums of a row that is not held have nowhere to wait but in their partial results.
+        self._in_memory = [r for r in self._swept if passes is not None and passes not in r.attr.axes]
+        self._accumulators: dict[Expr, str] = {}
+        self._ready: dict[Expr, int] = {}  # after how many passes
+        for value in self._kernel.values:
+            waits = value in self._along_row and value not in self._online.values()
+            self._ready[value] = max((self._ready[child] for child in value.children), default=0) + waits
+        self._first_step = ""
+
+    def write(self) -> None:
+        tiles, sweep = self._tiles, self._tiling.sweep
+        starts = self._program_starts()
+        for axis in self._kernel.axes:
+            if axis not in (sweep, self._tiling.passes):
+                tiles.open_axis(axis, starts.get(axis))
+        stores = self._store_groups()
+        if sweep is None:
+            self._step(stores)
+            return
+        held = [r for r in self._swept if r not in self._in_memory]
+        inside = [group for group in stores if sweep in group[0].axes or group[0].value in self._in_memory]
+        for reduction in held:
+            self._start(reduction)
+        with self._loop(sweep, starts.get(sweep)) as start:
+            self._first_step = f"{start} == {starts.get(sweep, 0)}"
+            self._step(inside)
+        for reduction in held:
+            self._finish(reduction)
+        for group in stores:
+            if group not in inside:
+                tiles.store(group)
+
+    def _program_starts(self) -> dict[Axis, str]:
+        """The grid has one dimension, the only one without a small limit. Neighbours differ along the fastest axis."""
+        tiles, starts = self._tiles, {}
+        spread = [axis for axis in self._kernel.axes if self._tiling.programs[axis] > 1 or self._grows(axis)]
+        rest = tiles.assign(f"tl.program_id(0){'.to(tl.int64)' * tiles.wide}", "program") if spread else ""
+        for axis in reversed(spread):
+            number = rest
+            if axis is not spread[0]:
+                count = tiles.holes(self._tiling.programs[axis])
+                number = tiles.assign(f"{rest} % {count}", f"{tiles.axis_names[axis]}_block")
+                rest = f"{rest} // {count}"
+            if axis in self._kernel.parts:
+                number = tiles.axis_names[self._kernel.parts[axis]] = tiles.assign(
+                    number, f"{tiles.axis_names[axis]}_part"
+                )
+            block = self._tiling.blocks[axis]
+            starts[axis] = f"{number} * {block}" if block > 1 else number if number.isidentifier() else f"({number})"
+        return starts
+
+    def _grows(self, axis: Axis) -> bool:
+        """The outermost axis is written as spread even when one program covers it, so that more rows need no build."""
+        return axis is self._kernel.axes[0] and not any(self._kernel.role(axis))
+
+    def _store_groups(self) -> list[list[Store]]:
+        plain = {s.target: s for s in self._kernel.stores if s.combine is None and s.value not in self._in_memory}
+        groups = [[plain[access] for access in group] for group in self._tiles.groups(plain)]
+        return groups + [[store] for store in self._kernel.stores if not any(store in group for group in groups)]
+
+    @contextlib.contextmanager
+    def _loop(self, axis: Axis, first: str | None) -> Iterator[str]:
+        tiles, programs = self._tiles, self._tiling.programs[axis]
+        step = self._tiling.blocks[axis] * programs
+        start = tiles.names.new(f"{tiles.axis_names[axis]}_start")
+        bounds = f"{first or 0}, {tiles.holes(axis.size)}, {tiles.holes(step) if programs > 1 else step}"
+        pipelined = axis is self._tiling.sweep and self._tiling.stages > 1
+        steps = f"tl.range({bounds}, num_stages={self._tiling.stages})" if pipelined else f"range({bounds})"
+        with tiles.loop(axis, f"for {start} in {steps}:"):
+            tiles.open_axis(axis, start)
+            yield start
+
+    def _step(self, stores: Sequence[list[Store]]) -> None:
+        """All the work for one block of the sweep."""
+        passes = self._tiling.passes
+        in_passes = [g for g in stores if passes in g[0].axes]
+        if passes is None:
+            for reduction in self._swept:
+                self._accumulate(reduction)
+        else:
+            self._passes(passes, in_passes)
+        for group in stores:
+            if group not in in_passes:
+                self._tiles.store(group)
+
+    def _passes(self, axis: Axis, stores: Sequence[list[Store]]) -> None:
+        tiles = self._tiles
+        reductions = [r for r in self._swept if r not in self._in_memory]
+        reductions += [r for r in self._along_row if r not in self._online.values()]
+        store_turns = [max(self._ready[root] for store in group for root in store.roots) for group in stores]
+        last = max([*store_turns, *(self._ready[r.args[0]] for r in reductions)])
+        for turn in range(last + 1):
+            now = [r for r in reductions if self._ready[r.args[0]] == turn]
+            whole = [r for r in now if r in self._along_row]
+            for reduction in whole:
+                self._start(reduction)
+            tiles.load_hint = f", eviction_policy='evict_{'first' if turn == last else 'last'}'"
+            with self._loop(axis, None):
+                for reduction in now:
+                    self._accumulate(reduction)
+                for group, store_turn in zip(stores, store_turns, strict=True):
+                    if store_turn == turn and group[0].value in self._in_memory:
+                        self._accumulate_in_memory(group[0])
+                    elif store_turn == turn:
+                        tiles.store(group)
+            for reduction in whole:
+                self._finish(reduction)
+        if self._in_memory:
+            tiles.emit("tl.debug_barrier()")  # the next step may read a partial sum in another thread
+
+    def _start(self, reduction: Expr) -> None:
+        tiles = self._tiles
+        shape, dtype = tiles.shape(reduction.args[0].axes | reduction.attr.axes), spelling.type_name(reduction.dtype)
+        for one in filter(None, (reduction, self._online.get(reduction))):
+            self._accumulators[one] = tiles.assign(
+                f"tl.full({shape}, {tiles.neutral(one)}, {dtype})", f"running_{one.attr.kind}"
+            )
+
+    def _accumulate(self, reduction: Expr) -> None:
+        tiles, running = self._tiles, self._accumulators[reduction]
+        value = tiles.masked_operand(reduction)
+        if reduction in self._online:
+            # Each lane keeps its sum relative to its own maximum, and rescales it when that rises.
+            total, value = self._accumulators[self._online[reduction]], tiles.assign(value, "term")
+            gap = f"tl.where({value} == {running}, 0.0, -tl.abs({value} - {running}))"
+            scale = tiles.assign(f"{spelling.exponential(reduction.dtype)}({gap})", "scale")
+            tiles.emit(f"{total} = tl.where({value} > {running}, {total} * {scale} + 1, {total} + {scale})")
+        tiles.emit(f"{running} = {spelling.combination(reduction.attr.kind, reduction.dtype, running, value)}")
+
+    def _accumulate_in_memory(self, store: Store) -> None:
+        tiles, reduction = self._tiles, store.value
+        value, address, mask = (
+            tiles.reduced(reduction, tiles.masked_operand(reduction)),
+            tiles.address(store.target),
+            tiles.mask(store.axes),
+        )
+        earlier = tiles.mask(store.axes, f"~({self._first_step})")
+        so_far = tiles.assign(f"tl.load({address}, mask={earlier}, other={tiles.neutral(reduction)})", "so_far")
+        total = spelling.combination(reduction.attr.kind, reduction.dtype, so_far, value)
+        tiles.emit(f"tl.store({address}, {total}{mask and f', mask={mask}'})")
+
+    def _finish(self, reduction: Expr) -> None:
+        tiles, running = self._tiles, self._accumulators[reduction]
+        result = tiles.scopes[-1].known[reduction] = tiles.assign(tiles.reduced(reduction, running))
+        if (total := self._online.get(reduction)) is not None:
+            rescaled = f"{self._accumulators[total]} * {spelling.exponential(total.dtype)}({running} - {result})"
+            tiles.scopes[-1].known[total] = tiles.assign(tiles.reduced(total, rescaled))

@@ -1,0 +1,123 @@
+"""How scalar expressions and indices are written in Triton."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+
+import torch
+
+from tgrad.ir import Scalar
+from tgrad.ir.printer import INFIX
+from tgrad.kernels.index import Atom, Axis, Index, Lookup, Quotient
+from tgrad.kernels.kernel import Expr
+from tgrad.kernels.templates import Holes
+
+HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
+
+HELPERS = {
+    "nan_max": "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "nan_min": "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
+    "product": "return a * b",
+}
+"""Functions of two arguments. Triton's own maximum and minimum drop NaN, where torch keeps it."""
+
+_ANY_FLOAT = {"abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil", "round": "libdevice.rint"}
+# Triton's default division and square root are approximate, which would show in floor(x / 3).
+_FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt", "sigmoid": "tl.sigmoid"}
+_INTEGER = {"idiv": "{} // {}", "fmod": "{} % {}", "neg": "-{}", "abs": "tl.abs({})"}
+_INTEGER |= {"maximum": "tl.maximum({}, {})", "minimum": "tl.minimum({}, {})", "not": "~{}"}
+# `-x` is `0 - x` in Triton 3.6, which loses the sign of a zero.
+_FLOAT = {"neg": "{} * -1.0", "maximum": "nan_max({}, {})", "minimum": "nan_min({}, {})"}
+_FLOAT |= {"sigmoid": "1 / (1 + libdevice.exp(-{}))"}
+
+
+def type_name(dtype: torch.dtype) -> str:
+    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
+
+
+def number(value: Scalar, dtype: torch.dtype, holes: Holes) -> str:
+    """A literal, or a hole for one that a size or a schedule may change."""
+    if not dtype.is_floating_point:
+        return holes(value, dtype) if dtype != torch.bool and 2 < abs(value) < 2**31 - 1 else repr(int(value))
+    if not math.isfinite(value):
+        return f"float('{value}')"
+    return repr(float(value)) if value in (0, 1, -1) else holes(value, dtype)
+
+
+def typed_number(value: Scalar, dtype: torch.dtype, holes: Holes) -> str:
+    if dtype.is_floating_point and value == 0 and math.copysign(1, value) < 0:
+        return f"(tl.full((), 0, tl.float32) * -1.0).to({type_name(dtype)})"
+    return f"tl.full((), {number(value, dtype, holes)}, {type_name(dtype)})"
+
+
+def is_plain_number(value: Expr) -> bool:
+    """Whether Triton gives a bare literal this dtype and value in any position."""
+    if value.op != "const" or value.dtype not in (torch.float32, torch.int32):
+        return False
+    return repr(value.attr) == "0.0" or value.dtype == torch.int32 or 2**-126 <= abs(value.attr) <= math.inf
+
+
+def operation(value: Expr, operands: Sequence[str]) -> str:
+    op, dtype = value.op, value.args[-1].dtype
+    if op == "cast":
+        return _cast(operands[0], dtype, value.dtype)
+    if op == "where":
+        return f"tl.where({', '.join(operands)})"
+    if op == "div" and value.args[1].op == "const" and abs(math.frexp(value.args[1].attr)[0]) == 0.5:
+        return " / ".join(operands)  # exact, and compiled to a product
+    if dtype == torch.float32 and op in _FLOAT32:
+        return f"{_FLOAT32[op]}({', '.join(operands)})"
+    if op in INFIX:
+        return f" {INFIX[op]} ".join(operands)
+    if not dtype.is_floating_point:
+        return _INTEGER[op].format(*operands)
+    if op in _FLOAT:
+        return _FLOAT[op].format(*operands)
+    return f"{_ANY_FLOAT.get(op, f'libdevice.{op}')}({', '.join(operands)})"
+
+
+def _cast(text: str, source: torch.dtype, target: torch.dtype) -> str:
+    if target == torch.bool:
+        return f"{text} != 0"
+    if source.is_floating_point and not target.is_floating_point and target.itemsize < 4:
+        text += ".to(tl.int32)"  # out of range, eager wraps and the GPU's own conversion saturates
+    return f"{text}.to({type_name(target)})"
+
+
+def reduction(kind: str, dtype: torch.dtype, text: str, axis: int | None) -> str:
+    place = "None" if axis is None else f"{axis}, keep_dims=True"
+    if kind == "sum" or (kind != "prod" and not dtype.is_floating_point):
+        return f"tl.{kind}({text}, {place})"
+    helper = {"max": "nan_max", "min": "nan_min", "prod": "product"}[kind]
+    return f"tl.reduce({text}, {axis}, {helper}{'' if axis is None else ', keep_dims=True'})"
+
+
+def combination(kind: str, dtype: torch.dtype, a: str, b: str) -> str:
+    if kind in ("sum", "prod"):
+        return f"{a} {'+' if kind == 'sum' else '*'} {b}"
+    return f"nan_{kind}({a}, {b})" if dtype.is_floating_point else f"tl.{kind}imum({a}, {b})"
+
+
+def index_text(index: Index, name_of: Callable[[Axis | Lookup], str], holes: Holes) -> str:
+    def atom_text(atom: Atom) -> str:
+        if isinstance(atom, Axis | Lookup):
+            return name_of(atom)
+        operand = index_text(atom.operand, name_of, holes)
+        operand = operand if operand.isidentifier() else f"({operand})"
+        return f"({operand} {'//' if isinstance(atom, Quotient) else '%'} {holes(atom.divisor)})"
+
+    ordered = sorted(index.terms.items(), key=lambda term: -abs(term[1]))
+    terms = [
+        (factor, atom_text(atom) + (f" * {holes(abs(factor))}" if abs(factor) > 1 else "")) for atom, factor in ordered
+    ]
+    if index.constant:
+        terms.append(
+            (index.constant, holes(abs(index.constant)) if abs(index.constant) > 3 else str(abs(index.constant)))
+        )
+    text = " ".join(f"{'-' if sign < 0 else '+'} {term}" for sign, term in terms)
+    return text.removeprefix("+ ") or "0"
+
+
+def exponential(dtype: torch.dtype) -> str:
+    return _FLOAT32.get("exp", "libdevice.exp") if dtype == torch.float32 else "libdevice.exp"

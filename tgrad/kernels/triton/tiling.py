@@ -1,0 +1,209 @@
+"""Chooses block sizes, warps and the grid for a kernel, from a small model of the device.
+
+Each axis has a block and a number of programs. At most two axes are looped over inside a program: `sweep`, along
+which a program gathers its share of a reduction, and `passes`, a row too long to hold, which is run through once
+for each round of reductions.
+"""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from tgrad.kernels.index import Axis
+from tgrad.kernels.kernel import Kernel, extent
+from tgrad.kernels.transforms import coalesced, flattened, interleaved
+
+
+@dataclass(frozen=True)
+class Device:
+    """The defaults describe an H100, and were tuned on one."""
+
+    processors: int = 132
+    warp_size: int = 32
+    registers: int = 65536  # of one processor, and so the most for one program
+    threads: int = 128  # of a program, unless a row needs more
+    vectors: int = 2  # 16-byte accesses that each thread makes to each buffer
+    row_vectors: int = 2  # the same in a row that is held whole, before more warps are added
+    sweeping_threads: int = 1024  # on each processor, in a kernel that keeps partial sums
+    looped_threads: int = 512  # of a program that loops over its row
+    column_bytes: int = 512  # of a row, in a tile that sums down columns
+    stages: int = 1  # of a sweep's loads in flight
+
+
+@dataclass
+class Tiling:
+    kernel: Kernel
+    blocks: dict[Axis, int]
+    programs: dict[Axis, int]
+    warps: int
+    sweep: Axis | None = None
+    passes: Axis | None = None
+    stages: int = 1
+
+    @property
+    def grid(self) -> int:
+        return math.prod(self.programs.values())
+
+
+_VECTOR_BYTES = 16
+_OTHER_REGISTERS = 40  # addresses, masks and temporaries
+_MANY_VALUES = 48
+_UNSPLIT_STEPS = 16  # a loop this short is quicker than a second launch
+
+
+def _power_of_two(size: int) -> int:
+    return 1 << max(size - 1, 0).bit_length()
+
+
+def _blocks_in(size: int, block: int) -> int:
+    return -(-size // block)
+
+
+def _snug_block(size: int, most: int, least: int) -> int | None:
+    """The largest block that leaves at most an eighth of the lanes idle."""
+    block = min(_power_of_two(size), most)
+    while block >= least and 8 * _blocks_in(size, block) * block > 9 * size:
+        block //= 2
+    return block if block >= least else None
+
+
+def _vector_length(kernel: Kernel) -> int:
+    """Elements of the fastest axis in one 16-byte access to the narrowest of the large buffers."""
+    most = max(access.elements for access in kernel.accesses)
+    large = [access for access in kernel.accesses if 4 * access.elements >= most]
+    widths = {
+        access: len(group)
+        for axis in kernel.axes[-1:]
+        for group in interleaved(large, axis, (2, 4))
+        for access in group
+    }
+    sizes = [max(access.buffer.dtype.itemsize, 2) * widths.get(access, 1) for access in large]
+    return max(_VECTOR_BYTES // min(sizes), 1)
+
+
+def _transposed_axis(kernel: Kernel) -> Axis | None:
+    """An axis along which a large buffer is contiguous, if that buffer jumps along the fastest axis."""
+    most = max(access.nbytes for access in kernel.accesses)
+    for access in kernel.accesses:
+        if 8 * access.nbytes >= most and abs(access.offset.terms.get(kernel.axes[-1], 0)) > 8:
+            for axis in kernel.axes[:-1]:
+                if access.offset.terms.get(axis) == 1 and axis.size >= 8:
+                    return axis
+    return None
+
+
+def _with_few_axes(kernel: Kernel, small: int) -> tuple[Kernel, Axis | None]:
+    """One axis for each role. The fastest stays apart if it tiles well: what is constant along it is then hoisted."""
+    kernel = coalesced(kernel)
+    if len(kernel.axes) < 2:
+        return kernel, None
+    fast, transposed = kernel.axes[-1], None if kernel.inner else _transposed_axis(kernel)
+    tiles_well = fast not in kernel.inner and extent(kernel.axes) > small and _snug_block(fast.size, fast.size, 32)
+    roles: dict[object, list[Axis]] = {}
+    for axis in kernel.axes:
+        apart = axis is transposed or (axis is fast and (transposed or tiles_well))
+        roles.setdefault(axis if apart else kernel.role(axis), []).append(axis)
+    for group in roles.values():
+        kernel = flattened(kernel, group)
+    return kernel, transposed
+
+
+def _fill(blocks: dict[Axis, int], axes: list[Axis], tile: int) -> None:
+    """Gives blocks to the axes that have none, in this order, until the tile is full."""
+    for axis in axes:
+        if axis not in blocks:
+            blocks[axis] = max(min(_power_of_two(axis.size), tile // math.prod(blocks.values())), 1)
+
+
+def choose_tiling(kernel: Kernel, device: Device) -> Tiling:
+    kernel, transposed = _with_few_axes(kernel, device.threads * 8 * _UNSPLIT_STEPS)
+    vector = _vector_length(kernel)
+    if kernel.inner:
+        return _rows(kernel, device, vector)
+    is_heavy = len(kernel.values) > _MANY_VALUES or len(kernel.accesses) > 8 or vector >= 8
+    tile = device.threads * vector * (1 if is_heavy else device.vectors)
+    blocks: dict[Axis, int] = {}
+    if len(kernel.axes) > 1:
+        fast = kernel.axes[-1]
+        most = _widest_fast_block(kernel, device, vector, tile, transposed)
+        blocks[fast] = _snug_block(fast.size, most, min(32, most)) or min(_power_of_two(fast.size), most)
+    reduced = [axis for axis in kernel.axes if any(axis in axes for axes in kernel.reduced)]
+    _fill(blocks, [*filter(None, [transposed]), *reduced[::-1], *kernel.axes[::-1]], tile)
+    if len(kernel.axes) == 1:
+        blocks[kernel.axes[0]] = tile  # one build then serves every length
+    warps = max(min(math.prod(blocks.values()) // vector, device.threads) // device.warp_size, 1)
+    return _swept(Tiling(kernel, blocks, {}, warps), reduced, device)
+
+
+def _widest_fast_block(kernel: Kernel, device: Device, vector: int, tile: int, transposed: Axis | None) -> int:
+    fast = kernel.axes[-1]
+    if transposed:
+        return 32
+    if all(fast in axes for axes in kernel.reduced):
+        return tile
+    # Sums down columns: narrow tiles give more programs for each set of partial sums.
+    wanted = _power_of_two(extent(axis for axis in kernel.axes if axis not in kernel.reduced[0]) // device.processors)
+    narrowest = 8 * vector
+    widest = device.column_bytes * vector // _VECTOR_BYTES
+    return min(max(wanted, narrowest), tile) if extent(kernel.axes) < 2**23 or wanted > widest else min(widest, tile)
+
+
+def _swept(tiling: Tiling, reduced: list[Axis], device: Device) -> Tiling:
+    """Loops over one reduced axis, so that there are few partial results and yet enough programs."""
+    tiling.programs = {axis: _blocks_in(axis.size, tiling.blocks[axis]) for axis in tiling.kernel.axes}
+    if tiling.passes:
+        tiling.programs[tiling.passes] = 1
+    candidates = [axis for axis in reduced if tiling.programs[axis] > 1]
+    if not candidates:
+        return tiling
+    axis = max(candidates, key=lambda axis: (axis is not tiling.kernel.axes[-1], tiling.programs[axis]))
+    steps = tiling.programs[axis]
+    others = tiling.grid // steps
+    wanted = device.processors * max(device.sweeping_threads // (tiling.warps * device.warp_size), 1)
+    if tiling.kernel.inner:
+        programs = min(steps, max(wanted // others, 2))
+    elif steps <= _UNSPLIT_STEPS or 2 * others >= wanted:
+        programs = 1
+    else:
+        programs = min(wanted // others, _blocks_in(steps, 4))
+    programs = _blocks_in(steps, _blocks_in(steps, programs))  # as few as finish in the same number of steps
+    tiling.programs[axis] = programs
+    tiling.sweep = axis if programs < steps else None
+    tiling.stages = device.stages if tiling.kernel.inner and not tiling.passes else 1
+    return tiling
+
+
+def _registers_per_element(kernel: Kernel) -> int:
+    """What a row holds while it waits for its reductions: its loads, its column sums, and a value in the making."""
+    held = [x for x in kernel.values if x.op in ("load", "reduce") and len(x.axes & kernel.inner) > 0]
+    wide = 2 if any(x.dtype.itemsize == 8 and x.axes & kernel.inner for x in kernel.values) else 1
+    return wide * (len(held) + 1)
+
+
+def _rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
+    """A program sees whole rows."""
+    fast, inner = kernel.axes[-1], [axis for axis in kernel.axes if axis in kernel.inner]
+    outer = [axis for axis in kernel.axes if axis not in kernel.inner]
+    reduced = [axis for axis in outer if any(axis in axes for axes in kernel.reduced)]
+    blocks = {axis: _power_of_two(axis.size) for axis in inner}
+    if fast in outer:  # neighbouring rows are what is contiguous
+        blocks[fast] = min(_power_of_two(fast.size), 4 * vector)
+    per_thread = vector * (1 if vector >= 8 else device.row_vectors)
+    threads = _threads_to_hold(math.prod(blocks.values()), per_thread, _registers_per_element(kernel), device)
+    passes = None
+    if threads is None:
+        passes, threads = max(inner, key=lambda axis: axis.size), device.looped_threads
+        del blocks[passes]
+        _fill(blocks, [passes], threads * (vector if len(kernel.values) > _MANY_VALUES else per_thread))
+    _fill(blocks, [*reduced[::-1], *outer[::-1]], threads * per_thread)
+    threads = min(threads, max(math.prod(blocks.values()) // vector, device.warp_size))
+    return _swept(Tiling(kernel, blocks, {}, threads // device.warp_size, passes=passes), reduced, device)
+
+
+def _threads_to_hold(elements: int, per_thread: int, registers_each: int, device: Device) -> int | None:
+    threads = min(max(elements // per_thread, device.threads), 512)
+    for count in (threads, 1024):
+        if _OTHER_REGISTERS + registers_each * elements // count <= min(device.registers // count, 255):
+            return count
+    return None
