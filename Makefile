@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint test-targets test-oldest bench gpu
+.PHONY: test demo lint test-targets test-oldest opinfo bench gpu
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -22,6 +22,10 @@ test-targets: .venv/installed
 # The oldest torch and Triton that tgrad supports.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+
+# Every OpInfo sample against eager. Rewrites docs/operators.md, unless ARGS gives other options.
+opinfo: .venv/installed
+	$(BIN)/python -m tests.opinfo_sweep $(or $(ARGS),--page docs/operators.md)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.race $(ARGS)

@@ -22,10 +22,8 @@ from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, Un
 from torch.utils._pytree import tree_flatten, tree_unflatten
 
 import tgrad
+from tests.spying import spy_on_calls
 from tests.support import moved, tensors_of
-from tgrad._jit import jit_function_of
-from tgrad.ir.calls import LIBRARY, MATMUL
-from tgrad.passes.simplify import simplify
 
 DIFFERS, EAGER, LIBRARY_CALLS, FUSED = OUTCOMES = ("differs", "eager fallback", "compiled with library calls", "fused")
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -109,7 +107,7 @@ def edge_samples(op, dtype, device, samples, requires_grad):
                 yield SampleInput(tied, args=sample.args, kwargs=sample.kwargs)
 
 
-def cases(op, dtype, device, limit, seed):
+def cases(op, dtype, device, limit, seed, variants):
     """Samples with the variant to run each in: all as they are, and the first few in the other ways too."""
     requires_grad = op.supports_autograd and dtype in op.supported_backward_dtypes(device)
     requires_grad &= dtype.is_floating_point or dtype.is_complex
@@ -118,6 +116,8 @@ def cases(op, dtype, device, limit, seed):
     random.Random(seed).shuffle(samples)
     samples = samples[:limit]
     yield from ((sample, "plain") for sample in samples)
+    if not variants:
+        return
     if samples and dtype in (torch.float32, torch.float64):
         yield from ((sample, "edges") for sample in edge_samples(op, dtype, device, samples, requires_grad))
     for sample in samples[:2]:
@@ -135,7 +135,7 @@ def observe(function, tensors, device, *, differentiate, order=1, dtype=lambda x
         return copy.detach().to(dtype(x)).requires_grad_(x.requires_grad and differentiate)
 
     inputs = [fresh(x) for x in tensors]
-    torch.manual_seed(0)
+    (torch.default_generator if device == "cpu" else torch).manual_seed(0)  # the latter takes milliseconds
     results = tree_flatten(function(*inputs))[0]
     seen, found = {"result": results, "argument": inputs}, results
     for n in range(1, order + 1):
@@ -166,6 +166,10 @@ def _close(got, expected, tolerance):
     return torch.isclose(got, expected, rtol=tolerance, atol=tolerance, equal_nan=True)
 
 
+def _equal(got, expected):
+    return got.to_dense() == expected.to_dense()
+
+
 def difference(got, expected, exact, *, values, tolerance):
     """The first thing that differs. An element passes if it is near eager's, or near eager's in float64."""
     for what in expected:
@@ -181,7 +185,7 @@ def difference(got, expected, exact, *, values, tolerance):
                 return f"{what} {at} has {_facts(x, what)}, not {_facts(y, what)}"
             elif values:
                 inexact = x.is_floating_point() or x.is_complex()
-                good = _close(x, y, max(tolerance, TOLERANCES.get(x.dtype.to_real(), 0))) if inexact else x == y
+                good = _close(x, y, max(tolerance, TOLERANCES.get(x.dtype.to_real(), 0))) if inexact else _equal(x, y)
                 if inexact and not good.all() and (truth := exact()) is not None:
                     good |= _close(x, truth[what][at], tolerance)
                 if not good.all():
@@ -195,20 +199,6 @@ def _facts(x, what):
         return tuple(x.shape), x.dtype
     strides = [stride for size, stride in zip(x.shape, x.stride(), strict=True) if size > 1 and x.numel()]
     return tuple(x.shape), x.dtype, x.requires_grad, strides
-
-
-def spy_on_calls(jitted):
-    """A list that gains the name of each library call that the function's programs make."""
-    compiler, names = jit_function_of(jitted).compiler, []
-    build = compiler.build
-
-    def spy(graph, *args, **kwargs):
-        nodes = simplify(graph).nodes
-        names.extend(x.attrs[0].name if x.op is LIBRARY else "matmul" for x in nodes if x.op in (LIBRARY, MATMUL))
-        return build(graph, *args, **kwargs)
-
-    compiler.build = spy
-    return names
 
 
 def _in_float64(x):
@@ -248,7 +238,18 @@ def run_case(op, sample, variant, dtype, backend, device, order):
     return (LIBRARY_CALLS, ", ".join(calls)) if calls else (FUSED, "")
 
 
-def sweep(op, *, backend="interpreter", device="cpu", dtypes=DEFAULT_DTYPES, samples=None, others=2, seed=0, order=1):
+def sweep(
+    op,
+    *,
+    backend="interpreter",
+    device="cpu",
+    dtypes=DEFAULT_DTYPES,
+    samples=None,
+    others=2,
+    seed=0,
+    order=1,
+    variants=True,
+):
     """The first of `dtypes` that the entry supports decides how it counts. The others can only show differences."""
     verdict = Verdict(op.full_name, op.supports_autograd)
     supported = [dtype for dtype in (getattr(torch, name) for name in dtypes) if dtype in op.supported_dtypes(device)]
@@ -257,7 +258,9 @@ def sweep(op, *, backend="interpreter", device="cpu", dtypes=DEFAULT_DTYPES, sam
     with warnings.catch_warnings(), unseeded:
         warnings.simplefilter("ignore")
         for dtype in supported:
-            for sample, variant in cases(op, dtype, device, samples if dtype is supported[0] else others, seed):
+            for sample, variant in cases(
+                op, dtype, device, samples if dtype is supported[0] else others, seed, variants
+            ):
                 if (found := run_case(op, sample, variant, dtype, backend, device, order)) is not None:
                     verdict.samples += 1
                     if found[0] == DIFFERS or (dtype is supported[0] and variant == "plain"):
@@ -281,13 +284,13 @@ def page(verdicts, command):
         "# Operators\n",
         textwrap.fill(
             f"Generated by `{command}` with torch {torch.__version__.partition('+')[0]}, from "
-            f"{sum(v.samples for v in verdicts):,} runs of PyTorch's OpInfo samples. Each run compares results, strides, "
-            "arguments and gradients with eager, also in place, with `out=`, and on zeros, ties, infinities and NaN. "
-            "Values drawn inside kernels are not eager's, so only their types are compared.",
+            f"{sum(v.samples for v in verdicts):,} runs of PyTorch's OpInfo samples. Each run compares results, "
+            "strides, arguments and gradients with eager, also in place, with `out=`, and on zeros, ties, infinities "
+            "and NaN. Values drawn inside kernels are not eager's, so only their types are compared.",
             120,
         ),
-        "\nAn entry counts by its worst float32 sample, forward and backward, and as differing if a sample of any dtype",
-        "does. A matrix product is a library call.\n",
+        "\nAn entry counts by its worst float32 sample, forward and backward, and as differing if a sample of any",
+        "dtype does. A matrix product is a library call.\n",
         "| outcome | differentiable entries | other entries |\n| --- | ---: | ---: |",
         *(f"| {outcome} | {counts(differentiable)[outcome]} | {counts(rest)[outcome]} |" for outcome in OUTCOMES[::-1]),
     ]
@@ -320,6 +323,7 @@ def main(argv):
     parser.add_argument(
         "--show", default=EAGER, choices=OUTCOMES, help="print entries with this outcome or a worse one"
     )
+    parser.add_argument("--no-variants", dest="variants", action="store_false", help="skip in-place, out= and edges")
     parser.add_argument("--page", type=Path, help="write the results there, as Markdown")
     options = vars(parser.parse_args(argv))
     names, show, path = (options.pop(name) for name in ("names", "show", "page"))

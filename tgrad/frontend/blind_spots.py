@@ -40,6 +40,12 @@ class BlindSpots(TorchFunctionMode):
         second = args[1] if len(args) > 1 else kwargs.get("tensor_indices_or_sections")
         if name in _READ_THEIR_SECOND_ARGUMENT and isinstance(second, torch.Tensor) and not second.is_floating_point():
             self._recorder.fail(Unsupported(f"it calls {name} with sizes taken from a tensor"))
+        if name == "linalg_matrix_rank" and kwargs.get("out") is not None:
+            self._recorder.fail(
+                Unsupported("it calls matrix_rank with `out=`, which torch leaves unwritten in a trace")
+            )
+            with torch_private.outside_modes():
+                return func(*args, **kwargs)
         data = [*args, *kwargs.values()]
         if name in ("__getitem__", "__setitem__") and isinstance(second, tuple):
             data[1:2] = second

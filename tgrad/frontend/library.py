@@ -21,6 +21,7 @@ from tgrad.ir.strides import dense_strides, span
 
 Function = Callable[..., Sequence[torch.Tensor]]
 _KEPT_SAMPLE_SIZE = 1 << 16
+_READ_GRAD_MODE = {"mkldnn_rnn_layer"}  # without it, they leave out the workspace that their backward op needs
 
 
 class Formula(NamedTuple):
@@ -108,13 +109,55 @@ def sample(like: TensorType) -> torch.Tensor:
 @contextlib.contextmanager
 def plain_autograd() -> Iterator[None]:
     """Autograd on, and none of the caller's autocast or saved-tensor hooks."""
-    with torch.inference_mode(False), torch.enable_grad(), torch_private.without_autocast():
-        with torch_private.without_saved_tensor_hooks():
-            yield
+    with (
+        torch.inference_mode(False),
+        torch.enable_grad(),
+        torch_private.without_autocast(),
+        torch_private.without_saved_tensor_hooks(),
+    ):
+        yield
 
 
 class _Slot(NamedTuple):
     position: int
+
+
+Call = Callable[[Sequence[torch.Tensor]], Any]
+
+
+def _bound(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
+    """`op`, with tensors put into the slots among its arguments. This runs on every call, so it searches no further."""
+    holes = [at for at, value in enumerate(args) if _has_slot(value)]
+    named_holes = [name for name, value in kwargs.items() if _has_slot(value)]
+
+    def call(tensors: Sequence[torch.Tensor]) -> Any:
+        call_args, call_kwargs = list(args), dict(kwargs)
+        for at in holes:
+            call_args[at] = _filled(args[at], tensors)
+        for name in named_holes:
+            call_kwargs[name] = _filled(kwargs[name], tensors)
+        return op(*call_args, **call_kwargs)
+
+    return call
+
+
+def _has_slot(value: Any) -> bool:
+    return isinstance(value, _Slot) or (isinstance(value, list | tuple) and any(map(_has_slot, value)))
+
+
+def _filled(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    if isinstance(value, _Slot):
+        return tensors[value.position]
+    return map_instances(_Slot, lambda slot: tensors[slot.position], value)
+
+
+def _in_grad_mode(call: Call) -> Call:
+    def call_in_grad_mode(tensors: Sequence[torch.Tensor]) -> Any:
+        tensors = tensors if torch.is_grad_enabled() else [tensor.detach() for tensor in tensors]
+        with torch.enable_grad():
+            return call(tensors)
+
+    return call_in_grad_mode
 
 
 def routine_for(
@@ -134,6 +177,9 @@ def routine_for(
     complexes = [at for at, tensor in enumerate(operands) if tensor.is_complex()]
     must_copy = schemas.is_view(op)
     expected = None if results else output
+    call = _bound(op, *template)
+    if schemas.name_of(op) in _READ_GRAD_MODE and torch.is_grad_enabled():
+        call = _in_grad_mode(call)
 
     def function(*packed: torch.Tensor) -> list[torch.Tensor]:
         tensors = list(packed)
@@ -141,8 +187,7 @@ def routine_for(
             tensors[at] = _as_complex(tensors[at])
         for at in writes:
             tensors[at] = tensors[at].clone()
-        call_args, call_kwargs = map_instances(_Slot, lambda slot: tensors[slot.position], template)
-        returned = op(*call_args, **call_kwargs)
+        returned = call(tensors)
         if not fresh and not writes:
             return [torch.tensor(returned == expected, device="cpu")]
         found = list(tensors_in(returned))

@@ -131,4 +131,4 @@ def _stands_alone(tensor: torch.Tensor, cell: Cell) -> bool:
     """Whether a new tensor with these strides is as good as the view that eager returned."""
     shape, strides, _, _ = packed_type(tensor)
     plain = not (tensor.is_conj() or tensor.is_neg())
-    return plain and is_dense(shape, strides) and tensor.storage_offset() == 0
+    return plain and is_dense(shape, strides) and not tensor.storage_offset()

@@ -47,7 +47,7 @@ class Recorder(torch_private.DispatchMode):
         on_unknown: Callable[[torch.Tensor], None],
         before_effect: Callable[[Op, Sequence[Any], Mapping[str, Any]], None] | None = None,
     ) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.memory = Memory(on_unknown)
         self.failure: Unsupported | None = None
         self.checks: list[Node] = []

@@ -63,9 +63,14 @@ MATMUL = Primitive(
 class Routine(Protocol):
     """A torch op with its non-tensor arguments bound. It maps real tensors to a tuple of fresh real tensors."""
 
-    name: str
-    operands: Sequence[TensorType]
-    results: Sequence[TensorType]
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def operands(self) -> Sequence[TensorType]: ...
+
+    @property
+    def results(self) -> Sequence[TensorType]: ...
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]: ...
 
@@ -118,4 +123,6 @@ def _evaluate_expect(node: Node, x: torch.Tensor) -> None:
         raise ValueChanged(f"the value read at {node.origin.line if node.origin else 'run time'} changed")
 
 
-EXPECT = Primitive("expect", Kind.OPAQUE, lambda x, text: make(EXPECT, (x,), (text,), (), torch.bool), _evaluate_expect)
+EXPECT: Primitive = Primitive(
+    "expect", Kind.OPAQUE, lambda x, text: make(EXPECT, (x,), (text,), (), torch.bool), _evaluate_expect
+)

@@ -58,13 +58,16 @@ def _as_nodes(name: str, operands: Sequence[Operand]) -> list[Node]:
     return nodes
 
 
+Build = Callable[..., Node]
+
+
 def _declare(
     name: str,
     evaluate: Callable[..., torch.Tensor],
     *rules: Callable[..., Node],
     compares: bool = False,
     shortcut: Callable[..., Node | None] | None = None,
-) -> Callable[..., Node]:
+) -> Build:
     def build(*operands: Operand) -> Node:
         nodes = _as_nodes(name, operands)
         if shortcut is not None and (simpler := shortcut(*nodes)) is not None:
@@ -121,7 +124,7 @@ div = _declare(
 )
 idiv = _declare("idiv", _integer_division)
 fmod = _declare("fmod", torch.fmod, lambda g, *_: g, lambda g, y, a, b: -g * trunc(a / b))
-power = _declare(
+power: Build = _declare(
     "pow",
     torch.pow,
     lambda g, y, a, b: where(eq(b, 0), 0, g * (b * power(a, b - 1))),
@@ -154,17 +157,17 @@ sqrt = _declare("sqrt", torch.sqrt, lambda g, y, x: g / (2 * y))
 rsqrt = _declare("rsqrt", torch.rsqrt, lambda g, y, x: -0.5 * g * (y * y * y))
 exp = _declare("exp", torch.exp, lambda g, y, x: g * y)
 expm1 = _declare("expm1", torch.expm1, lambda g, y, x: g * (y + 1))
-log = _declare("log", torch.log, lambda g, y, x: g / x)
+log: Build = _declare("log", torch.log, lambda g, y, x: g / x)
 log1p = _declare("log1p", torch.log1p, lambda g, y, x: g / (x + 1))
 sigmoid = _declare("sigmoid", torch.sigmoid, lambda g, y, x: g * (1 - y) * y)
 sin = _declare("sin", torch.sin, lambda g, y, x: g * cos(x))
-cos = _declare("cos", torch.cos, lambda g, y, x: g * -sin(x))
+cos: Build = _declare("cos", torch.cos, lambda g, y, x: g * -sin(x))
 tan = _declare("tan", torch.tan, lambda g, y, x: g * (1 + y * y))
 asin = _declare("asin", torch.asin, lambda g, y, x: g * rsqrt(1 - x * x))
 acos = _declare("acos", torch.acos, lambda g, y, x: g * -rsqrt(1 - x * x))
 atan = _declare("atan", torch.atan, lambda g, y, x: g / (1 + x * x))
 sinh = _declare("sinh", torch.sinh, lambda g, y, x: g * cosh(x))
-cosh = _declare("cosh", torch.cosh, lambda g, y, x: g * sinh(x))
+cosh: Build = _declare("cosh", torch.cosh, lambda g, y, x: g * sinh(x))
 tanh = _declare("tanh", torch.tanh, lambda g, y, x: g * (1 - y * y))
 asinh = _declare("asinh", torch.asinh, lambda g, y, x: g * rsqrt(x * x + 1))
 acosh = _declare("acosh", torch.acosh, lambda g, y, x: g * rsqrt(x * x - 1))
@@ -173,15 +176,15 @@ erf = _declare("erf", torch.erf, lambda g, y, x: g * (_ERF_SLOPE * exp(-(x * x))
 erfc = _declare("erfc", torch.erfc, lambda g, y, x: g * (-_ERF_SLOPE * exp(-(x * x))))
 floor = _declare("floor", torch.floor, _flat)
 ceil = _declare("ceil", torch.ceil, _flat)
-trunc = _declare("trunc", torch.trunc, _flat)
+trunc: Build = _declare("trunc", torch.trunc, _flat)
 round_even = _declare("round", torch.round, _flat)
 
-eq = _declare("eq", torch.eq, compares=True)
+eq: Build = _declare("eq", torch.eq, compares=True)
 ne = _declare("ne", torch.ne, compares=True)
 lt = _declare("lt", torch.lt, compares=True)
 le = _declare("le", torch.le, compares=True)
-bit_and = _declare("and", torch.bitwise_and)
-bit_or = _declare("or", torch.bitwise_or)
+bit_and = _declare("and", torch.bitwise_and, shortcut=_without_neutral(lambda x: constant_of(x) is True))
+bit_or = _declare("or", torch.bitwise_or, shortcut=_without_neutral(_is_integer_zero))
 bit_xor = _declare("xor", torch.bitwise_xor)
 bit_not = _declare("not", torch.bitwise_not, shortcut=_undoing("not"))
 # Shifts are defined only for counts below the width of the dtype; `shr` copies the sign bit.

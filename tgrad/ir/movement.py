@@ -119,7 +119,10 @@ def pad(x: Node, axis: int, before: int, after: int) -> Node:
     """Adds zeros at both ends of an axis."""
     if before == after == 0:
         return x
-    return make(PAD, (x,), (axis, before, after), resized(x.shape, axis, before + x.shape[axis] + after))
+    shape = resized(x.shape, axis, before + x.shape[axis] + after)
+    if x.op is CONST and x is full_like(x, 0):
+        return full_like(x, 0, shape)
+    return make(PAD, (x,), (axis, before, after), shape)
 
 
 def _evaluate_pad(node: Node, x: torch.Tensor) -> torch.Tensor:

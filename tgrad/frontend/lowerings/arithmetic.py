@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 
 from tgrad import ir
-from tgrad.frontend.lowerings.registry import pointwise
+from tgrad.frontend.lowerings.registry import Lowered, pointwise
 from tgrad.frontend.lowerings.slopes import Elementwise, with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
 
-for _name in ["exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "sin", "cos", "tan", "asin", "acos", "atan", "sinh", "cosh", "tanh", "asinh", "acosh", "atanh", "erf", "erfc"]:  # fmt: skip
+_FUNCTIONS = "exp expm1 log log1p sqrt rsqrt sigmoid sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf"
+for _name in (*_FUNCTIONS.split(), "erfc"):
     pointwise(getattr(aten, _name).default)(getattr(ir, _name))
 for _name in ("atan2", "hypot", "copysign"):
     pointwise(getattr(aten, _name))(getattr(ir, _name))
@@ -104,7 +105,7 @@ constant_power = ir.differentiated_by(_power_slope)(_small_power)
 
 
 @pointwise(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
-def power(x: Node, exponent: Operand) -> Node:
+def power(x: Node, exponent: Operand) -> Lowered:
     if not x.dtype.is_floating_point and (isinstance(exponent, Node) or exponent not in (0, 1, 2, 3)):
         return NotImplemented
     return ir.power(x, exponent) if isinstance(exponent, Node) else constant_power(x, exponent)

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tgrad import ir
-from tgrad.frontend.lowerings.registry import Site, lowers, lowers_complex, precise_dtype
+from tgrad.frontend.lowerings.registry import Lowered, Site, lowers, lowers_complex, precise_dtype
 from tgrad.frontend.schemas import aten
 from tgrad.frontend.values import Value
 from tgrad.ir import Node, Scalar
@@ -48,8 +48,8 @@ def fill(x: Node, value: Node) -> Node:
 
 
 @lowers(aten.arange.default, aten.arange.start, aten.arange.start_step)
-def arange(site: Site, *bounds: Scalar, **_: object) -> Node:
-    start, end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
+def arange(site: Site, *bounds: Scalar, **_: object) -> Lowered:
+    start, _end, step = (0, *bounds, 1) if len(bounds) == 1 else (*bounds, 1)[:3]
     whole = isinstance(start, int) and isinstance(step, int)
     if not whole and not site.dtype.is_floating_point:
         return NotImplemented
@@ -60,7 +60,7 @@ def arange(site: Site, *bounds: Scalar, **_: object) -> Node:
 
 
 @lowers(aten.linspace.default)
-def linspace(site: Site, start: Scalar, end: Scalar, size: int, **_: object) -> Node:
+def linspace(site: Site, start: Scalar, end: Scalar, size: int, **_: object) -> Lowered:
     """Counts from the nearer end, so that both ends are exact."""
     if not site.dtype.is_floating_point:
         return NotImplemented

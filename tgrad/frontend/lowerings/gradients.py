@@ -51,9 +51,9 @@ def sigmoid_backward(g: Node, y: Node) -> Node:
     return g * (1 - y) * y
 
 
-@pointwise(aten.log_sigmoid_backward.default)
+@lowers(aten.log_sigmoid_backward.default, on_empty=True)
 def log_sigmoid_backward(g: Node, x: Node, buffer: Node) -> Node:
-    return g * ir.sigmoid(-x)
+    return ir.widen(g) * ir.sigmoid(-ir.widen(x))
 
 
 @pointwise(aten.threshold_backward.default)
@@ -164,7 +164,7 @@ def _batch_norm_backward(g: Node, x: Node, weight: Node | None, mean: Node, rstd
 
 
 @lowers(aten.native_batch_norm_backward.default, aten.batch_norm_backward.default, on_empty=True)
-def batch_norm_backward(g: Node, x: Node, weight: Node | None, *rest: Any) -> Sequence[Node]:
+def batch_norm_backward(g: Node, x: Node, weight: Node | None, *rest: Any) -> Any:
     running_mean, running_var, mean, rstd, training, eps, *_ = rest
     if not x.numel:
         return NotImplemented

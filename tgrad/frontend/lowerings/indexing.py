@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tgrad import ir
-from tgrad.frontend.lowerings.registry import along, at_least_1d, axis_of, lowers
+from tgrad.frontend.lowerings.registry import Lowered, along, at_least_1d, axis_of, lowers
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Shape
 from tgrad.ir.movement import inverse_order
@@ -28,7 +28,7 @@ def cropped_to(x: Node, index: Node, axis: int) -> Node:
 
 
 @lowers(aten.gather.default, linear=True)
-def gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Node:
+def gather(x: Node, dim: int, index: Node, sparse_grad: bool = False) -> Lowered:
     if sparse_grad:
         return NotImplemented
     x, index, axis = at_least_1d(x), at_least_1d(index), axis_of(x, dim)
@@ -57,7 +57,7 @@ def _with_gradient_over(x: Node, divisor: Node) -> Node:
 
 
 @lowers(aten.embedding.default)
-def embedding(table: Node, index: Node, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Node:
+def embedding(table: Node, index: Node, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Lowered:
     if sparse:
         return NotImplemented
     index = ir.checked_index(ir.reshape(index, (index.numel,)), table.shape[0])
@@ -74,7 +74,7 @@ class Subscript(NamedTuple):
     order: list[int]  # of the axes of `x`, with the indexed ones side by side
     folded_shape: Shape
     axis: int
-    index: Node
+    positions: Node
 
     @staticmethod
     def of(x: Node, indices: Sequence[Node | None]) -> Subscript | None:
@@ -94,7 +94,7 @@ class Subscript(NamedTuple):
 
     @property
     def picked_shape(self) -> Shape:
-        return (*self.folded_shape[: self.axis], *self.index.shape, *self.folded_shape[self.axis + 1 :])
+        return (*self.folded_shape[: self.axis], *self.positions.shape, *self.folded_shape[self.axis + 1 :])
 
     def fold(self, x: Node) -> Node:
         return ir.reshape(ir.permute(x, self.order), self.folded_shape)
@@ -106,4 +106,4 @@ class Subscript(NamedTuple):
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor, linear=True)
 def index(x: Node, indices: Sequence[Node | None]) -> Node:
     subscript = Subscript.of(x, indices)
-    return NotImplemented if subscript is None else take(subscript.fold(x), subscript.index, subscript.axis)
+    return NotImplemented if subscript is None else take(subscript.fold(x), subscript.positions, subscript.axis)

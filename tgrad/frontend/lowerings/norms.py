@@ -77,7 +77,9 @@ def _affine(x: Node, weight: Node | None, bias: Node | None, shape: Sequence[int
 
 
 @lowers(aten.native_layer_norm.default)
-def layer_norm(x: Node, shape: Sequence[int], weight: Node | None, bias: Node | None, eps: float) -> Sequence[Node]:
+def layer_norm(x: Node, shape: Sequence[int], weight: Node | None, bias: Node | None, eps: float) -> Any:
+    if x.dtype in ir.HALVES and math.prod(shape) == 1:  # eager's result is then its own rounding error
+        return NotImplemented
     y, mean, rstd = _standardised(x, range(x.ndim - len(shape), x.ndim), eps)
     return _affine(y, weight, bias, shape), mean, rstd
 

@@ -6,14 +6,14 @@ import functools
 import math
 import operator
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from tgrad import ir
 from tgrad.frontend.lowerings.indexing import take
 from tgrad.frontend.lowerings.reductions import mean_over
-from tgrad.frontend.lowerings.registry import Site, along, lowers
+from tgrad.frontend.lowerings.registry import Lowered, Site, along, lowers
 from tgrad.frontend.lowerings.scatters import assigned
 from tgrad.frontend.lowerings.views import take_strided
 from tgrad.frontend.schemas import aten
@@ -70,7 +70,7 @@ def _count(flags: Sequence[Node], like: Node) -> Node:
     return total
 
 
-def _largest(x: Node, windows: dict[int, list[Tap]]) -> tuple[Node, Node]:
+def _largest(x: Node, windows: dict[int, list[Tap]]) -> Any:
     """Maxima and their flat positions. As in eager, the first of equals wins, or the last NaN."""
     if any(len(taps) > MOST_TAPS for taps in windows.values()):
         return NotImplemented
@@ -100,14 +100,14 @@ def max_pool(
     padding: Sequence[int] = (0,),
     dilation: Sequence[int] = (1,),
     ceil_mode: bool = False,
-) -> tuple[Node, Node]:
+) -> Any:
     axes = _per_axis(x, rank, size, stride or size, padding, dilation)
     if any(gap > x.shape[axis] for axis, *_, gap in axes):  # a window could miss the input altogether
         return NotImplemented
     return _largest(x, {axis: _sliding(x, axis, site.shape[axis], *options) for axis, *options in axes})
 
 
-def adaptive_max_pool(x: Node, sizes: Sequence[int]) -> tuple[Node, Node]:
+def adaptive_max_pool(x: Node, sizes: Sequence[int]) -> Any:
     return _largest(x, {axis: _adaptive(x, axis, size) for axis, size in _per_axis(x, len(sizes), sizes)})
 
 
@@ -121,7 +121,7 @@ def avg_pool(
     ceil_mode: bool = False,
     count_padding: bool = True,
     divisor: int | None = None,
-) -> Node:
+) -> Lowered:
     if max(size) > MOST_TAPS or not x.dtype.is_floating_point:
         return NotImplemented
     x = ir.widen(x)
@@ -139,7 +139,7 @@ def avg_pool(
 
 
 @lowers(aten._adaptive_avg_pool2d.default, aten._adaptive_avg_pool3d.default)
-def adaptive_avg_pool(x: Node, sizes: Sequence[int]) -> Node:
+def adaptive_avg_pool(x: Node, sizes: Sequence[int]) -> Lowered:
     x = ir.widen(x)
     for axis, size in _per_axis(x, len(sizes), sizes):
         if x.shape[axis] % size == 0:

@@ -13,7 +13,7 @@ import torch
 
 from tgrad import ir
 from tgrad.frontend.lowerings.activations import leaky_relu
-from tgrad.frontend.lowerings.registry import Site, lowers
+from tgrad.frontend.lowerings.registry import Lowered, Site, lowers
 from tgrad.frontend.lowerings.slopes import constant_in
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand
@@ -22,7 +22,7 @@ _LARGEST = 2**31 - 1
 
 
 def _folded(x: Node, shift: int) -> Node:
-    return x ^ ((x >> shift) & (2 ** (32 - shift) - 1))
+    return x ^ ((x >> shift) & ((1 << (32 - shift)) - 1))
 
 
 def _mixed(x: Node) -> Node:
@@ -48,7 +48,7 @@ def _word(site: Site) -> Node:
 def _bits(site: Site, count: int) -> Node:
     """Uniform integers of up to 62 bits."""
     if count <= 31:
-        return _word(site) & (2**count - 1)
+        return _word(site) & ((1 << count) - 1)
     return (ir.cast(_bits(site, count - 31), torch.int64) << 31) | ir.cast(_bits(site, 31), torch.int64)
 
 
@@ -104,7 +104,7 @@ def exponential(site: Site, like: object, rate: float = 1.0, generator: None = N
     return ir.maximum(value, torch.finfo(site.dtype).tiny) if site.dtype == torch.float16 else value
 
 
-def _integers(site: Site, low: int, high: int) -> Node:
+def _integers(site: Site, low: int, high: int) -> Lowered:
     """Enough spare bits are drawn that no value is favoured by more than one part in a million."""
     spare = 20 if (high - low) & (high - low - 1) else 0
     count = (high - low).bit_length() + spare

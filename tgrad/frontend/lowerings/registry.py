@@ -11,7 +11,7 @@ import functools
 import inspect
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import torch
 
@@ -45,6 +45,7 @@ class Site:
         return self.results[0].device
 
 
+Lowered: TypeAlias = "Node | Any"  # or NotImplemented, whose type is Any
 Lowering = Callable[..., Any]
 REAL: dict[Op, Lowering] = {}
 COMPLEX: dict[Op, Lowering] = {}

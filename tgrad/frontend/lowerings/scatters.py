@@ -11,7 +11,7 @@ from tgrad import ir
 from tgrad.frontend.aliasing import written_through
 from tgrad.frontend.lowerings import views
 from tgrad.frontend.lowerings.indexing import Subscript, cropped_to
-from tgrad.frontend.lowerings.registry import along, at_least_1d, axis_of, lowers
+from tgrad.frontend.lowerings.registry import Lowered, along, at_least_1d, axis_of, lowers
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
 
@@ -55,7 +55,7 @@ def _scattered(how: Scatter, base: Node, dim: int, index: Node, source: Operand)
 
 
 @lowers(aten.scatter.src, aten.scatter.value, aten.scatter.reduce, aten.scatter.value_reduce)
-def scatter(base: Node, dim: int, index: Node, source: Operand, reduce: str | None = None) -> Node:
+def scatter(base: Node, dim: int, index: Node, source: Operand, reduce: str | None = None) -> Lowered:
     if reduce not in (None, "add"):
         return NotImplemented
     return _scattered(added if reduce else assigned, base, dim, index, source)
@@ -129,7 +129,7 @@ def put(base: Node, index: Node, source: Node, accumulate: bool = False) -> Node
     )
 
 
-def _under_mask(base: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Node:
+def _under_mask(base: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Lowered:
     """`base[mask] = value` is a choice, whatever the number of elements that the mask picks."""
     given = [(axis, index) for axis, index in enumerate(indices) if index is not None]
     if len(given) != 1 or values.numel != 1:

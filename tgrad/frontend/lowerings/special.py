@@ -106,8 +106,12 @@ def _angle_past_integer(x: Node) -> Node:
     return math.pi * (x - ir.round_even(x))
 
 
+def _lgamma_slope(g: Node, y: Node, x: Node) -> Node:
+    return g * digamma(x)
+
+
 @pointwise(aten.lgamma.default)
-@with_slopes(lambda g, y, x: g * digamma(x))
+@with_slopes(_lgamma_slope)
 def lgamma(x: Node) -> Node:
     steps, terms = _stirling_terms(x)
     positive = ir.where(x < 0, 1 - x, x)

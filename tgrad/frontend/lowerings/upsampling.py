@@ -10,7 +10,7 @@ import torch
 from tgrad import ir
 from tgrad.frontend.lowerings.indexing import take
 from tgrad.frontend.lowerings.logic import clamped
-from tgrad.frontend.lowerings.registry import lowers
+from tgrad.frontend.lowerings.registry import Lowered, lowers
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
 
@@ -31,7 +31,7 @@ def _places(size: int, dtype: torch.dtype, device: torch.device) -> Node:
     return ir.cast(ir.positions((size,), 0, device), dtype)
 
 
-def nearest(offset: float, x: Node, sizes: Sequence[int], *scales: float | None) -> Node:
+def nearest(offset: float, x: Node, sizes: Sequence[int], *scales: float | None) -> Lowered:
     for axis, size, step in _axes(x, sizes, scales):
         length = x.shape[axis]
         if size % length == 0 and step == length / size:
@@ -59,7 +59,7 @@ def _cubic(t: Node) -> list[Node]:
 
 def interpolated(
     weights_at: Weights, x: Node, sizes: Sequence[int], align_corners: bool, *scales: float | None
-) -> Node:
+) -> Lowered:
     if not x.dtype.is_floating_point:
         return NotImplemented
     x = ir.widen(x)

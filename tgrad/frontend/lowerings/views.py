@@ -118,7 +118,7 @@ def strided_step(alias: Alias, source: torch.Tensor, view: torch.Tensor, replay:
     """`as_strided` addresses memory, so it can be followed only while it stays within a gapless tensor."""
     shape, strides, _, _ = packed_type(source)
     new_shape, new_strides, _, _ = packed_type(view)
-    offset = (view.storage_offset() - source.storage_offset()) * (1 + source.is_complex())
+    offset = int(view.storage_offset() - source.storage_offset()) * (1 + source.is_complex())
     inside = offset >= 0 and offset + span(new_shape, new_strides) <= span(shape, strides)
     if not (inside and is_dense(shape, strides)) or (
         alias.cell.source is not None and offset + source.storage_offset()

@@ -1,0 +1,29 @@
+"""Finds out which library calls a jitted function makes."""
+
+import tgrad
+from tests.support import gradients, moved
+from tgrad._jit import jit_function_of
+from tgrad.ir.calls import LIBRARY, MATMUL
+from tgrad.passes.simplify import simplify
+
+
+def spy_on_calls(jitted):
+    """A list that gains the name of each library call that the function's programs make."""
+    compiler, names = jit_function_of(jitted).compiler, []
+    build = compiler.build
+
+    def spy(graph, *args, **kwargs):
+        nodes = simplify(graph).nodes
+        names.extend(x.attrs[0].name if x.op is LIBRARY else "matmul" for x in nodes if x.op in (LIBRARY, MATMUL))
+        return build(graph, *args, **kwargs)
+
+    compiler.build = spy
+    return names
+
+
+def library_calls(fn, args, device="cpu"):
+    """Those of one forward and one backward pass."""
+    jitted = tgrad.jit(fn, backend="interpreter", strict=True)
+    names, inputs = spy_on_calls(jitted), moved(args, device)
+    gradients(jitted(*inputs), inputs)
+    return set(names)

@@ -1,0 +1,50 @@
+"""A seeded slice of the OpInfo sweep. `make opinfo` runs all of it."""
+
+import random
+
+import pytest
+import torch
+
+from tests import opinfo_sweep
+from tests.opinfo_sweep import DIFFERS, EAGER, FUSED, LIBRARY_CALLS, entries, sweep
+from tgrad import ir
+from tgrad.frontend.lowerings import REAL
+
+SLICE = random.Random(0).sample(entries(), 60)
+FOR_KERNELS = ["lerp", "max.reduction_with_dim", "index_add", "nn.functional.pad.reflect", "remainder"]
+
+
+@pytest.mark.parametrize("op", SLICE, ids=lambda op: op.full_name)
+def test_samples_agree_with_eager(op):
+    verdict = sweep(op, samples=2, others=1, dtypes=("float32", "int64", "bfloat16", "complex64", "bool"))
+    assert verdict is None or verdict.outcome != DIFFERS, str(verdict)
+
+
+@pytest.mark.parametrize("name", FOR_KERNELS)
+def test_samples_fuse_on_each_back_end(name, backend, device):
+    (op,) = entries([name])
+    verdict = sweep(op, backend=backend, device=device.type, dtypes=["float32"], samples=1, variants=False)
+    assert verdict.outcome == FUSED, str(verdict)
+
+
+@pytest.mark.parametrize(("name", "outcome"), [("sin", FUSED), ("mm", LIBRARY_CALLS), ("to_sparse", EAGER)])
+def test_outcomes_are_told_apart(name, outcome):
+    assert sweep(*entries([name]), dtypes=["float32"], samples=3).outcome == outcome
+
+
+@pytest.mark.parametrize(
+    "wrong",
+    [lambda site, x: x * 1.001, lambda site, x: ir.stop_gradient(x * 0.5) + x * 0.5],
+    ids=["value", "gradient"],
+)
+def test_a_wrong_lowering_is_caught(wrong, monkeypatch):
+    monkeypatch.setitem(REAL, torch.ops.aten.clone.default, wrong)
+    assert sweep(*entries(["clone"]), dtypes=["float32"], samples=3).outcome == DIFFERS
+
+
+def test_the_page_lists_each_entry_under_its_outcome(tmp_path):
+    path = tmp_path / "operators.md"
+    options = ["--names", "sin", "mm", "--dtypes", "float32", "--samples", "2", "--page", str(path)]
+    assert opinfo_sweep.main(options) == 0
+    _, fused, with_calls = path.read_text().split("\n## ")
+    assert "\nsin\n" in fused and "\nmm\n" in with_calls
