@@ -1,12 +1,11 @@
 """Where the tests run, and the checks that every generated Triton kernel gets along the way."""
 
-import importlib.util
-
 import pytest
 import torch
 
+from tgrad.kernels.triton import backend as triton_backend
+
 HAS_GPU = torch.cuda.is_available()
-HAS_TRITON = importlib.util.find_spec("triton") is not None
 
 
 def pytest_addoption(parser):
@@ -22,7 +21,26 @@ def _seeded():
     torch.manual_seed(0)
 
 
-@pytest.fixture(params=["interpreter"])
+@pytest.fixture(autouse=True)
+def launches(request, monkeypatch):
+    """Compiles each emulated Triton launch to machine code too, and checks its bounds and races. Lists its traffic."""
+    emulate, traffic = triton_backend.emulate, []
+
+    def checked(run, *args, **options):
+        from tgrad.kernels.triton import audit, offline
+
+        for target in request.config.getoption("--targets").split(","):
+            with offline.compiling(target):
+                run(*args, **options)
+        with audit.auditing() as records:
+            emulate(run, *args, **options)
+        traffic.extend(records)
+
+    monkeypatch.setattr(triton_backend, "emulate", checked)
+    return traffic
+
+
+@pytest.fixture(params=["interpreter", "triton"])
 def backend(request):
     """Each back end in turn. Pair it with `device`."""
     return request.param

@@ -2,7 +2,9 @@
 
 from tgrad._jit import Stats, jit, stats
 from tgrad.errors import EagerFallbackWarning, NotCompilable
+from tgrad.tools.explain import explain
 from tgrad.tools.gradcheck import GradcheckError, gradcheck, gradgradcheck
+from tgrad.transforms import grad, grad_and_value, jvp, vjp
 from tgrad.version import __version__
 
 __all__ = [
@@ -11,8 +13,13 @@ __all__ = [
     "NotCompilable",
     "Stats",
     "__version__",
+    "explain",
+    "grad",
+    "grad_and_value",
     "gradcheck",
     "gradgradcheck",
     "jit",
+    "jvp",
     "stats",
+    "vjp",
 ]

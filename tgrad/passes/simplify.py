@@ -18,6 +18,7 @@ from tgrad.ir.markers import CUSTOM_RESULT, STOP
 from tgrad.ir.movement import CONCAT, PAD
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.reductions import COMBINERS, identity, is_short
+from tgrad.passes.closed_sums import closed_sum
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
@@ -42,6 +43,8 @@ def _simpler(node: Node) -> Node:
         return _without_empty_operands(node)
     if node.op.kind is Kind.REDUCE and is_short(node):
         return _written_out(node)
+    if node.op.name == "sum" and (closed := closed_sum(node)) is not None:
+        return closed
     if node.op.name in _ON_BOOLS and node.dtype == torch.bool:
         return PRIMITIVES[_ON_BOOLS[node.op.name]].build(*node.inputs)
     return node

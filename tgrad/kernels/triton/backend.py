@@ -54,7 +54,9 @@ class TritonLaunch:
         names = {at: tiles.names.new("c" if isinstance(numbers[at].value, float) else "n") for at in variable}
         scalars = [name + ": tl.float64" * (numbers[at].dtype == torch.float64) for at, name in names.items()]
         lines = [*(f"# {line}" for line in description(self.kernel)), *tiles.scopes[0].lines]
-        body = filled("".join(f"    {line}\n" for line in lines), lambda at: names.get(at) or repr(numbers[at].value))
+        body = filled(
+            "".join(f"    {line}\n" for line in lines), lambda at: names.get(at) or spelling.literal(numbers[at])
+        )
         return f"@triton.jit\ndef {self.name}({', '.join([*tiles.pointers.values(), *scalars])}):\n{body}"
 
     @property
@@ -91,12 +93,12 @@ class TritonRenderer:
             replace(model, processors=properties.multi_processor_count, warp_size=properties.warp_size)
         )
 
-    def render(self, kernel: Kernel, name: str) -> list[TritonLaunch]:
-        tiling = choose_tiling(kernel, self.device)
+    def render(self, kernel: Kernel, name: str, *, may_split: bool = True) -> list[TritonLaunch]:
+        tiling = choose_tiling(kernel, self.device, may_split=may_split)
         main, finishers = split(tiling.kernel, tiling.programs)
         launches = [TritonLaunch(name, replace(tiling, kernel=main))] if main.stores else []
         for position, finisher in enumerate(finishers):
-            launches += self.render(finisher, f"{name}_finish{position + 1 if position else ''}")
+            launches += self.render(finisher, f"{name}_finish{position + 1 if position else ''}", may_split=False)
         return launches
 
     def build(self, launches: Sequence[TritonLaunch]) -> tuple[list[Statement], int]:

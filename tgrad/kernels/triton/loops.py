@@ -20,6 +20,10 @@ def _shift_of(total: Expr) -> Expr | None:
     return None
 
 
+def _roots(groups: Sequence[list[Store]]) -> list[Expr]:
+    return [root for group in groups for store in group for root in store.roots]
+
+
 class Loops:
     def __init__(self, tiles: Tiles) -> None:
         self._tiles, self._tiling, self._kernel = tiles, tiles.tiling, tiles.kernel
@@ -105,6 +109,7 @@ class Loops:
         passes = self._tiling.passes
         in_passes = [g for g in stores if passes in g[0].axes]
         if passes is None:
+            self._tiles.load_early([*(r.args[0] for r in self._swept), *_roots(stores)])
             for reduction in self._swept:
                 self._accumulate(reduction)
         else:
@@ -117,7 +122,7 @@ class Loops:
         tiles = self._tiles
         reductions = [r for r in self._swept if r not in self._in_memory]
         reductions += [r for r in self._along_row if r not in self._online.values()]
-        store_turns = [max(self._ready[root] for store in group for root in store.roots) for group in stores]
+        store_turns = [max(self._ready[root] for root in _roots([group])) for group in stores]
         last = max([*store_turns, *(self._ready[r.args[0]] for r in reductions)])
         for turn in range(last + 1):
             now = [r for r in reductions if self._ready[r.args[0]] == turn]
@@ -126,12 +131,14 @@ class Loops:
                 self._start(reduction)
             tiles.load_hint = f", eviction_policy='evict_{'first' if turn == last else 'last'}'"
             with self._loop(axis, None):
+                due = [group for group, store_turn in zip(stores, store_turns, strict=True) if store_turn == turn]
+                tiles.load_early([*(r.args[0] for r in now), *_roots(due)])
                 for reduction in now:
                     self._accumulate(reduction)
-                for group, store_turn in zip(stores, store_turns, strict=True):
-                    if store_turn == turn and group[0].value in self._in_memory:
+                for group in due:
+                    if group[0].value in self._in_memory:
                         self._accumulate_in_memory(group[0])
-                    elif store_turn == turn:
+                    else:
                         tiles.store(group)
             for reduction in whole:
                 self._finish(reduction)

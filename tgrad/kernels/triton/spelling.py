@@ -5,13 +5,14 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 
 from tgrad.ir import Scalar
 from tgrad.ir.printer import INFIX
 from tgrad.kernels.index import Atom, Axis, Index, Lookup, Quotient
 from tgrad.kernels.kernel import Expr
-from tgrad.kernels.templates import Holes
+from tgrad.kernels.templates import Holes, Number
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
@@ -43,6 +44,11 @@ def number(value: Scalar, dtype: torch.dtype, holes: Holes) -> str:
     if not math.isfinite(value):
         return f"float('{value}')"
     return repr(float(value)) if value in (0, 1, -1) else holes(value, dtype)
+
+
+def literal(number: Number) -> str:
+    """With the fewest digits that give back the same value."""
+    return str(np.float32(number.value)) if number.dtype == torch.float32 else repr(number.value)
 
 
 def typed_number(value: Scalar, dtype: torch.dtype, holes: Holes) -> str:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -127,6 +127,12 @@ class Tiles:
                 level = max([0, *varies, *(self._level_known(child) or 0 for child in value.children)])
                 self.scopes[level].known[value] = self._compute(value, level)
         return self.scopes[self._level_known(root) or 0].known[root]
+
+    def load_early(self, roots: Iterable[Expr]) -> None:
+        """The compiler cannot move a load above a store, so all that can be issued together come first."""
+        for value in walk(roots, enter=lambda value: self._level_known(value) is None):
+            if value.op == "load" and len(value.children) == len(value.args):
+                self.text(value)
 
     def _operands(self, value: Expr) -> list[str]:
         """A constant may be a bare literal, as long as another operand gives the operation its type."""

@@ -24,6 +24,7 @@ class Device:
     registers: int = 65536  # of one processor, and so the most for one program
     threads: int = 128  # of a program, unless a row needs more
     vectors: int = 2  # 16-byte accesses that each thread makes to each buffer
+    heavy_vectors: int = 1  # the same in a kernel of many values, or of 16-bit data
     row_vectors: int = 2  # the same in a row that is held whole, before more warps are added
     sweeping_threads: int = 1024  # on each processor, in a kernel that keeps partial sums
     looped_threads: int = 512  # of a program that loops over its row
@@ -116,13 +117,16 @@ def _fill(blocks: dict[Axis, int], axes: list[Axis], tile: int) -> None:
             blocks[axis] = max(min(_power_of_two(axis.size), tile // math.prod(blocks.values())), 1)
 
 
-def choose_tiling(kernel: Kernel, device: Device) -> Tiling:
+def choose_tiling(kernel: Kernel, device: Device, *, may_split: bool = True) -> Tiling:
     kernel, transposed = _with_few_axes(kernel, device.threads * 8 * _UNSPLIT_STEPS)
     vector = _vector_length(kernel)
     if kernel.inner:
         return _rows(kernel, device, vector)
     is_heavy = len(kernel.values) > _MANY_VALUES or len(kernel.accesses) > 8 or vector >= 8
-    tile = device.threads * vector * (1 if is_heavy else device.vectors)
+    tile = device.threads * vector * (device.heavy_vectors if is_heavy else device.vectors)
+    threads = device.threads
+    if not may_split:  # few programs, so each takes more at a time
+        threads, tile = 4 * threads, 4 * threads * vector * 2
     blocks: dict[Axis, int] = {}
     if len(kernel.axes) > 1:
         fast = kernel.axes[-1]
@@ -130,10 +134,10 @@ def choose_tiling(kernel: Kernel, device: Device) -> Tiling:
         blocks[fast] = _snug_block(fast.size, most, min(32, most)) or min(_power_of_two(fast.size), most)
     reduced = [axis for axis in kernel.axes if any(axis in axes for axes in kernel.reduced)]
     _fill(blocks, [*filter(None, [transposed]), *reduced[::-1], *kernel.axes[::-1]], tile)
-    if len(kernel.axes) == 1:
+    if len(kernel.axes) == 1 and may_split:
         blocks[kernel.axes[0]] = tile  # one build then serves every length
-    warps = max(min(math.prod(blocks.values()) // vector, device.threads) // device.warp_size, 1)
-    return _swept(Tiling(kernel, blocks, {}, warps), reduced, device)
+    warps = max(min(math.prod(blocks.values()) // vector, threads) // device.warp_size, 1)
+    return _swept(Tiling(kernel, blocks, {}, warps), reduced, device, may_split)
 
 
 def _widest_fast_block(kernel: Kernel, device: Device, vector: int, tile: int, transposed: Axis | None) -> int:
@@ -144,12 +148,12 @@ def _widest_fast_block(kernel: Kernel, device: Device, vector: int, tile: int, t
         return tile
     # Sums down columns: narrow tiles give more programs for each set of partial sums.
     wanted = _power_of_two(extent(axis for axis in kernel.axes if axis not in kernel.reduced[0]) // device.processors)
-    narrowest = 8 * vector
+    narrowest = (8 if extent(kernel.axes) > 2**21 else 2) * vector
     widest = device.column_bytes * vector // _VECTOR_BYTES
-    return min(max(wanted, narrowest), tile) if extent(kernel.axes) < 2**23 or wanted > widest else min(widest, tile)
+    return min(widest, tile, max(wanted, narrowest) if extent(kernel.axes) < 2**23 else widest)
 
 
-def _swept(tiling: Tiling, reduced: list[Axis], device: Device) -> Tiling:
+def _swept(tiling: Tiling, reduced: list[Axis], device: Device, may_split: bool = True) -> Tiling:
     """Loops over one reduced axis, so that there are few partial results and yet enough programs."""
     tiling.programs = {axis: _blocks_in(axis.size, tiling.blocks[axis]) for axis in tiling.kernel.axes}
     if tiling.passes:
@@ -163,10 +167,10 @@ def _swept(tiling: Tiling, reduced: list[Axis], device: Device) -> Tiling:
     wanted = device.processors * max(device.sweeping_threads // (tiling.warps * device.warp_size), 1)
     if tiling.kernel.inner:
         programs = min(steps, max(wanted // others, 2))
-    elif steps <= _UNSPLIT_STEPS or 2 * others >= wanted:
+    elif steps <= _UNSPLIT_STEPS or 2 * others >= wanted or not may_split:
         programs = 1
     else:
-        programs = min(wanted // others, _blocks_in(steps, 4))
+        programs = min(wanted // others, _blocks_in(steps, 8))
     programs = _blocks_in(steps, _blocks_in(steps, programs))  # as few as finish in the same number of steps
     tiling.programs[axis] = programs
     tiling.sweep = axis if programs < steps else None
@@ -189,7 +193,7 @@ def _rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
     blocks = {axis: _power_of_two(axis.size) for axis in inner}
     if fast in outer:  # neighbouring rows are what is contiguous
         blocks[fast] = min(_power_of_two(fast.size), 4 * vector)
-    per_thread = vector * (1 if vector >= 8 else device.row_vectors)
+    per_thread = max(vector, 4 * device.row_vectors)
     threads = _threads_to_hold(math.prod(blocks.values()), per_thread, _registers_per_element(kernel), device)
     passes = None
     if threads is None:

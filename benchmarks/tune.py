@@ -1,0 +1,92 @@
+"""Times each generated Triton kernel on this GPU under changes to the tiling model, one setting at a time.
+
+    python -m benchmarks.tune [--dtype bfloat16] [--set threads=256,vectors=4 ...] [WORKLOAD_OR_GROUP ...]
+
+Prints microseconds from a cold L2 for the forward and the backward pass under the defaults, then each setting that
+changes a kernel, with its time relative to that. This is how the defaults of `tiling.Device` are chosen.
+"""
+
+import argparse
+import dataclasses
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+
+import torch
+
+from benchmarks.problem import converted
+from benchmarks.timing import GpuClock
+from benchmarks.workloads import WORKLOADS
+from tgrad.kernels.triton.backend import TritonRenderer
+from tgrad.kernels.triton.loading import load
+from tgrad.tools.calling import traced
+from tgrad.tools.explain.planning import plan_stages
+
+SETTINGS = [
+    *(f"threads={n}" for n in (64, 256, 512)),
+    *(f"vectors={n},heavy_vectors={n}" for n in (1, 2, 4)),
+    *(f"row_vectors={n}" for n in (1, 2, 4, 8)),
+    *(f"sweeping_threads={n}" for n in (512, 1024, 2048)),
+    *(f"looped_threads={n}" for n in (256, 512, 1024)),
+    *(f"column_bytes={n}" for n in (256, 512, 2048)),
+    *(f"stages={n}" for n in (1, 2, 3)),
+]
+
+
+def passes(workload: str, dtype: str, setting: str) -> list[list]:
+    """The launches of the forward and of the backward pass."""
+    with torch.device("meta"):
+        fn, args = WORKLOADS[workload](1)
+    args = converted(args, lambda arg: arg.to(getattr(torch, dtype)) if arg.is_floating_point() else arg)
+    renderer = TritonRenderer.for_device(torch.device("cuda"))
+    changes = {name: int(value) for name, _, value in (item.partition("=") for item in setting.split(",") if item)}
+    renderer.device = dataclasses.replace(renderer.device, **changes)
+    return [stage.launches for stage in plan_stages(traced(fn, args, None), "fn", renderer, 1, save_inputs=True)]
+
+
+def runner(launches: list):
+    tensors, runs = {}, []
+    for launch in launches:
+        for buffer in launch.kernel.buffers:
+            if buffer not in tensors:
+                tensors[buffer] = (torch.rand(buffer.span, device="cuda") + 0.5).to(buffer.dtype)
+        kernel = load(launch.source)[launch.name][(launch.tiling.grid,)]
+        runs.append((kernel, [tensors[buffer] for buffer in launch.kernel.buffers], launch.options))
+    return lambda: [kernel(*args, **options) for kernel, args, options in runs]
+
+
+def compile_case(case: tuple[str, str, str]) -> None:
+    for launches in passes(*case):
+        runner(launches)()
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=["fused"])
+    parser.add_argument("--dtype", action="append")
+    parser.add_argument("--set", action="append", dest="settings")
+    options = parser.parse_args()
+    names = [name for name, make in WORKLOADS.items() if {name, make.group} & set(options.names)]
+    problems = [(name, dtype) for dtype in options.dtype or ["float32", "bfloat16"] for name in names]
+    problems = [(name, dtype) for name, dtype in problems if dtype == "float32" or WORKLOADS[name].group != "complex"]
+    settings = ["", *(options.settings or SETTINGS)]
+    with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
+        list(pool.map(compile_case, [(*problem, setting) for setting in settings for problem in problems]))
+    clock = GpuClock("cuda")
+    for problem in problems:
+        seen: list[dict] = [{}, {}]
+        for setting in settings:
+            for times, launches in zip(seen, passes(*problem, setting), strict=True):
+                key = tuple((launch.source, launch.tiling.grid, *launch.options.items()) for launch in launches)
+                if key not in times:
+                    run = runner(launches)
+                    run()
+                    times[key] = (setting, clock.graph_seconds(run), sum(x.kernel.nbytes for x in launches))
+        for phase, times in zip(("forward", "backward"), seen, strict=True):
+            (_, base, nbytes), *others = times.values()
+            ratios = " ".join(f"{setting} {seconds / base:.2f};" for setting, seconds, _ in others)
+            print(*problem, phase, f"{base * 1e6:.1f} us {nbytes / base / 1e12:.2f} TB/s |", ratios, flush=True)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,64 @@
+"""Sums that need no loop: rows that are constant, or constant but for one element.
+
+The gradient of a mean, or of picking one class from a row, is such a row. Without this, the backward pass of
+cross-entropy would run through every row once more only to add it up.
+"""
+
+from __future__ import annotations
+
+from tgrad import ir
+from tgrad.ir import Kind, Node
+from tgrad.ir.movement import BROADCAST, RESHAPE
+from tgrad.ir.sources import CONST, IOTA
+
+_MOST_STEPS = 32
+
+
+def closed_sum(total: Node) -> Node | None:
+    (row,), (axes,) = total.inputs, total.attrs
+    if len(axes) != 1:
+        return None
+    (axis,), size = axes, row.shape[axes[0]]
+    constants: dict[Node, Node] = {}
+    picks: dict[Node, Node] = {}
+    stack, steps = [row], 0
+    while stack:
+        node = stack.pop()
+        if (steps := steps + 1) > _MOST_STEPS:
+            return None
+        if (same := _constant_along(node, axis)) is not None:
+            constants[node] = same
+        elif (index := _picked_index(node, axis)) is not None:
+            picks[node] = index
+        elif node.op.kind is Kind.ELEMENTWISE and node.op.name != "copy":
+            stack += node.inputs
+        else:
+            return None
+    if len(picks) > 1:
+        return None
+
+    def element(picked: bool) -> Node:
+        flags = {node: ir.full(picked, total.shape, node.dtype, node.device) for node in picks}
+        return ir.broadcast(ir.rebuild([row], constants | flags)[0], total.shape)
+
+    other = element(False)
+    if not picks:
+        return other * size + 0  # a sum starts from +0.0
+    (index,) = picks.values()
+    return ir.where((index >= 0) & (index < size), element(True), other) + other * (size - 1) + 0
+
+
+def _constant_along(node: Node, axis: int) -> Node | None:
+    shape = ir.resized(node.shape, axis, 1)
+    if node.op is CONST:
+        return ir.full_like(node, node.attrs[0], shape)
+    return ir.broadcast(node.inputs[0], shape) if node.op is BROADCAST and node.inputs[0].shape[axis] == 1 else None
+
+
+def _picked_index(node: Node, axis: int) -> Node | None:
+    """For `positions == index`, the index."""
+    if node.op.name != "eq":
+        return None
+    line = node.inputs[0].inputs[0] if node.inputs[0].op is BROADCAST else node.inputs[0]
+    counts = (line.inputs[0] if line.op is RESHAPE else line).op is IOTA and line.numel == line.shape[axis] > 1
+    return _constant_along(node.inputs[1], axis) if counts else None
