@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
@@ -51,10 +52,13 @@ def foreign_context() -> str | None:
 
 @contextlib.contextmanager
 def resolving_lazy_views(enabled: bool) -> Iterator[None]:
-    """Torch resolves conj and neg views with a copy made below autograd, which would hide their gradient flow."""
-    with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Conjugate, not enabled):
-        with _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Negative, not enabled):
-            yield
+    """Torch resolves conj and neg views and lazy zeros with copies made below autograd, which hide the gradient flow."""
+    with (
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Conjugate, not enabled),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Negative, not enabled),
+        _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key("ZeroTensor"), not enabled),
+    ):
+        yield
 
 
 def pop_function_mode(mode: object) -> bool:
@@ -197,3 +201,60 @@ def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any],
 def autograd_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     """The vmap behind `is_grads_batched`, which unlike torch.vmap accepts any custom Function."""
     return torch._vmap_internals._vmap(function)
+
+
+def in_transform_or_dual_level() -> bool:
+    return bool(in_transform() or forward_ad._current_level >= 0)
+
+
+def materialized(tensor: torch.Tensor) -> torch.Tensor:
+    """Gives memory to the lazy zeros and negations that some of torch's derivatives produce."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device) + tensor
+    return tensor.resolve_neg()
+
+
+def map_over_batch(
+    function: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]], tensors: list[torch.Tensor]
+) -> list[torch.Tensor] | None:
+    """Calls `function` on each member of the innermost batch, of either of torch's vmaps. None if there is no batch."""
+    functorch = _C._functorch
+    if in_transform():
+        top = functorch.peek_interpreter_stack()
+        if top.key() != functorch.TransformType.Vmap:
+            return None
+        level, size = top.level(), functorch.CVmapInterpreterPtr(top).batchSize()
+        stacked = [functorch._remove_batch_dim(x, level, size, 0) for x in tensors]
+        with pyfunctorch.temporarily_pop_interpreter_stack():
+            return [functorch._add_batch_dim(y, 0, level) for y in _stacked_results(function, stacked)]
+    # The older vmap does not tell its level or size, but removing a level that is not there gives the size asked for.
+    for level in range(1, _MAX_VMAP_LEVELS):
+        if size := max(len(torch._remove_batch_dim(x, level, 0, 0)) for x in tensors):
+            stacked = [torch._remove_batch_dim(x, level, size, 0) for x in tensors]
+            with _C._ExcludeDispatchKeyGuard(_C.DispatchKeySet(_C._parse_dispatch_key("VmapMode"))):
+                return [torch._add_batch_dim(y, 0, level) for y in _stacked_results(function, stacked)]
+    return None
+
+
+_MAX_VMAP_LEVELS = 64
+
+
+def _stacked_results(
+    function: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]], stacked: Sequence[torch.Tensor]
+) -> list[torch.Tensor]:
+    rows = [function(list(row)) for row in zip(*(x.unbind() for x in stacked), strict=True)]
+    return [torch.stack(column) for column in zip(*rows, strict=True)]
+
+
+def sequence_number(autograd_node: Any) -> int:
+    """Grows with creation, except that a leaf's accumulator has the largest possible."""
+    return int(autograd_node._sequence_nr())
+
+
+def context_class(function: Any) -> type:
+    """The type of a custom Function's `ctx`, which is also its outputs' `grad_fn`."""
+    kind: type = function._backward_cls
+    return kind
+
+
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten

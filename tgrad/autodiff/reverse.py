@@ -68,7 +68,7 @@ def _tuple_length(node: Node) -> int:
 def total(terms: Sequence[Node]) -> Node:
     """The sum of a value's cotangents. Those of disjoint slices are laid side by side instead of being added."""
     padded: dict[int, list[Node]] = defaultdict(list)
-    summands = []
+    summands: list[Node] = []
     for term in terms:
         (padded[term.attrs[0]] if term.op is PAD else summands).append(term)
     for axis, group in padded.items():

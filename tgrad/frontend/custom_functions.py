@@ -3,59 +3,95 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import FrameType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.autograd.function import FunctionCtx
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
-from tgrad.frontend.library import transferred
+from tgrad.frontend.aliasing import Alias, written_through
+from tgrad.frontend.bystanders import NoLastingOps, Snapshot
+from tgrad.frontend.guards import Watcher, user_line
+from tgrad.frontend.library import LibraryRoutine, transferred
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.values import convert, pack, unpack
-from tgrad.ir import Node
+from tgrad.ir import Node, TensorType
+from tgrad.ir.strides import dense_strides
 
 Operands = dict[int, tuple[Node, torch.dtype]]  # the arguments that need a gradient, by position
+Gradients = Sequence[Node | None]
+
+MAX_ORDER = 4  # of Functions whose backwards apply each other without end
+_MAX_OPTIONAL_COTANGENTS = 4  # each subset of them is recorded
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__  # type: ignore[misc]
+_MARKS_DIRTY = FunctionCtx.mark_dirty.__code__
+_SETS_MATERIALIZE = FunctionCtx.set_materialize_grads.__code__
+
+
+def _raises(
+    cotangents: Gradients, results: object, operands: Sequence[Node], needed: object, message: str
+) -> list[Node]:
+    """A rule that fails when its gradient is computed, as eager would, and not when it is merely derived."""
+
+    def fail(*_: torch.Tensor) -> NoReturn:
+        raise RuntimeError(message)
+
+    def types(nodes: Sequence[Node]) -> list[TensorType]:
+        return [TensorType(x.shape, dense_strides(x.shape), x.dtype, x.device) for x in nodes]
+
+    given = [g for g in cotangents if g is not None]
+    return ir.library(LibraryRoutine("no_derivative", fail, types(given), types(operands)), given)
+
+
+def _pass_first(cotangents: Gradients, results: object, operands: Sequence[Node], needed: object) -> Gradients:
+    return [cotangents[0], *[None] * (len(operands) - 1)]
 
 
 @dataclass(frozen=True, eq=False)
 class _RecordedBackward:
-    """A rule whose operands are the Function's differentiable arguments, then the values that `backward` captured."""
+    """A rule whose operands are the Function's differentiable arguments, then the values that `backward` captured.
+
+    `variants` holds the gradients for each set of cotangents that `backward` can tell apart, or why there are none.
+    """
 
     cotangents: Sequence[Node]
     results: Sequence[Node]
     captured: Sequence[Node]
-    gradients: Sequence[Node | None]
+    variants: Mapping[tuple[bool, ...], Gradients | str]
 
     def __call__(
-        self, cotangents: Sequence[Node | None], results: Sequence[Node], operands: Sequence[Node], _: Sequence[bool]
-    ) -> list[Node | None]:
+        self, cotangents: Gradients, results: Sequence[Node], operands: Sequence[Node], _: object
+    ) -> Gradients:
+        count = len(operands) - len(self.captured)
+        gradients = self.variants[tuple(g is not None or len(self.variants) == 1 for g in cotangents)]
+        if isinstance(gradients, str):
+            return [*_raises(cotangents, results, operands[:count], _, gradients), *[None] * len(self.captured)]
         given = [ir.full_like(y, 0) if g is None else g for g, y in zip(cotangents, results, strict=True)]
-        old, new = (
-            [*self.cotangents, *self.results, *self.captured],
-            [*given, *results, *operands[len(self.gradients) :]],
-        )
-        replaced = dict(zip(old, new, strict=True))
-        built = [None if g is None else ir.rebuild([g], replaced)[0] for g in self.gradients]
-        return built + [None] * len(self.captured)
-
-
-def _not_twice(cotangents: Sequence[Node], *_: Any) -> list[Node]:
-    raise Unsupported("it differentiates twice a Function marked once_differentiable")
+        old, new = [*self.cotangents, *self.results, *self.captured], [*given, *results, *operands[count:]]
+        built = ir.rebuild([g for g in gradients if g is not None], dict(zip(old, new, strict=True)))
+        if len(self.variants) > 1:  # what is saved is chosen for one variant, and must serve them all
+            built = [ir.with_rule([g], [g, *results, *operands[count:]], _pass_first)[0] for g in built]
+        found = iter(built)
+        return [*(None if g is None else next(found) for g in gradients), *[None] * len(self.captured)]
 
 
 @dataclass
 class _Application:
     function: Any
     recorded: bool  # grad mode was on
+    first_autograd_node: int
     frame: FrameType | None = None
-    arguments: Sequence[Any] = ()
+    context: Any = None
+    materializes: bool = True
     operands: Operands = field(default_factory=dict)
     returned: Sequence[Any] = ()
+    saved: list[tuple[torch.Tensor, Alias, int]] = field(default_factory=list)  # each with its place in `cell.detached`
 
 
 def _is_apply(function: Any) -> bool:
@@ -68,137 +104,208 @@ def _arguments(frame: FrameType) -> list[Any]:
     return [*(values[name] for name in names[: frame.f_code.co_argcount]), *(values[rest] if rest else ())]
 
 
-class FunctionFollower:
-    """Listens to profile events: `apply` is a C call, and inside it `forward` has a frame."""
+def _watched(function: Callable[..., Any], *args: Any) -> Any:
+    sys.setprofile(sys.getprofile())  # in Python 3.11, `call_tracing` alone does not wake the hook
+    return function(*args)
 
-    def __init__(self, recorder: Recorder, reach: Callable[[object], None]) -> None:
-        self._recorder, self._reach = recorder, reach
+
+def _is_once_differentiable(backward: Any) -> bool:
+    def is_marker(function: Any) -> bool:
+        return getattr(function, "__code__", None) is _ONCE_DIFFERENTIABLE
+
+    return is_marker(inspect.unwrap(backward, stop=is_marker))
+
+
+class FunctionFollower:
+    """Listens to profile events: `apply` is, or makes, a C call, and inside that `forward` has a frame."""
+
+    def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
+        self._recorder, self._watcher = recorder, watcher
         self._stack: list[_Application] = []
+        self._depth = 0  # of the backwards being recorded
 
     def on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         current = self._stack[-1] if self._stack else None
         if event == "call":
-            if (
-                current
-                and current.frame is None
-                and frame.f_code is getattr(current.function.forward, "__code__", None)
-            ):
-                self._recorder.attempt(self._enter, current, frame)
-            elif frame.f_code.co_name in ("forward", "setup_context"):
-                self._recorder.attempt(self._check_was_announced, current, frame)
+            self._recorder.attempt(self._on_call, current, frame)
         elif event == "return":
             if current and current.frame is frame and current.operands:
                 current.returned = argument if isinstance(argument, tuple) else (argument,)
                 self._recorder.new_views = []
         elif _is_apply(argument):
             if event == "c_call":
-                self._stack.append(_Application(argument.__self__, torch.is_grad_enabled()))
-            elif self._stack.pop().operands and current and event == "c_return":
+                first_node = torch_private.next_autograd_sequence_number()
+                self._stack.append(_Application(argument.__self__, torch.is_grad_enabled(), first_node))
+            elif self._stack.pop().operands and current and event == "c_return" and self._watcher.problem is None:
                 self._recorder.attempt(self._leave, current)
 
-    def _check_was_announced(self, current: _Application | None, frame: FrameType) -> None:
-        context = next(iter(_arguments(frame)), None)
-        if isinstance(context, FunctionCtx) and (current is None or current.frame is None):
-            raise Unsupported("it applies a custom Function from C code, such as map() or functools.partial")
+    def before_detach(self, tensor: torch.Tensor) -> None:
+        """Autograd saves an output by detaching it, after `forward` has returned."""
+        if self._stack and self._stack[-1].returned:
+            alias = self._recorder.memory.alias(tensor)
+            self._stack[-1].saved.append((tensor, alias, len(alias.cell.detached)))
+
+    def _on_call(self, current: _Application | None, frame: FrameType) -> None:
+        code = frame.f_code
+        if current and current.frame is None and code is getattr(current.function.forward, "__code__", None):
+            self._enter(current, frame)
+        elif current and code is _SETS_MATERIALIZE:
+            current.materializes = bool(_arguments(frame)[1])
+        elif current and current.operands and code is _MARKS_DIRTY:
+            memory = self._recorder.memory
+            if any(torch_private.is_view(x) or memory.alias(x).steps for x in _arguments(frame)[1:]):
+                raise Unsupported("a custom Function changes a view in place")
+        elif code.co_name in ("forward", "setup_context"):
+            context = next(iter(_arguments(frame)), None)
+            if isinstance(context, FunctionCtx) and (current is None or current.frame is None):
+                raise Unsupported("it applies a custom Function from C code, such as map() or functools.partial")
 
     def _enter(self, application: _Application, frame: FrameType) -> None:
         application.frame = frame
-        application.arguments = [x for x in _arguments(frame) if not isinstance(x, FunctionCtx)]
+        if not application.recorded:
+            return
+        if torch_private.in_transform():
+            raise Unsupported("it applies a custom Function under torch.func")
+        kind = torch_private.context_class(application.function)
         application.operands = {
             at: (self._recorder.memory.read(x, differentiable=True), x.dtype)
-            for at, x in enumerate(application.arguments)
-            if application.recorded and isinstance(x, torch.Tensor) and x.requires_grad
+            for at, x in enumerate(x for x in _arguments(frame) if type(x) is not kind)
+            if isinstance(x, torch.Tensor) and x.requires_grad
         }
         if application.operands:
-            if torch_private.has_saved_tensor_hooks() or torch_private.in_transform():
-                raise Unsupported("it applies a custom Function under a checkpoint or under torch.func")
-            self._reach(application.function)
+            if torch_private.has_saved_tensor_hooks():
+                raise Unsupported("it applies a custom Function under a checkpoint")
+            if getattr(application.function, "clear_saved_tensors_on_access", False):
+                raise Unsupported("it applies a custom Function whose saved tensors can be read only once")
+            self._watcher.reach(application.function)
 
-    def _outputs(self, application: _Application) -> list[Any]:
-        """Autograd returns an argument that `forward` passed through as a new view of it."""
+    def _outputs(self, application: _Application) -> dict[int, torch.Tensor]:
+        """The differentiable outputs by position. Autograd returns an argument that was passed through as a new view."""
         views, self._recorder.new_views = self._recorder.new_views or [], None
-        outputs = []
-        for y in application.returned:
-            passed = [at for at, (source, _) in enumerate(views) if source is y]
-            outputs.append(views.pop(passed[0])[1] if passed and any(y is x for x in application.arguments) else y)
-        return outputs
+        kind = torch_private.context_class(application.function)
+        tensors = [y for y in (*application.returned, *(view for _, view in views)) if isinstance(y, torch.Tensor)]
+        contexts = [y.grad_fn for y in tensors if type(y.grad_fn) is kind]
+        context = application.context = max(contexts, key=torch_private.sequence_number, default=None)
+        if context is None or torch_private.sequence_number(context) < application.first_autograd_node:
+            return {}
+        return {y.output_nr: y for y in tensors if y.grad_fn is context}
 
     def _leave(self, application: _Application) -> None:
-        memory, function, operands = self._recorder.memory, application.function, application.operands
-        returned = self._outputs(application)
-        outputs = {at: y for at, y in enumerate(returned) if isinstance(y, torch.Tensor) and y.requires_grad}
+        outputs = self._outputs(application)
         if not outputs:
             return
-        values = [memory.read(y, differentiable=False) for y in outputs.values()]
-        stand_ins = [ir.placeholder_like("result", value, tracked=True) for value in values]
-        for y, stand_in in zip(outputs.values(), stand_ins, strict=True):
-            self._rebind(y, stand_in)
-        seeds = [torch.ones_like(y).requires_grad_(y.requires_grad) if torch.is_tensor(y) else None for y in returned]
-        cotangents = [ir.placeholder_like("cotangent", value, tracked=True) for value in values]
-        for at, seed in enumerate(seeds):
-            if seed is not None:
-                zeros = ir.full_like(memory.read(seed, differentiable=False), 0)
-                memory.bind(seed, dict(zip(outputs, cotangents, strict=True)).get(at, zeros), external=True)
-
-        context = next(iter(outputs.values())).grad_fn
-        gradients = self._gradients(function, context, seeds, operands)
-        found = [g for g in gradients if g is not None]
-        captured = _captured(found, {*cotangents, *stand_ins})
-        rule = _RecordedBackward(cotangents, stand_ins, captured, gradients)
-        results = ir.with_rule(values, [*(node for node, _ in operands.values()), *captured], rule)
+        name, operands = application.function.__name__, [node for node, _ in application.operands.values()]
+        values = [self._recorder.memory.read(y, differentiable=False) for y in outputs.values()]
+        with ir.coming_from(ir.Origin(f"{name}.apply", user_line())):
+            if self._depth < MAX_ORDER:
+                rule = self._rule(application, outputs, values)
+                results = ir.with_rule(values, [*operands, *rule.captured], rule)
+            else:
+                message = f"tgrad follows {name} and the Functions that its backward applies to order {MAX_ORDER} only"
+                results = ir.with_rule(values, operands, _raises, message)
         for y, value in zip(outputs.values(), results, strict=True):
-            self._rebind(y, value)
+            self._rebind(y, value, application)
 
-    def _rebind(self, output: torch.Tensor, value: Node) -> None:
+    def _rule(
+        self, application: _Application, outputs: Mapping[int, torch.Tensor], values: Sequence[Node]
+    ) -> _RecordedBackward:
+        stand_ins = [ir.placeholder_like("result", value, tracked=True) for value in values]
+        cotangents = [ir.placeholder_like("cotangent", value, tracked=True) for value in values]
+        for y, stand_in in zip(outputs.values(), stand_ins, strict=True):
+            self._rebind(y, stand_in, application)
+        if not application.materializes and len(outputs) > _MAX_OPTIONAL_COTANGENTS:
+            raise Unsupported(f"{application.function.__name__} has too many outputs whose gradients may be None")
+        subsets = itertools.product([True] if application.materializes else [True, False], repeat=len(outputs))
+        variants: dict[tuple[bool, ...], Gradients | str] = {}
+        for present in filter(any, subsets):
+            given = dict(itertools.compress(zip(outputs, cotangents, strict=True), present))
+            try:
+                variants[present] = self._gradients(application, given)
+            except (TypeError, AttributeError) as error:
+                if all(present):
+                    raise
+                variants[present] = f"{application.function.__name__}.backward failed on a gradient of None: {error}"
+        found = [g for variant in variants.values() if not isinstance(variant, str) for g in variant if g is not None]
+        return _RecordedBackward(cotangents, stand_ins, _captured(found, {*cotangents, *stand_ins}), variants)
+
+    def _rebind(self, output: torch.Tensor, value: Node, application: _Application) -> None:
         """Gives an output, and what autograd saved of it, the Function's value and history."""
         memory = self._recorder.memory
         alias = memory.alias(output)
         if alias.cell.source is output:
-            raise Unsupported("a custom Function changes one of the call's inputs in place")
+            raise Unsupported("a custom Function changes or returns a tensor from outside the call")
         if alias.steps or torch_private.is_view(output):
             alias.cell.frozen = memory.bind(output, value).frozen = True
+            for tensor, viewed, position in application.saved:
+                if tensor is output and 0 not in output.stride() and all(step.writable for step in viewed.steps):
+                    whole = written_through(viewed.view_of, ir.stop_gradient(viewed.cell.value), value)
+                    viewed.cell.detached[position].detached_from = whole
         else:
             alias.cell.value = alias.history.owner = value
             for history in alias.cell.detached:
                 history.detached_from = value
 
-    def _gradients(
-        self, function: Any, context: Any, seeds: Sequence[torch.Tensor | None], operands: Operands
-    ) -> list[Node | None]:
-        recorder = self._recorder
-        once = getattr(function.backward, "__code__", None) is _ONCE_DIFFERENTIABLE
-        state, checks, random = dict(vars(context)), len(recorder.checks), recorder.random
-        recorder.random = False
-        try:
-            with torch.set_grad_enabled(not once), torch_private.without_autocast(), recorder.memory.read_only():
-                found = sys.call_tracing(context.apply, tuple(seeds))
-        except Exception as error:
-            raise Unsupported(f"tgrad cannot record {function.__name__}.backward ({error})") from error
-        finally:
-            vars(context).update(state)
-        if recorder.random or len(recorder.checks) > checks:
-            raise Unsupported(f"{function.__name__}.backward draws random numbers or reads values from tensors")
-        recorder.random = random
+    def _gradients(self, application: _Application, cotangents: Mapping[int, Node]) -> Gradients:
+        once = _is_once_differentiable(application.function.backward)
+        found = self._run_backward(application, self._seeds(application, cotangents), differentiable=not once)
         found = found if isinstance(found, tuple) else (found,)
+        if len(found) <= max(application.operands):
+            raise Unsupported(f"{application.function.__name__}.backward returns too few gradients")
         gradients: list[Node | None] = []
-        for at, (operand, dtype) in operands.items():
+        for at, (operand, dtype) in application.operands.items():
             gradient = None if found[at] is None else self._fitted(found[at], operand, dtype)
             if once and gradient is not None:
-                (gradient,) = ir.with_rule([gradient], [operand], _not_twice)
+                message = "trying to differentiate twice a function that was marked with @once_differentiable"
+                (gradient,) = ir.with_rule([gradient], list(cotangents.values()), _raises, message)
             gradients.append(gradient)
         return gradients
 
+    def _seeds(self, application: _Application, cotangents: Mapping[int, Node]) -> tuple[torch.Tensor | None, ...]:
+        seeds = []
+        for at, y in enumerate(application.returned):
+            passed = at in cotangents or (application.materializes and isinstance(y, torch.Tensor))
+            seeds.append(seed := torch.zeros_like(y) if passed else None)
+            if seed is not None and at in cotangents:
+                self._recorder.memory.bind(seed.fill_(1).requires_grad_(), cotangents[at], external=True)
+        return tuple(seeds)
+
+    def _run_backward(self, application: _Application, seeds: tuple[Any, ...], *, differentiable: bool) -> Any:
+        recorder, name = self._recorder, f"{application.function.__name__}.backward"
+        snapshot = Snapshot(application.function.backward, application.context)
+        checks, data_dependent = len(recorder.checks), recorder.data_dependent
+        recorder.data_dependent = False
+        self._depth += 1
+        try:
+            with (
+                torch.set_grad_enabled(differentiable),
+                torch_private.without_autocast(),
+                recorder.memory.read_only(),
+                NoLastingOps(),
+            ):
+                found = sys.call_tracing(_watched, (application.context.apply, *seeds))
+        except Exception as error:
+            if isinstance(error, TypeError | AttributeError) and any(seed is None for seed in seeds):
+                raise
+            raise Unsupported(f"tgrad cannot record {name} ({error})") from error
+        finally:
+            self._depth -= 1
+            had_effect = snapshot.restore()
+        if had_effect:
+            raise Unsupported(f"{name} changes Python state")
+        if recorder.data_dependent or len(recorder.checks) > checks:
+            raise Unsupported(f"{name} reads values from tensors, or makes a tensor whose size depends on them")
+        recorder.data_dependent = data_dependent
+        return found
+
     def _fitted(self, gradient: torch.Tensor, operand: Node, dtype: torch.dtype) -> Node:
         """Autograd converts a gradient to its argument's dtype, and sums it to that argument's shape."""
-        value = pack(convert(unpack(self._recorder.memory.read(gradient), gradient.dtype), dtype))
+        value = pack(convert(unpack(self._recorder.memory.read(gradient, differentiable=True), gradient.dtype), dtype))
         shape = (1,) * (value.ndim - operand.ndim) + operand.shape
-        value = ir.reduce_sum(value, [axis for axis, size in enumerate(shape) if size == 1])
+        if value.ndim >= operand.ndim:
+            value = ir.reduce_sum(value, [axis for axis, size in enumerate(shape) if size == 1])
         if value.shape != shape:
             raise Unsupported("a custom Function returns a gradient of the wrong shape")
         return transferred(ir.reshape(value, operand.shape), operand.device)
-
-
-_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda: None).__code__
 
 
 def _captured(gradients: Sequence[Node], own: set[Node]) -> list[Node]:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tgrad import ir, torch_private
+from tgrad.autodiff.variables import without_variables
 from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
 from tgrad.frontend.aliasing import Cell
@@ -27,6 +29,7 @@ from tgrad.ir.strides import dense_strides
 
 active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
 _GRAD = torch.autograd.grad.__code__
+_ENTERS_HOOKS = torch.autograd.graph.saved_tensors_hooks.__enter__.__code__
 
 
 class Write(NamedTuple):
@@ -51,6 +54,12 @@ class Trace:
     build: Build
     random: bool
     differentiated_inputs: Sequence[int]  # those that an inner `autograd.grad` differentiates by
+    made_to_require_grad: Sequence[int]  # the arguments on which the function calls `requires_grad_()`
+
+
+def _only_moves_tensors(hooks: Any) -> bool:
+    """Torch's own hooks, those of `checkpoint` and `save_on_cpu`, give back the values that they were given."""
+    return str(getattr(hooks.pack_hook, "__module__", "")).startswith("torch.")
 
 
 class Tracer:
@@ -69,21 +78,32 @@ class Tracer:
         self._leaves: list[Any] = []
         self._inputs: dict[Node, Cell] = {}
         self._differentiated: list[torch.Tensor] = []
+        self._constant_arguments = [x for x in schemas.tensors_in((args, kwargs)) if not x.requires_grad]
         self._blind_spots = BlindSpots(self.recorder)
-        self._functions = FunctionFollower(self.recorder, self.watcher.reach)
+        self._functions = FunctionFollower(self.recorder, self.watcher)
         self._first_autograd_node = torch_private.next_autograd_sequence_number()
         self._outer_autograd_node = torch_private.running_autograd_sequence_number()
 
     def run(self) -> Any:
         with self._recording():
             output = self._call()
-        if self.watcher.problem is None and (effect := self.watcher.side_effect()) is not None:
+        if self.watcher.problem is None and (effect := self._side_effect()) is not None:
             self.failure, self.had_side_effect = effect, True
             return output
         if self.watcher.problem is None:
             self.recorder.attempt(self._finish, output)
         self.failure = self.watcher.problem or self.recorder.failure
         return output
+
+    def _side_effect(self) -> Unsupported | None:
+        """`x.requires_grad_()` on an argument does not count: the compiled call repeats it."""
+        changed = [x for x in self._constant_arguments if x.requires_grad and x.is_leaf]
+        for x in changed:
+            x.requires_grad_(False)
+        effect = self.watcher.side_effect()
+        for x in changed:
+            x.requires_grad_()
+        return effect
 
     def rewind(self) -> list[torch.Tensor | None]:
         """Undoes the run and frees its autograd graph. Returns eager's value of each result, where that is at hand."""
@@ -113,11 +133,25 @@ class Tracer:
         finally:
             active_tracer.reset(token)
 
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """What runs meanwhile is neither recorded nor watched."""
+        hook, token = sys.getprofile(), active_tracer.set(None)
+        sys.setprofile(None)
+        try:
+            with torch_private.outside_modes(), torch_private.resolving_lazy_views(True):
+                yield
+        finally:
+            active_tracer.reset(token)
+            sys.setprofile(hook)
+
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event not in ("call", "return"):
             self._blind_spots.on_event(event, argument)
         elif frame.f_code is _GRAD and event == "call":
             self._differentiated += filter(self.watcher.knows, schemas.tensors_in(frame.f_locals["inputs"]))
+        elif frame.f_code is _ENTERS_HOOKS and event == "call" and not _only_moves_tensors(frame.f_locals["self"]):
+            self.recorder.fail(Unsupported("it installs saved-tensor hooks, which may change what the backward sees"))
         self._functions.on_event(frame, event, argument)
 
     def _bind_input(self, tensor: torch.Tensor) -> None:
@@ -133,6 +167,8 @@ class Tracer:
         running = torch_private.running_autograd_sequence_number()
         if running is not None and running != self._outer_autograd_node and running < self._first_autograd_node:
             raise Unsupported("it differentiates through history that was recorded before the call")
+        if op is schemas.aten.detach.default:
+            self._functions.before_detach(args[0])
         recorded = torch.is_grad_enabled() and any(x.requires_grad for x in schemas.tensors_in((args, kwargs)))
         for tensor, openly in schemas.written(op, args, kwargs):
             if (source := self.recorder.memory.alias(tensor).cell.source) is not None:
@@ -159,8 +195,10 @@ class Tracer:
                 strides = dense_strides(node.shape, cell.type.strides)
                 results.append(Result(ir.stop_gradient(cell.value), strides, cell.is_complex, may_be_saved=True))
         constants = self.recorder.constants
+        nodes = without_variables([*(result.node for result in results), *self.recorder.checks])
+        results = [result._replace(node=node) for result, node in zip(results, nodes, strict=False)]
         self.trace = Trace(
-            Graph([*self._inputs, *constants], [result.node for result in results], self.recorder.checks),
+            Graph([*self._inputs, *constants], nodes[: len(results)], nodes[len(results) :]),
             [tensor.stride() for tensor in (*map(as_real, sources), *constants.values())],
             list(constants.values()),
             [position for position, tensor in enumerate(sources) if not is_plain(tensor)],
@@ -170,6 +208,7 @@ class Tracer:
             build,
             self.recorder.random,
             sorted({self._place_outside(tensor) for tensor in self._differentiated}),
+            [self._place_outside(tensor) for tensor in self._constant_arguments if tensor.requires_grad],
         )
 
     def _place_outside(self, value: Any) -> int:

@@ -30,11 +30,15 @@ def choose_saved(
             backward_only.add(node)
     read = {x for node in backward_only for x in node.inputs} | set(gradients)
     costs = _Costs(forward, backward_only, differentiated, needs_copy)
-    saved = _cut(read - backward_only, costs)
-    # A second-order gradient may reach a result that the first order only read, and then needs the whole call.
-    calls = {x.inputs[0] for x in saved if x.op is RESULT and x.tracked and x not in differentiated}
-    whole_calls = {x for call in calls for x in (*call.inputs, *_results(call))}
-    return _cut((read | whole_calls) - backward_only, costs) if calls else saved
+    needed = read - backward_only
+    while True:
+        saved = _cut(needed, costs)
+        # A second-order gradient may reach a result that the first order only read, and then needs the whole call.
+        calls = {x.inputs[0] for x in saved if x.op is RESULT and x.tracked and x not in differentiated}
+        whole_calls = {x for call in calls for x in (*call.inputs, *_results(call))}
+        if whole_calls <= needed:
+            return saved
+        needed |= whole_calls
 
 
 def _results(call: Node) -> list[Node]:
@@ -57,6 +61,8 @@ class _Costs:
     def of_saving(self, node: Node) -> float:
         """Bytes moved: a read in the backward pass, and a write unless the forward pass has to store it anyway."""
         if node.op in (LIBRARY, CUSTOM) or node.op.kind is Kind.SOURCE:
+            return math.inf
+        if node.op is RESULT and node.inputs[0] not in self._forward:  # each derivation makes such calls anew
             return math.inf
         if node.op is not RESULT and node.op.kind is not Kind.INPUT:
             # A saved value is an output of the forward pass, so it must have a derivative that can be recomputed.

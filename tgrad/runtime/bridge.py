@@ -2,24 +2,29 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Sequence
 from functools import cached_property
 from typing import Any
 
 import torch
+from torch.autograd.forward_ad import unpack_dual
 
 from tgrad import ir, torch_private
 from tgrad.autodiff.reverse import backpropagate, vjp
 from tgrad.frontend.outputs import Result
-from tgrad.ir import Graph, Node, Shape
+from tgrad.ir import Graph, Kind, Node, Shape
+from tgrad.ir.markers import STOP
 from tgrad.ir.strides import dense_strides
-from tgrad.passes.ownership import Request, Sharing
+from tgrad.passes.ownership import Request, Sharing, viewed_base
 from tgrad.passes.partition import choose_saved
 from tgrad.passes.simplify import simplify
 from tgrad.runtime.backends import Compiler, Program
-from tgrad.runtime.interpreter import Interpreted
+from tgrad.runtime.interpreter import evaluate
 
-Strides = tuple[Shape, ...]
+
+def _request(result: Result, sharing: Sharing) -> Request:
+    return Request(result.strides, sharing, result.name and f"grad_{result.name}")
 
 
 class Differentiable:
@@ -46,7 +51,7 @@ class Differentiable:
 
     @cached_property
     def plain_requests(self) -> list[Request]:
-        return [Request(result.strides, Sharing.ANY if self.order else Sharing.NONE) for result in self.results]
+        return [_request(result, Sharing.ANY if self.order else Sharing.NONE) for result in self.results]
 
     @cached_property
     def plain(self) -> Program:
@@ -78,7 +83,10 @@ class Differentiable:
         if not torch.is_grad_enabled():  # the function turns it on inside
             with torch.enable_grad():
                 return self(inputs)
-        outputs: Sequence[torch.Tensor] = _apply(self.saving, *inputs, *self.saving.anchor)
+        saving = self.saving
+        for position in saving.unreached:
+            inputs[position] = inputs[position].detach()
+        outputs: Sequence[torch.Tensor] = _apply(saving, *inputs, *saving.anchor)
         return outputs
 
     def backward(self, layouts: tuple[Shape | None, ...]) -> Backward:
@@ -86,6 +94,11 @@ class Differentiable:
         if layouts not in self._backwards:
             self._backwards[layouts] = Backward(self, layouts)
         return self._backwards[layouts]
+
+
+class _Untracked:
+    def __contains__(self, node: object) -> bool:
+        return isinstance(node, Node) and not node.tracked
 
 
 class Saving:
@@ -102,11 +115,18 @@ class Saving:
         self.places = [places[node] for node in owner.saved]
         self.outputs = [*graph.outputs, *(node for node in extras if node.tracked)]
         self.constant_results = [position for position, result in enumerate(results) if not result.requires_grad]
+        # An input that is only read detached gets no edge, or a backward pass would run and free its history.
+        reached = set(ir.ancestors((result.node for result in results if result.requires_grad), _Untracked()))
+        self.unreached = [position for position, x in enumerate(graph.inputs) if x.tracked and x not in reached]
         # Outputs require grad even when only a leaf made inside the call does, so autograd needs some input that does.
-        self.anchor = () if any(x.tracked for x in graph.inputs) else (torch.empty(0, device="cpu").requires_grad_(),)
+        self.anchor = (
+            ()
+            if any(x.tracked and x in reached for x in graph.inputs)
+            else (torch.empty(0, device="cpu").requires_grad_(),)
+        )
         self.graph = Graph(graph.inputs, [*graph.outputs, *extras], graph.checks)
-        self.requests = [Request(r.strides, Sharing.WITH_SAVED if r.may_be_saved else Sharing.NONE) for r in results]
-        self.requests += [Request(None, Sharing.ANY)] * len(extras)
+        self.requests = [_request(r, Sharing.WITH_SAVED if r.may_be_saved else Sharing.NONE) for r in results]
+        self.requests += [Request(None, Sharing.ANY, "saved")] * len(extras)
 
     @cached_property
     def program(self) -> Program:
@@ -138,10 +158,68 @@ class Backward:
         self.run = Differentiable(graph, strides, results, forward.compiler, order=forward.order + 1)
         self.targets = [1 + at for at in gradients]
         self.arity = 1 + len(inputs) + len(forward.saving.anchor)
+        self._gradients, self._cotangents = list(gradients.values()), cotangents
+        self._constants = [x for x in forward.graph.nodes if not x.tracked]
+        self._differentiables: dict[tuple[bool, ...], Differentiable] = {}
 
-    @cached_property
-    def interpreted(self) -> Program:
-        return Interpreted(simplify(self.run.graph), self.run.plain_requests)
+        # Autograd adopts a gradient as `.grad` unless someone else holds that very tensor, so it must not get twins.
+        simplified = self._simplified = simplify(graph)
+        given = [at for at, strides in enumerate(layouts[len(saved) :]) if strides is not None]
+        passed = dict(zip(simplified.inputs[len(saved) :], given, strict=True))
+        self.passed = [(to, passed[x]) for to, x in zip(self.targets, simplified.outputs, strict=True) if x in passed]
+        firsts = [self.targets[simplified.outputs.index(x)] for x in simplified.outputs]
+        self.repeated = [(to, first) for to, first in zip(self.targets, firsts, strict=True) if to != first]
+        self.run.plain_requests = _requests_for_gradients(simplified.outputs, results)
+
+    def differentiable(self, tensors: Sequence[torch.Tensor]) -> Differentiable:
+        """`run`, for these saved tensors and cotangents: no more of its results require grad than have reason to."""
+        flags = tuple(g.requires_grad for g in tensors[len(tensors) - len(self._cotangents) :])
+        if flags not in self._differentiables:
+            run, constant = self.run, [g for g, flag in zip(self._cotangents, flags, strict=True) if not flag]
+            replaced = {g: ir.placeholder_like("grad_out", g, tracked=False) for g in constant}
+            graph = Graph([replaced.get(x, x) for x in run.graph.inputs], ir.rebuild(run.graph.outputs, replaced))
+            varying = _varying(self._gradients, {*constant, *self._constants})
+            results = [
+                result._replace(node=node, requires_grad=gradient in varying)
+                for result, node, gradient in zip(run.results, graph.outputs, self._gradients, strict=True)
+            ]
+            self._differentiables[flags] = Differentiable(
+                graph, run.input_strides, results, run.compiler, (), run.order
+            )
+            self._differentiables[flags].plain_requests = run.plain_requests
+        return self._differentiables[flags]
+
+    def interpret(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        """One torch call a node, with no detach or copy after them, so that batches and tangents come through."""
+        values: dict[Node, Any] = dict(zip(self._simplified.inputs, tensors, strict=True))
+        with torch_private.without_autocast():
+            for node in self._simplified.nodes:
+                if node not in values:
+                    values[node] = evaluate(node, *(values[x] for x in node.inputs))
+        return [values[x] for x in self._simplified.outputs]
+
+
+def _requests_for_gradients(nodes: Sequence[Node], results: Sequence[Result]) -> list[Request]:
+    """Different views of one value get memory of their own, unless they are slices of it."""
+    users = Counter(map(viewed_base, set(nodes)))
+    return [
+        _request(result, Sharing.NONE if users[viewed_base(x)] > 1 and _is_whole_view(x) else Sharing.ANY)
+        for x, result in zip(nodes, results, strict=True)
+    ]
+
+
+def _is_whole_view(node: Node) -> bool:
+    return node is not viewed_base(node) and node.numel == viewed_base(node).numel
+
+
+def _varying(gradients: Sequence[Node], constant: Collection[Node]) -> set[Node]:
+    """What depends on a tracked input, if only through a rule's comparison, as eager's gradient of relu or abs does."""
+    varying: set[Node] = set()
+    for node in ir.ancestors(gradients):
+        depends = node.tracked if node.op.kind is Kind.INPUT else any(x in varying for x in node.inputs)
+        if depends and node.op is not STOP and node not in constant:
+            varying.add(node)
+    return varying
 
 
 class Jitted(torch.autograd.Function):
@@ -161,7 +239,7 @@ class Jitted(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
         try:
-            tensors = [*ctx.saved_tensors, *cotangents]
+            given = [*ctx.saved_tensors, *cotangents]
         except RuntimeError as error:
             if "modified by an inplace operation" not in str(error):
                 raise
@@ -169,21 +247,56 @@ class Jitted(torch.autograd.Function):
                 f"{error}\nThe backward pass of `{ctx.forward.compiler.name}` reads the function's inputs, where eager "
                 "may not. To change an input in place before backward(), jit the function with save_inputs=False."
             ) from None
-        backward = ctx.forward.backward(tuple([None if x is None else x.stride() for x in tensors]))
-        tensors = [x for x in tensors if x is not None]
-        if not all(map(torch_private.is_in_memory, tensors)):
-            if torch.is_grad_enabled():
-                raise RuntimeError("tgrad cannot differentiate again a gradient that was taken for batched cotangents")
-            found = backward.interpreted(tensors)
-        elif torch.is_grad_enabled() and any(x.requires_grad for x in tensors):
-            found = backward.run(tensors)
+        backward = ctx.forward.backward(tuple([None if x is None else x.stride() for x in given]))
+        tensors = [x for x in given if x is not None]
+        del given
+        if not all(map(torch_private.is_in_memory, tensors)) or torch_private.in_transform_or_dual_level():
+            return _backward_of_unusual(ctx, tensors, cotangents)
+        if torch.is_grad_enabled():
+            found = backward.differentiable(tensors)(tensors)
         else:
             torch_private.release_saved_tensors(ctx)
             found = backward.run.plain(tensors)
         gradients: list[torch.Tensor | None] = [None] * backward.arity
         for target, gradient in zip(backward.targets, found, strict=False):
             gradients[target] = gradient
+        if not torch.is_grad_enabled():  # otherwise they differ in their histories, and autograd adopts none
+            for target, first in backward.repeated:
+                gradients[target] = gradients[first]
+            for target, position in backward.passed:
+                gradients[target] = cotangents[position]
         return tuple(gradients)
+
+
+def _backward_of_unusual(
+    ctx: Any, tensors: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor | None]
+) -> tuple[torch.Tensor | None, ...]:
+    """For tensors that no kernel can read as they are: lazy, batched, dual or of a subclass."""
+    forward: Differentiable = ctx.forward
+
+    def backward_for(tensors: Sequence[torch.Tensor]) -> Backward:
+        strides = iter([x.stride() for x in tensors])
+        return forward.backward(tuple(None if x is None else next(strides) for x in (*forward.saved, *cotangents)))
+
+    def run(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        backward = backward_for(tensors)
+        if not torch.is_grad_enabled():
+            return backward.interpret(tensors)
+        ordinary = all(map(torch_private.is_in_memory, tensors)) and not torch_private.in_transform()
+        if ordinary and all(unpack_dual(x).tangent is None for x in tensors):
+            return backward.differentiable(tensors)(tensors)[: len(backward.targets)]
+        # Autograd does not see a Function that is applied to a batch, so each member gets a call of its own.
+        if (found := torch_private.map_over_batch(run, tensors)) is not None:
+            return found
+        raise RuntimeError(
+            f"tgrad cannot run the backward pass of `{forward.compiler.name}` with create_graph=True on cotangents "
+            "that are dual, of a tensor subclass, or from torch.func.grad. Call the function in that context too."
+        )
+
+    tensors = [torch_private.materialized(x) for x in tensors]
+    backward = backward_for(tensors)
+    gradients = dict(zip(backward.targets, run(tensors), strict=True))
+    return tuple(map(gradients.get, range(backward.arity)))
 
 
 _apply = torch_private.direct_apply(Jitted)

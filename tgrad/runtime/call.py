@@ -10,6 +10,7 @@ import torch
 
 from tgrad import torch_private
 from tgrad.errors import Unsupported
+from tgrad.frontend.history import is_derived
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.values import as_real
 from tgrad.runtime.backends import Compiler
@@ -31,6 +32,8 @@ class CompiledCall:
     def inputs(self, outside: Sequence[Any]) -> list[torch.Tensor]:
         trace = self.trace
         inputs = [*outside[: self._input_count], *trace.constants]
+        for position in trace.made_to_require_grad:
+            outside[position].requires_grad_()
         if trace.writes or trace.differentiated_inputs:
             self.check_independence(inputs)
         for position in trace.unplain_inputs:
@@ -60,6 +63,6 @@ class CompiledCall:
                     name = trace.graph.inputs[write.target].attrs[0]
                     raise Unsupported(f"it writes to `{name}`, which shares memory with another of its inputs")
         if trace.differentiated_inputs:
-            derived = [position for position, x in enumerate(inputs) if x.grad_fn is not None]
-            if derived and (len(derived) > 1 or derived != trace.differentiated_inputs):
-                raise Unsupported("it differentiates by one of its inputs, from which another input may be derived")
+            sources = [inputs[position] for position in trace.differentiated_inputs]
+            if any(x.grad_fn is not None and is_derived(x, sources) for x in inputs):
+                raise Unsupported("it differentiates by one of its inputs, from which another input is derived")

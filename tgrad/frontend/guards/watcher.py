@@ -43,7 +43,7 @@ _REFUSED = {
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
 _READS_LOG_LEVEL = logging.Logger.isEnabledFor.__code__
 _UNWATCHED_FILES = (warnings.__file__, "<frozen importlib")
-_UNWATCHED_FUNCTIONS = ("__del__", "_slotnames")  # the second fills a cache for `copy`
+_UNWATCHED_FUNCTIONS = ("__del__", "_slotnames", "lazy_load_decompositions")  # caches for `copy` and for vmap
 # These read a tensor's .grad or .grad_fn only to keep autograd's own books.
 _AUTOGRAD_FILES = tuple(os.path.join(torch.__path__[0], part) for part in ("autograd", "_", "utils", "overrides"))
 

@@ -42,8 +42,8 @@ def pointwise(*ops: Op) -> Callable[[F], F]:
     return register
 
 
-for _name in ("angle sgn reciprocal exp expm1 log log1p sqrt rsqrt sigmoid sin cos tan sinh cosh tanh asin acos atan "
-              "asinh acosh atanh").split():  # fmt: skip
+for _name in ("angle", "sgn", "reciprocal", "exp", "expm1", "log", "log1p", "sqrt", "rsqrt", "sigmoid", "sin", "cos",
+              "tan", "sinh", "cosh", "tanh", "asin", "acos", "atan", "asinh", "acosh", "atanh"):  # fmt: skip
     pointwise(getattr(aten, _name).default)(getattr(functions, _name))
 
 pointwise(aten.abs.default)(functions.absolute)
