@@ -40,7 +40,7 @@ def launches(request, monkeypatch):
     return traffic
 
 
-@pytest.fixture(params=["interpreter", "triton"])
+@pytest.fixture(params=["interpreter", "c", "triton"])
 def backend(request):
     """Each back end in turn. Pair it with `device`."""
     return request.param

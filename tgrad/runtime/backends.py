@@ -68,7 +68,7 @@ def rendered_plan(job: Job, renderer: Renderer[Any], name: str) -> tuple[Plan, l
 def _renderer(backend: str, device: torch.device) -> Renderer[Any] | None:
     """None for the interpreter."""
     if backend == "auto":
-        backend = {"cuda": "triton", "cpu": "interpreter"}.get(device.type, "interpreter")
+        backend = {"cuda": "triton", "cpu": "c"}.get(device.type, "interpreter")
     if backend == "interpreter" or device.type == "meta":
         return None
     if backend == "c":

@@ -107,3 +107,21 @@ INLINE $V gather32_$Tx$L(const void *p, i32x$L offsets, i32x$L mask) { GATHER_$T
 INLINE $V gather64_$Tx$L(const void *p, i64x$L offsets, i32x$L mask) { GATHER_$Tx$L }
 #define gather_$Tx$L(p, offsets, mask) \
     _Generic((offsets), i32x$L: gather32_$Tx$L, default: gather64_$Tx$L)(p, offsets, mask)
+
+// One element: loaded into every lane, or stored from the first.
+INLINE $V load_one_$Tx$L(const void *p) { return from_lanes_$Tx$L(splat_$I(*(const $T_element_$L *)p)); }
+INLINE void store_one_$Tx$L(void *p, $V v) { *($T_element_$L *)p = to_lanes_$Tx$L(v)[0]; }
+
+// Elements first, first + stride, ... of a buffer that has `span` of them. Lanes that fall outside it are 0.
+OUTLINE $V load_at_edge_$Tx$L(const void *p, i64 first, i64 stride, i64 span) {
+    $I bits = {0};
+    for (int i = 0; i < $L; i++)
+        if ((u64)(first + i * stride) < (u64)span) bits[i] = ((const $T_element_$L *)p)[first + i * stride];
+    return from_lanes_$Tx$L(bits);
+}
+INLINE $V load_within_$Tx$L(const void *p, i64 first, i64 stride, i64 span) {
+    i64 reach = ($L - 1) * (stride < 0 ? -stride : stride), lowest = stride < 0 ? first - reach : first;
+    if (RARELY(span <= reach || (u64)lowest >= (u64)(span - reach))) return load_at_edge_$Tx$L(p, first, stride, span);
+    const $T_element_$L *start = (const $T_element_$L *)p + first;
+    return stride == 1 ? load_$Tx$L(start) : stride == 0 ? load_one_$Tx$L(start) : load_strided_$Tx$L(start, stride, $L);
+}

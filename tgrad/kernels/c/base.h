@@ -81,3 +81,5 @@ INLINE void fence(void) {
 INLINE void copy_bytes(void *to, const void *from, i64 count) {
     for (i64 k = 0; k < count; k++) ((volatile u8 *)to)[k] = ((const u8 *)from)[k];
 }
+
+INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }

@@ -85,3 +85,10 @@ INLINE $V fmod_$V($V x, $V y) {
     $V rest = fma_$V(-quotient, b, a);
     return flip_$V(blend_$V(rest < 0, rest + b, rest), x);
 }
+
+// Moves a running sum into `total` and leaves behind what rounding lost, as in Kahan's summation.
+INLINE void carry_$V($V *total, $V *running) {
+    $V sum = *total + *running, lost = *running - (sum - *total);
+    *running = ($V)(($I)lost & (abs_$V(lost) < INF));
+    *total = sum;
+}

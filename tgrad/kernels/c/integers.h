@@ -38,3 +38,6 @@ INLINE $V idiv_$V($V a, $V b) {
 
 // Has the sign of a. Division by 0 leaves a.
 INLINE $V fmod_$V($V a, $V b) { return a - idiv_$V(a, b) * b; }
+
+// The lanes that are in range(end).
+INLINE i32x$L within_$V($V v, i64 end) { return le_$V(splat_$V(0), v) & lt_$V(v, splat_$V(end)); }

@@ -75,6 +75,7 @@ def _lane_source(lanes: int) -> str:
         ("formats.h", ("f32",)),
         ("access.h", tuple(STORED_TYPES)),
         ("interleave.h", integers + floats),
+        ("records.h", tuple(STORED_TYPES)),
     ]
     each = f"#define EACH_{lanes}(F, x) " + ", ".join(f"F({lane}, x)" for lane in range(lanes)) + "\n"
     return each + "".join(_fill(_read(name), stored, lanes) for name, types in templates for stored in types)

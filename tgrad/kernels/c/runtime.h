@@ -57,3 +57,27 @@ OUTLINE void parallel(int threads, thread_body body, void *args) {
     }
     for (int share = 0; share < threads; share++) body(args, share, threads);
 }
+
+void *aligned_alloc(__SIZE_TYPE__ alignment, __SIZE_TYPE__ bytes), free(void *memory);
+
+// Runs one tile of a kernel. Returns 0, or the number of a requirement that failed.
+typedef i64 (*tile_body)(const argument *args, i64 tile, void *scratch);
+struct tiles { tile_body body; const argument *args; i64 count, scratch_bytes, next, status; };
+
+// Whichever thread is free takes the next tile. A tile's result does not depend on the thread that runs it.
+OUTLINE void take_tiles(void *data, int thread, int threads) {
+    struct tiles *tiles = data;
+    void *scratch = tiles->scratch_bytes ? aligned_alloc(128, tiles->scratch_bytes) : 0;
+    i64 tile, status = tiles->scratch_bytes && !scratch ? -1 : 0;
+    while (!status && (tile = __atomic_fetch_add(&tiles->next, 1, __ATOMIC_RELAXED)) < tiles->count)
+        status = tiles->body(tiles->args, tile, scratch);
+    if (status) __atomic_store_n(&tiles->status, status, __ATOMIC_RELAXED);
+    free(scratch);
+}
+
+// The first argument is the number of threads. Returns what a failed tile did, -1 if memory ran out, or else 0.
+INLINE i64 run_tiles(tile_body body, const argument *args, i64 count, i64 scratch_bytes) {
+    struct tiles tiles = {body, args, count, scratch_bytes};
+    parallel(smaller(args[0].i, count), take_tiles, &tiles);
+    return tiles.status;
+}

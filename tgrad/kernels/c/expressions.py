@@ -1,0 +1,311 @@
+"""Writes values and memory accesses as C. Every value is a vector; one that does not vary along the vector axis
+has equal lanes.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Hashable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import torch
+
+from tgrad.ir import HALVES, Scalar
+from tgrad.ir.printer import DTYPE_NAMES, INFIX
+from tgrad.kernels.c.prelude import STORED_TYPES
+from tgrad.kernels.c.tiling import RECORD_WIDTHS, Tiling
+from tgrad.kernels.index import Atom, Axis, Index, Lookup, Quotient
+from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, walk
+from tgrad.kernels.templates import Number
+from tgrad.kernels.transforms import interleaved
+
+_COMPARISONS = ("eq", "ne", "lt", "le")
+_PREFIX = {"neg": "-", "not": "~"}
+_WRAPS = {torch.uint8: "{} & 255", torch.int8: "{} << 24 >> 24", torch.int16: "{} << 16 >> 16"}
+
+
+class Array(NamedTuple):
+    """Vectors in scratch memory, one for each step of some loops of a tile. With no axes, a plain variable."""
+
+    name: str
+    axes: tuple[Axis, ...]
+
+
+def compute_type(dtype: torch.dtype) -> str:
+    return STORED_TYPES[DTYPE_NAMES[dtype]][0]
+
+
+class Writer:
+    """The lines of one kernel so far, and the values that are in scope after them.
+
+    The text names no buffer and no number: it has `@k@` for the kernel's buffer k, and holes.
+    """
+
+    def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
+        self.kernel, self.tiling, self.vector, self.lanes = kernel, tiling, tiling.vector, tiling.lanes
+        self.lines: list[str] = []
+        self.numbers: list[Number] = []
+        self.messages: list[str] = []  # of the requirements
+        self.known: dict[Expr, Sequence[str] | Array] = {}
+        self.variables = {axis: "ijklmpqr"[k % 8] * (k // 8 + 1) for k, axis in enumerate(tiling.loops)}
+        self.variables |= {part: f"{self.variables[axis]}_tile" for axis, part in kernel.parts.items()}
+        self.copies = 1  # vectors in one step of the loop being written
+        self.in_tail = False  # if so, only the first `n` lanes are real
+        self._depth = 1
+        self._holes: dict[Hashable, int] = {}
+        self._serial = itertools.count()
+        whole = [load for load in kernel.loads if not _may_overrun(load)]
+        self._records = {load: group for group in interleaved(whole, self.vector, RECORD_WIDTHS) for load in group}
+        self._offset_type = torch.int64 if kernel.needs_wide_offsets else torch.int32
+
+    def line(self, text: str) -> None:
+        self.lines.append("    " * self._depth + text)
+
+    @contextmanager
+    def block(self, header: str) -> Iterator[None]:
+        self.line(header + " {")
+        outside, self._depth = dict(self.known), self._depth + 1
+        yield
+        self.known, self._depth = outside, self._depth - 1
+        self.line("}")
+
+    def new_name(self, stem: str) -> str:
+        return f"{stem}{next(self._serial)}"
+
+    def hole(self, role: Hashable, value: int | float, dtype: torch.dtype | None = None) -> str:
+        """Numbers share a hole only in the same role, so that a size which equals another makes no new template."""
+        if (role, value, dtype) not in self._holes:
+            self._holes[role, value, dtype] = len(self.numbers)
+            self.numbers.append(Number(value, dtype))
+        return f"<<{self._holes[role, value, dtype]}>>"
+
+    def type(self, dtype: torch.dtype) -> str:
+        return f"{compute_type(dtype)}x{self.lanes}"
+
+    def literal(self, value: Scalar, dtype: torch.dtype) -> str:
+        if dtype == torch.bool:
+            text = "-1" if value else "0"
+        elif not math.isfinite(value):
+            text = repr(value).upper()
+        else:
+            text = self.hole("constant", value, dtype) if value not in (0, 1) else repr(value)
+        return f"splat_{self.type(dtype)}({text})"
+
+    def real_lanes(self) -> str:
+        return f"(iota_i32x{self.lanes}() < (i32)n)" if self.in_tail else self.literal(True, torch.bool)
+
+    def place(self, array: Array, copy: int = 0, open_axes: int | None = None) -> str:
+        """The index into an array at the present step of the loops over its first `open_axes` axes, or over all."""
+        terms = []
+        for position, axis in enumerate(array.axes[:open_axes]):
+            step = self.variables[axis]
+            step = f"({step} - {step}_start)" if axis in self.tiling.tile else step
+            if axis is self.vector:
+                step = f"({step} >> {self.lanes.bit_length() - 1})" + f" + {copy}" * bool(copy)
+            inside = array.axes[position + 1 :]
+            terms.append(f"{step} * {self.steps(inside)}" if inside else step)
+        return " + ".join(terms) or "0"
+
+    def steps(self, axes: Sequence[Axis]) -> str:
+        return self.hole(("steps", *axes), math.prod(map(self.tiling.steps, axes)))
+
+    def element(self, array: Array, copy: int = 0) -> str:
+        return f"{array.name}[{self.place(array, copy)}]" if array.axes else array.name
+
+    def text(self, value: Expr, copy: int = 0) -> str:
+        if value.op == "const":
+            return self.literal(value.attr, value.dtype)
+        found = self.known[value]
+        return self.element(found, copy) if isinstance(found, Array) else found[copy % len(found)]
+
+    def missing(self, roots: Sequence[Expr]) -> list[Expr]:
+        """What has to be computed for the roots, operands first."""
+        return [value for value in walk(roots, lambda value: value not in self.known) if value not in self.known]
+
+    def define(self, value: Expr) -> None:
+        """Its operands must be known."""
+        if value in self.known or value.op == "const":
+            return
+        copies = range(self.copies if self.vector in value.axes else 1)
+        if value.op == "require":
+            self._check(value, copies)
+            self.known[value] = [self.text(value.args[0], copy) for copy in copies]
+        elif value.op == "load" and not value.args and value.attr in self._records and not self.in_tail:
+            self._load_records(self._records[value.attr], copies)
+        else:
+            names = self._names(copies)
+            for copy, name in zip(copies, names, strict=True):
+                self.line(f"{self.type(value.dtype)} {name} = {self._expression(value, copy)};")
+            self.known[value] = names
+
+    def _names(self, copies: range) -> list[str]:
+        name = self.new_name("v")
+        return [name + "abcdefgh"[copy] for copy in copies] if len(copies) > 1 else [name]
+
+    def _check(self, value: Expr, copies: range) -> None:
+        self.messages.append(value.attr)
+        for copy in copies:
+            fails = "~" + self.text(value.args[1], copy)
+            fails += f" & {self.real_lanes()}" if self.in_tail else ""
+            self.line(f"if (RARELY(any_i32x{self.lanes}({fails}))) return {len(self.messages)};")
+
+    def _expression(self, value: Expr, copy: int) -> str:
+        operands = [self.text(x, copy) for x in value.args]
+        if value.op == "load":
+            loaded = self._load(value.attr, copy)
+            zero = self.literal(0, value.dtype)
+            return f"select_{self.type(value.dtype)}({operands[0]}, {loaded}, {zero})" if operands else loaded
+        if value.op == "index":
+            return self._cast(self._lanes_of(value.attr, copy), self._offset_type, value.dtype)
+        if value.op == "cast":
+            return self._cast(operands[0], value.args[0].dtype, value.dtype)
+        return self.operation(value.op, value.args[-1].dtype, *operands)
+
+    def operation(self, op: str, dtype: torch.dtype, *operands: str) -> str:
+        if op in INFIX and op not in _COMPARISONS:
+            return f" {INFIX[op]} ".join(operands)
+        if op in _PREFIX:
+            return _PREFIX[op] + operands[0]
+        return f"{'select' if op == 'where' else op}_{self.type(dtype)}({', '.join(operands)})"
+
+    def _cast(self, text: str, old: torch.dtype, new: torch.dtype) -> str:
+        if new == torch.bool:
+            return self.operation("ne", old, text, self.literal(0, old))
+        if old == torch.bool:
+            return self.operation("where", new, text, self.literal(1, new), self.literal(0, new))
+        if compute_type(old) != compute_type(new):
+            text = f"to_{compute_type(new)}_{self.type(old)}({text})"
+        if new in HALVES:
+            return f"round_{DTYPE_NAMES[new]}_{self.type(new)}({text})"
+        return _WRAPS[new].format(f"({text})") if new in _WRAPS else text
+
+    # Addresses
+
+    def _scalar(self, index: Index, copy: int) -> str:
+        """The value of an index in the first lane."""
+        terms = [self._scaled(self._scalar_atom(atom, copy), atom, factor) for atom, factor in index.terms.items()]
+        if index.constant:
+            terms.append(self.hole("offset", index.constant))
+        return " + ".join(terms) or "0"
+
+    def _scaled(self, text: str, atom: Atom, factor: int, cast: str = "") -> str:
+        if factor == 1:
+            return text
+        is_record = atom is self.vector and factor in RECORD_WIDTHS
+        return f"{text} * {factor if is_record else cast + self.hole(atom, factor)}"
+
+    def _scalar_atom(self, atom: Atom, copy: int) -> str:
+        if isinstance(atom, Axis):
+            name = self.variables[atom]
+            return f"({name} + {copy * self.lanes})" if atom is self.vector and copy else name
+        if isinstance(atom, Lookup):
+            return f"(i64){self.text(atom.value)}[0]"
+        sign = "/" if isinstance(atom, Quotient) else "%"
+        return f"(({self._scalar(atom.operand, copy)}) {sign} {self.hole('divisor', atom.divisor)})"
+
+    def _lanes_of(self, index: Index, copy: int) -> str:
+        """The value of an index in every lane."""
+        vectors, cast = self.type(self._offset_type), f"({compute_type(self._offset_type)})"
+        varying = {atom: factor for atom, factor in index.terms.items() if self.vector in Index.of(atom).axes}
+        rest = Index({atom: factor for atom, factor in index.terms.items() if atom not in varying}, index.constant)
+        terms = [f"splat_{vectors}({self._scalar(rest, copy)})"] if rest != Index() or not varying else []
+        for atom, factor in varying.items():
+            if isinstance(atom, Axis):
+                text = f"(iota_{vectors}() + {cast}{self._scalar_atom(atom, copy)})"
+            elif isinstance(atom, Lookup):
+                text = self._cast(self.text(atom.value, copy), atom.value.dtype, self._offset_type)
+            else:
+                sign = "/" if isinstance(atom, Quotient) else "%"
+                text = f"(({self._lanes_of(atom.operand, copy)}) {sign} {cast}{self.hole('divisor', atom.divisor)})"
+            terms.append(self._scaled(text, atom, factor, cast))
+        return " + ".join(terms)
+
+    def pointer(self, buffer: Buffer) -> str:
+        return f"@{self.kernel.buffers.index(buffer)}@"
+
+    def address(self, access: Access, copy: int = 0) -> str:
+        return f"&{self.pointer(access.buffer)}[{self._scalar(access.offset, copy)}]"
+
+    def _stored_type(self, buffer: Buffer) -> str:
+        return f"{DTYPE_NAMES[buffer.dtype]}x{self.lanes}"
+
+    # Loads and stores
+
+    def _load(self, access: Access, copy: int) -> str:
+        (buffer, offset), suffix = access, self._stored_type(access.buffer)
+        stride, count = offset.stride(self.vector), "n" if self.in_tail else self.lanes
+        if _may_overrun(access):
+            # Such a lane is never used, so any element of the buffer will do.
+            span = self.hole(buffer, buffer.span)
+            if stride is not None:
+                place = f"{self._scalar(offset, copy)}, {self._stride(stride)}, {span}"
+                return f"load_within_{suffix}({self.pointer(buffer)}, {place})"
+            offsets = self._lanes_of(offset, copy)
+            inside = f"within_{self.type(self._offset_type)}({offsets}, {span})"
+            return f"gather_{suffix}({self.pointer(buffer)}, {offsets}, {inside})"
+        if stride is None:
+            return f"gather_{suffix}({self.pointer(buffer)}, {self._lanes_of(offset, copy)}, {self.real_lanes()})"
+        address = self.address(access, copy)
+        if stride == 0:
+            return f"load_one_{suffix}({address})"
+        if stride == 1:
+            return f"load_part_{suffix}({address}, n)" if self.in_tail else f"load_{suffix}({address})"
+        return f"load_strided_{suffix}({address}, {self._stride(stride)}, {count})"
+
+    def _stride(self, stride: int) -> str:
+        return str(stride) if abs(stride) <= 1 else self.hole(self.vector, stride)
+
+    def _load_records(self, group: Sequence[Access], copies: range) -> None:
+        buffer, names = group[0].buffer, [self._names(copies) for _ in group]
+        self.line(f"{self.type(buffer.dtype)} {', '.join(itertools.chain(*names))};")
+        for copy in copies:
+            results = ", ".join(f"&{name[copy]}" for name in names)
+            self.line(f"load{len(group)}_{self._stored_type(buffer)}({self.address(group[0], copy)}, {results});")
+        for value in self.kernel.values:
+            if value.op == "load" and not value.args and value.attr in group:
+                self.known[value] = names[group.index(value.attr)]
+
+    def store(self, group: Sequence[Store], streamed: bool) -> None:
+        """One store, or one for each component of a record."""
+        verb = "stream" if streamed else "store"
+        for copy in range(self.copies):
+            if len(group) > 1 and not self.in_tail:
+                first, values = group[0].target, ", ".join(self.text(store.value, copy) for store in group)
+                self.line(
+                    f"{verb}{len(group)}_{self._stored_type(first.buffer)}({self.address(first, copy)}, {values});"
+                )
+            else:
+                for store in group:
+                    self._store(store, copy, verb)
+
+    def _store(self, store: Store, copy: int, verb: str) -> None:
+        (buffer, offset), suffix = store.target, self._stored_type(store.target.buffer)
+        stride, count = offset.stride(self.vector), "n" if self.in_tail else self.lanes
+        value = self.text(store.value, copy)
+        combine = "or" if buffer.dtype == torch.bool else "add" if store.combine == "sum" else "maximum"
+        if self.vector in store.axes and not stride:  # lanes may collide, so they go one by one
+            offsets, address = self.new_name("offsets"), f"{self.pointer(buffer)} + {{}}[lane]"
+            self.line(f"{self.type(self._offset_type)} {offsets} = {self._lanes_of(offset, copy)};")
+            address, value = address.format(offsets), f"splat_{self.type(buffer.dtype)}({value}[lane])"
+            if store.combine:
+                value = self.operation(combine, buffer.dtype, f"load_one_{suffix}({address})", value)
+            self.line(f"for (int lane = 0; lane < {count}; lane++) store_one_{suffix}({address}, {value});")
+            return
+        address = self.address(store.target, copy)
+        if store.combine:
+            value = self.operation(combine, buffer.dtype, self._load(store.target, copy), value)
+        if not stride:
+            self.line(f"store_one_{suffix}({address}, {value});")
+        elif stride != 1:
+            self.line(f"store_strided_{suffix}({address}, {self._stride(stride)}, {value}, {count});")
+        elif self.in_tail:
+            self.line(f"store_part_{suffix}({address}, {value}, n);")
+        else:
+            self.line(f"{verb}_{suffix}({address}, {value});")
+
+
+def _may_overrun(access: Access) -> bool:
+    low, high = access.offset.bounds
+    return low < 0 or high >= access.buffer.span

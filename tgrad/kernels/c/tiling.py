@@ -1,0 +1,167 @@
+"""Decides how a kernel runs on a CPU: the order of its loops, its vector axis, and the tiles that threads take.
+
+Nothing here depends on the number of threads, so neither do the results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+
+from tgrad.kernels.index import Axis
+from tgrad.kernels.kernel import Access, Expr, Kernel, extent, walk
+from tgrad.kernels.transforms import interleaved
+
+RECORD_WIDTHS = (2, 3, 4)
+WORTH_KEEPING = 3  # the cost above which a value is read back from scratch memory instead of being computed again
+
+_COSTS = {"const": 0, "reduce": 0, "div": 5, "sqrt": 8, "rsqrt": 12, "pow": 50, "idiv": 20, "fmod": 20}
+_COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "erfc", "sin", "cos", "tan"), 16)
+_COSTS |= dict.fromkeys(("asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "hypot"), 24)
+_TILE_WORK = 1 << 17  # in cost times elements: about 10 us, which repays waking a thread
+_MOST_TILES = 128
+_ELEMENTS_PER_PARTIAL = 64
+_FIRST_CACHE = 16 << 10  # the bytes of it that a tile plans on
+_SECOND_CACHE = 256 << 10
+
+
+@dataclass(frozen=True)
+class Tiling:
+    loops: tuple[Axis, ...]  # outermost first
+    vector: Axis
+    lanes: int
+    unroll: int  # vectors in one step of the vector loop
+    tile: Mapping[Axis, int]  # the length of a tile, along each axis that is cut
+
+    @property
+    def counts(self) -> dict[Axis, int]:
+        return {axis: _ceil_div(axis.size, length) for axis, length in self.tile.items()}
+
+    def steps(self, axis: Axis) -> int:
+        """How many elements of a tile lie along an axis; along the vector axis, how many vectors."""
+        return _ceil_div(self.tile.get(axis, axis.size), self.lanes if axis is self.vector else 1)
+
+
+def _ceil_div(a: int, b: int) -> int:
+    return -(-a // b)
+
+
+def cost(values: Iterable[Expr], vector: Axis) -> int:
+    """Roughly the cycles for one vector of each value."""
+    return sum(
+        _COSTS.get(value.op, 1) if value.op != "load" or value.attr.offset.stride(vector) in (0, 1) else 4
+        for value in values
+    )
+
+
+def frontier(roots: Sequence[Expr], wanted: Callable[[Expr], bool], enter: Callable[[Expr], bool]) -> list[Expr]:
+    """The wanted values that are nearest to the roots."""
+    return [value for value in walk(roots, lambda value: enter(value) and not wanted(value)) if wanted(value)]
+
+
+def choose_tiling(kernel: Kernel, register_bytes: int) -> Tiling:
+    def lanes(axis: Axis) -> int:
+        return register_bytes // max([4, *(value.dtype.itemsize for value in kernel.values if axis in value.axes)])
+
+    if not kernel.axes:
+        return Tiling((), Axis(1), register_bytes // 8, 1, {})
+    vector = min(reversed(kernel.axes), key=lambda axis: _cost_per_element(kernel, axis, lanes(axis)))
+    loops = _loop_order(kernel, vector)
+    work = extent(kernel.axes) * (cost(kernel.values, vector) + len(kernel.stores))
+    unroll = _unroll(kernel, vector, lanes(vector)) if loops[-1] is vector and work > _TILE_WORK else 1
+    tile = _tile(kernel, loops, vector, lanes(vector) * unroll, min(work // _TILE_WORK, _MOST_TILES))
+    return Tiling(loops, vector, lanes(vector), unroll, tile)
+
+
+def _cost_per_element(kernel: Kernel, vector: Axis, lanes: int) -> float:
+    records = {access for group in interleaved(kernel.accesses, vector, RECORD_WIDTHS) for access in group}
+
+    def moving(access: Access) -> float:
+        stride, reuse = access.offset.stride(vector), extent(kernel.axes) / extent(access.offset.axes | {vector})
+        return 1 if stride in (0, 1) else (3 if access in records else 2 * lanes) / min(reuse, 2)
+
+    step = sum(map(moving, kernel.accesses)) + cost((value for value in kernel.values if value.op != "load"), vector)
+    folds = sum(value.op == "reduce" and vector in value.attr.axes for value in kernel.values)
+    ends = 8 * folds + (8 * len(kernel.accesses) if vector.size % lanes else 0)
+    # The planner put last the axis that suits the caches, which counts for something too.
+    return (step * _ceil_div(vector.size, lanes) + ends) / vector.size * (1 if vector is kernel.axes[-1] else 1.5)
+
+
+def _loop_order(kernel: Kernel, vector: Axis) -> tuple[Axis, ...]:
+    """Rows are finished one by one. The vector loop is innermost, but for short axes that lie inside it in memory."""
+    after = kernel.axes[kernel.axes.index(vector) + 1 :]
+    inside = after if extent(after) <= 64 else ()
+    outside = [axis for axis in kernel.axes if axis is not vector and axis not in inside]
+    return (*sorted(outside, key=lambda axis: axis in kernel.inner), vector, *inside)
+
+
+def _unroll(kernel: Kernel, vector: Axis, lanes: int) -> int:
+    """Independent vectors hide each other's latency, until they run out of registers."""
+    size = sum(vector in value.axes for value in kernel.values)
+    return 2 if size <= 64 and (vector.size % (2 * lanes) < lanes or vector.size >= 32 * lanes) else 1
+
+
+def _tile(kernel: Kernel, loops: Sequence[Axis], vector: Axis, step: int, wanted: int) -> dict[Axis, int]:
+    # Two tiles must not scatter into one element.
+    scatters = [store.target.offset for store in kernel.stores if store.combine]
+    free = [axis for axis in loops if axis not in kernel.inner and all(axis in offset.terms for offset in scatters)]
+    longest = _cache_blocks(kernel, loops, vector)
+    tile = {}
+    for axis in free:
+        if axis.size > longest.get(axis, axis.size):
+            tile[axis] = longest[axis]
+    for axis in free:
+        others = math.prod(_ceil_div(other.size, length) for other, length in tile.items() if other is not axis)
+        length = max(_ceil_div(axis.size, _ceil_div(max(wanted, 1), others)), _shortest(kernel, loops, axis, vector))
+        if length < tile.get(axis, axis.size):
+            tile[axis] = length
+    if vector in tile:
+        grain = max(step, 64 if vector is loops[-1] and tile[vector] > 64 else 16)  # tiles share no cache line
+        tile[vector] = _ceil_div(tile[vector], grain) * grain
+    return {axis: tile[axis] for axis in loops if tile.get(axis, axis.size) < axis.size}
+
+
+def _invariants(kernel: Kernel, axis: Axis, vector: Axis) -> list[Expr]:
+    """Costly vectors that stay the same along an outer axis, which a tile computes only once."""
+    roots = [root for store in kernel.stores if axis in store.axes for root in store.roots]
+    roots += [value.args[0] for value in kernel.values if value.op == "reduce"]
+    found = frontier(roots, lambda value: axis not in value.axes and value.op != "reduce", lambda _: True)
+    return [value for value in found if vector in value.axes and cost(walk([value]), vector) >= WORTH_KEEPING]
+
+
+def _shortest(kernel: Kernel, loops: Sequence[Axis], axis: Axis, vector: Axis) -> int:
+    """Below this length, a tile spends too much on partial results, on starting up, or on what it could reuse."""
+    lengths = [_ceil_div(_ELEMENTS_PER_PARTIAL * axis.size, extent(axes)) for axes in kernel.reduced if axis in axes]
+    if axis is loops[-1]:
+        lengths.append(256)
+    elif axis is not vector:
+        tables = [load for load in kernel.loads if axis not in load.offset.axes and load.nbytes > _SECOND_CACHE]
+        lengths.append(32 if _invariants(kernel, axis, vector) else 16 if tables else 1)
+    return max(lengths, default=1)
+
+
+def _cache_blocks(kernel: Kernel, loops: Sequence[Axis], vector: Axis) -> dict[Axis, int]:
+    """The longest tiles with which what a tile comes back to is still in a cache."""
+    longest: dict[Axis, int] = {}
+    outer = loops[: loops.index(vector)]
+    reductions = [value for value in kernel.values if value.op == "reduce"]
+    held = {value for axis in outer for value in _invariants(kernel, axis, vector)}
+    held |= {value for value in reductions if vector in value.axes and value.attr.axes & {*outer}}
+    if held:
+        longest[vector] = max(256, _FIRST_CACHE // sum(value.dtype.itemsize for value in held))
+    if kernel.inner & {*outer}:
+        longest[vector] = min(longest.get(vector, vector.size), max(32, _SECOND_CACHE // (4 * extent(kernel.inner))))
+    for value in reductions:
+        first = min(map(loops.index, value.attr.axes))
+        kept = [axis for axis in loops[first:] if axis in value.axes]
+        room = _SECOND_CACHE // 64
+        for axis in reversed(kept):
+            if axis is not vector:
+                longest[axis] = min(longest.get(axis, axis.size), max(room, 1))
+            room //= _ceil_div(min(axis.size, longest.get(axis, axis.size)), 16 if axis is vector else 1)
+    for access in kernel.accesses:  # a transpose
+        across = [axis for axis in outer if access.offset.stride(axis) == 1]
+        if across and abs(access.offset.stride(vector) or 0) >= 16 and not kernel.reduced:
+            longest |= {vector: 64, across[0]: 256}
+    return longest
