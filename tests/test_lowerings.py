@@ -167,7 +167,7 @@ AT_EDGES = {
     "nansum": lambda x: x.nansum(1),
     "max pool": lambda x: F.max_pool2d(x[None], (2, 3), 1, 1, return_indices=True),
     "clamp": lambda x: (x.clamp(0, 1), x.clamp(max=2), x.clamp(1, 0)),
-    "clamp by tensors": lambda x: x.flatten()[:, None, None].clamp(x.flatten()[:, None], x.flatten()),
+    "clamp by tensors": lambda x: torch.clamp(*torch.meshgrid([x.flatten()] * 3, indexing="ij")),
 }
 
 
@@ -196,6 +196,7 @@ def test_logarithms_are_exact_at_powers_of_their_base(backend, device):
     args = 2.0 ** torch.arange(-40, 40), 10.0 ** torch.arange(10)
     got = tgrad.jit(lambda a, b: (a.log2(), b.log10()), backend=backend, strict=True)(*(x.to(device) for x in args))
     assert [x.tolist() for x in got] == [list(range(-40, 40)), list(range(10))]
+    assert torch.equal(tgrad.jit(torch.exp2, backend=backend, strict=True)(got[0]).cpu(), args[0])
 
 
 def test_std_of_tiny_huge_and_shifted_values():
@@ -207,6 +208,9 @@ def test_std_of_tiny_huge_and_shifted_values():
 
 POSITIVE = torch.logspace(-30, 30, 601, dtype=torch.float64)
 SPECIAL = {
+    torch.exp2: torch.linspace(-125, 127.9, 1000),
+    torch.log2: POSITIVE,
+    torch.log10: POSITIVE,
     torch.lgamma: torch.cat([POSITIVE, torch.linspace(-20.05, 20, 400)]),
     torch.digamma: torch.cat([POSITIVE, torch.linspace(-20.05, 20, 400)]),
     torch.special.erfcx: torch.cat([POSITIVE, torch.linspace(-5, 10, 400)]),

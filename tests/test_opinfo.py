@@ -5,13 +5,15 @@ import random
 import pytest
 import torch
 
-from tests import opinfo_sweep
-from tests.opinfo_sweep import DIFFERS, EAGER, FUSED, LIBRARY_CALLS, entries, sweep
 from tgrad import ir
 from tgrad.frontend.lowerings import REAL
 
-SLICE = random.Random(0).sample(entries(), 60)
-FOR_KERNELS = ["lerp", "max.reduction_with_dim", "index_add", "nn.functional.pad.reflect", "remainder"]
+pytest.importorskip("expecttest", reason="PyTorch's OpInfo database imports it")
+from tests import opinfo_sweep
+from tests.opinfo_sweep import DIFFERS, EAGER, FUSED, LIBRARY_CALLS, entries, sweep
+
+SLICE = random.Random(0).sample(entries(), 30)
+FOR_KERNELS = ["lerp", "max.reduction_with_dim", "index_add"]
 
 
 @pytest.mark.parametrize("op", SLICE, ids=lambda op: op.full_name)

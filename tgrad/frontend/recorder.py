@@ -28,8 +28,15 @@ from tgrad.frontend.lowerings.slopes import constant_in, overwriting
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
 from tgrad.frontend.values import Complex, Value, convert, pack, packed_type, unpack
 from tgrad.ir import Node, TensorType
+from tgrad.ir.strides import may_overlap
 
-_METADATA_QUERIES = {"is_same_size", "_fused_sdp_choice", "_has_compatible_shallow_copy_type", "_use_cudnn_ctc_loss"}
+_METADATA_QUERIES = {
+    "is_same_size",
+    "_fused_sdp_choice",
+    "_has_compatible_shallow_copy_type",
+    "_use_cudnn_ctc_loss",
+    "_has_same_storage_numel",
+}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # These never read their first argument, and yet eager gives it a gradient of zeros.
 _OVERWRITING = {"copy", "fill", "zero", "uniform", "bernoulli", "exponential", "random"}
@@ -125,6 +132,8 @@ class Recorder(torch_private.DispatchMode):
                     self.new_views.append((args[0], view))
         else:
             if name in _UNINITIALISED:
+                if may_overlap(output.shape, output.stride()):
+                    raise Unsupported("it makes a tensor whose elements share memory")
                 output.zero_()  # as the lowering does, so that the two runs can be compared
             self.random |= schemas.is_random(op, args, kwargs)
             if not self._record_lowered(op, args, kwargs, output):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Iterator, Sequence
 
@@ -35,6 +36,16 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
     return 0 if 0 in shape else 1 + sum((size - 1) * stride for size, stride in zip(shape, strides, strict=True))
 
 
+def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
+    """False if each axis steps over all that the axes of smaller stride reach."""
+    reach = 0
+    for stride, size in sorted(zip(strides, shape, strict=True)):
+        if size > 1 and stride <= reach:
+            return 0 not in shape
+        reach += stride * (size - 1)
+    return False
+
+
 def reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[list[int], list[int]]]:
     """The smallest runs of axes of two non-empty shapes that hold the same elements. Axes of size 1 are left out."""
     olds, news = ([axis for axis, size in enumerate(shape) if size != 1][::-1] for shape in (old, new))
@@ -54,7 +65,7 @@ def reshaped_strides(old: Sequence[int], strides: Sequence[int], new: Sequence[i
     if 0 in old:
         return tuple(result)
     for left, right in reshape_groups(old, new):
-        if any(strides[a] != strides[b] * old[b] for a, b in zip(left, left[1:], strict=False)):
+        if any(strides[a] != strides[b] * old[b] for a, b in itertools.pairwise(left)):
             return None
         step = strides[left[-1]]
         for axis in reversed(right):

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from tgrad import ir
 from tgrad.frontend.lowerings.registry import Lowered, pointwise
 from tgrad.frontend.lowerings.slopes import Elementwise, with_slopes
@@ -111,9 +113,21 @@ def power(x: Node, exponent: Operand) -> Lowered:
     return ir.power(x, exponent) if isinstance(exponent, Node) else constant_power(x, exponent)
 
 
+def _whole_power(base: int, n: Node) -> Node:
+    """`base ** abs(n)` for a whole `n`. Unlike a GPU's `pow`, it is exact wherever the dtype can be."""
+    bits, power = ir.cast(ir.absolute(n), torch.int32), ir.full_like(n, 1)
+    for bit in range(int(math.log(torch.finfo(n.dtype).max / 2, base)).bit_length()):
+        power = power * ir.where(ir.ne(bits & (1 << bit), 0), ir.full_like(n, base ** (1 << bit)), 1)
+    return power
+
+
 @pointwise(aten.exp2.default)
+@with_slopes(lambda g, y, x: g * y * math.log(2))
 def exp2(x: Node) -> Node:
-    return ir.power(2, x)
+    reach = -math.log2(torch.finfo(x.dtype).tiny)
+    n = ir.minimum(ir.maximum(ir.round_even(x), -reach), reach)
+    rest, scale = ir.exp((x - n) * math.log(2)), _whole_power(2, n)
+    return ir.where(n < 0, rest / scale, rest * scale)
 
 
 def _logarithm(base: int) -> Elementwise:
@@ -122,7 +136,9 @@ def _logarithm(base: int) -> Elementwise:
     @with_slopes(lambda g, y, x: g / (x * math.log(base)))
     def logarithm(x: Node) -> Node:
         y = ir.log(x) * (1 / math.log(base))
-        return ir.where(ir.eq(ir.power(base, ir.round_even(y)), x), ir.round_even(y), y)
+        n = ir.round_even(y)
+        power = _whole_power(base, n)
+        return ir.where(ir.where(n < 0, ir.eq(x * power, 1), ir.eq(x, power)), n, y)
 
     return logarithm
 

@@ -12,6 +12,7 @@ from tgrad.frontend.aliasing import written_through
 from tgrad.frontend.lowerings import views
 from tgrad.frontend.lowerings.indexing import Subscript, cropped_to
 from tgrad.frontend.lowerings.registry import Lowered, along, at_least_1d, axis_of, lowers
+from tgrad.frontend.lowerings.slopes import overwriting
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
 
@@ -157,7 +158,8 @@ def index_put(
 def _into(view: Callable[..., Node]) -> Callable[..., Node]:
     def lower(base: Node, source: Node, *args: Any) -> Node:
         source = ir.broadcast(ir.cast(source, base.dtype), view(base, *args).shape)
-        return written_through(lambda x: view(x, *args), base, source)
+        whole = written_through(lambda x: view(x, *args), base, source)
+        return overwriting(base, whole) if source.numel == base.numel else whole
 
     return lower
 
