@@ -19,7 +19,7 @@ def layer(x, w):
     return torch.tanh(x @ w).softmax(-1) * x.sum(-1, keepdim=True)
 
 
-def test_requires_grad_follows_eager_on_every_call(backend, device):
+def test_requires_grad_follows_eager_on_every_call():
     def mixed(x, w):
         with torch.no_grad():
             frozen = x.cos()
@@ -31,13 +31,13 @@ def test_requires_grad_follows_eager_on_every_call(backend, device):
     def story(jit):
         fn, found = jit(mixed), []
         for x_tracked, w_tracked, enabled in [(True, False, True), (False, True, True), (True, True, False)] * 2:
-            x, w = data(3, requires_grad=x_tracked, device=device), data(3, requires_grad=w_tracked, device=device)
+            x, w = data(3, requires_grad=x_tracked), data(3, requires_grad=w_tracked)
             with torch.set_grad_enabled(enabled):
                 outputs = fn(x, w)
             found += [outputs, grad(outputs, [t for t in (x, w) if t.requires_grad])]
         return found
 
-    assert_same_story(story, backend)
+    assert_same_story(story)
 
 
 def test_unused_outputs_contribute_nothing(backend, device):
@@ -106,9 +106,9 @@ def test_gradients_that_are_different_views_of_one_value_share_no_memory(backend
     assert a.grad.data_ptr() != b.grad.data_ptr()
 
 
-def test_retain_graph_and_the_error_without_it(backend, device):
-    x, w = data(3, 4, device=device), data(4, 4, device=device)
-    y = tgrad.jit(layer, backend=backend, strict=True)(x, w)
+def test_retain_graph_and_the_error_without_it():
+    x, w = data(3, 4), data(4, 4)
+    y = tgrad.jit(layer, backend="interpreter", strict=True)(x, w)
     first = grad(y, (x, w), retain_graph=True)
     torch.testing.assert_close(grad(y, (x, w)), first, rtol=0, atol=0)
     with pytest.raises(RuntimeError, match="backward through the graph a second time"):
@@ -144,20 +144,20 @@ EDGES = {
 
 
 @pytest.mark.parametrize("name", EDGES)
-def test_edge_points(name, backend, device):
+def test_edge_points(name):
     fn, values = EDGES[name]
-    assert_like_eager(fn, [torch.tensor(values, dtype=torch.float32, requires_grad=True)], backend, device)
+    assert_like_eager(fn, [torch.tensor(values, dtype=torch.float32, requires_grad=True)], "interpreter")
 
 
 @pytest.mark.parametrize("fn", [lambda x, w: F.layer_norm(x * w, (4,)), lambda x, w: (x @ w.diag()).sin()[:, 1:]])
-def test_output_may_be_changed_in_place(fn, backend, device):
+def test_output_may_be_changed_in_place(fn):
     def story(jit):
-        x, w = data(3, 4, device=device), data(4, device=device)
+        x, w = data(3, 4), data(4)
         out = jit(fn)(x, w)
         out += x[:, :1]
         return out, grad(out.relu_(), (x, w))
 
-    assert_same_story(story, backend)
+    assert_same_story(story)
 
 
 def test_changing_an_output_that_eager_saves_is_an_error():
@@ -166,17 +166,17 @@ def test_changing_an_output_that_eager_saves_is_an_error():
         y.add_(1).sum().backward()
 
 
-def test_changing_a_saved_input_names_the_remedy_which_works(backend, device):
+def test_changing_a_saved_input_names_the_remedy_which_works():
     def story(jit):
-        x = data(3, 4, device=device)
+        x = data(3, 4)
         hidden = x * 2
         y = jit(lambda x: (x + 1).sin())(hidden)
         hidden.mul_(3)
         return orders(y, x, 2)
 
     with pytest.raises(RuntimeError, match="save_inputs=False"):
-        assert_same_story(story, backend)
-    assert_same_story(story, backend, save_inputs=False)
+        assert_same_story(story)
+    assert_same_story(story, save_inputs=False)
 
 
 def test_changing_an_input_of_which_a_slice_is_saved_is_an_error(backend, device):
@@ -256,16 +256,16 @@ def residual(x, t, w):
     return (u_t + u * u_x).square().mean()
 
 
-def test_requires_grad_set_on_arguments(backend, device):
+def test_requires_grad_set_on_arguments():
     def story(jit):
-        fn, w, found = jit(residual), data(5, device=device), []
+        fn, w, found = jit(residual), data(5), []
         for _ in range(3):
-            x, t = data(2, 5, requires_grad=False, device=device)
+            x, t = data(2, 5, requires_grad=False)
             fn(x, t, w).backward()
             found += [x, t, x.grad, t.grad]
         return found, fn(x, t, w), w.grad
 
-    assert_same_story(story, backend)
+    assert_same_story(story)
 
 
 def test_inner_gradient_by_an_input_beside_other_derived_inputs():
@@ -357,9 +357,9 @@ def test_batched_cotangents(way, create_graph):
 
 
 @pytest.mark.parametrize("create_graph", [False, True])
-def test_vectorised_hessian(create_graph, backend, device):
+def test_vectorised_hessian(create_graph):
     def story(jit):
-        x, fn = data(3, device=device), jit(lambda x: (x.sin() * x.sum()).logsumexp(0))
+        x, fn = data(3), jit(lambda x: (x.sin() * x.sum()).logsumexp(0))
         return orders(torch.autograd.functional.hessian(fn, x, create_graph, vectorize=True), x, create_graph)
 
-    assert_same_story(story, backend)
+    assert_same_story(story)

@@ -202,7 +202,7 @@ CASES = {
     "library_in_backward": lambda x, w: LibraryInside.apply(x.sin() * w),
     "captures_library_results": lambda x, w: Capturing.apply(x, [torch.linalg.inv(torch.linalg.matrix_exp(w.diag()))]),
     "under_no_grad": under_no_grad,
-    "inner_gradient": lambda x, w: torch.autograd.grad(Exp.apply(Cube.apply(x.sin() * w.sin())).sum(), x, create_graph=True),
+    "inner_gradient": lambda x, w: grad(Exp.apply(Cube.apply(x.sin() * w.sin()), 0.1), x, create_graph=True),
 }  # fmt: skip
 
 
@@ -307,7 +307,7 @@ def in_place_backward(ctx, g):
 EAGER = {
     "numpy_forward": (function(lambda ctx, x: numpy_sine(x), lambda ctx, g: 2 * g), "numpy"),
     "numpy_backward": (function(lambda ctx, x: x * 2, lambda ctx, g: numpy_sine(g, True)), "numpy"),
-    "reads_values": (function(lambda ctx, x: x * 2, lambda ctx, g: g / max(float(g.detach().norm()), 1)), "reads values"),
+    "reads_values": (function(lambda ctx, x: x * 2, lambda ctx, g: g / g.detach().norm().item()), "reads values"),
     "size_from_values": (function(lambda ctx, x: x * 2, lambda ctx, g: g * g[g > 0].sum()), "whose size depends"),
     "random_backward": (function(lambda ctx, x: x * 2, lambda ctx, g: g + torch.randn_like(g)), "random numbers"),
     "overwrites_saved": (function(lambda ctx, x: saving(ctx, x * 2, x.cos()), in_place_backward), "did not create"),
@@ -357,7 +357,7 @@ def test_state_that_backward_reads_is_guarded():
         settings, x, found = {"scale": 2}, data(3), []
         custom = function(lambda ctx, x: x.clone(), lambda ctx, g: g * settings["scale"])
         fn = jit(lambda x: custom.apply(x))
-        for settings["scale"] in (2, 5):  # noqa: B020
+        for settings["scale"] in (2, 5):
             found.append(grad(fn(x), x))
         return found
 

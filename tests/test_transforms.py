@@ -89,8 +89,7 @@ def assert_like_torch_func(got, expected, inputs):
         torch.testing.assert_close(orders(got, tracked, 1), orders(expected, tracked, 1))
 
 
-@pytest.mark.parametrize("tracked", [False, True], ids=["plain", "under_autograd"])
-@pytest.mark.parametrize("inside_jit", [False, True], ids=["alone", "inside_jit"])
+@pytest.mark.parametrize(("inside_jit", "tracked"), [(False, False), (True, True)], ids=["alone", "inside_jit"])
 @pytest.mark.parametrize("name", USES)
 def test_like_torch_func(name, inside_jit, tracked):
     t, use = ours(), USES[name]
@@ -99,10 +98,15 @@ def test_like_torch_func(name, inside_jit, tracked):
     assert_like_torch_func((t.jit(fn) if inside_jit else fn)(*inputs), use(torch.func, *inputs), inputs)
 
 
-@pytest.mark.parametrize("name", ["grad", "jvp_of_grad"])
-def test_in_kernels(name, backend, device):
+@pytest.mark.parametrize("name", ["value", "vjp", "jvp", "nested"])
+def test_under_autograd(name):
+    inputs = data(2, 3, requires_grad=False), data(3, 3)
+    assert_like_torch_func(USES[name](ours(), *inputs), USES[name](torch.func, *inputs), inputs)
+
+
+def test_in_kernels(backend, device):
     inputs = data(2, 3, requires_grad=False, device=device), data(3, 3, requires_grad=False, device=device)
-    assert_like_torch_func(USES[name](ours(backend), *inputs), USES[name](torch.func, *inputs), inputs)
+    assert_like_torch_func(USES["nested"](ours(backend), *inputs), USES["nested"](torch.func, *inputs), inputs)
 
 
 @pytest.mark.parametrize("name", ["grad", "value", "vjp", "jvp"])

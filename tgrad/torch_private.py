@@ -52,7 +52,7 @@ def foreign_context() -> str | None:
 
 @contextlib.contextmanager
 def resolving_lazy_views(enabled: bool) -> Iterator[None]:
-    """Torch resolves conj and neg views and lazy zeros with copies made below autograd, which hide the gradient flow."""
+    """Torch resolves conj and neg views and lazy zeros by copies made below autograd, which hide gradient flow."""
     with (
         _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Conjugate, not enabled),
         _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Negative, not enabled),

@@ -40,7 +40,7 @@ def grad_and_value(
 
 
 def vjp(fn: Function, *primals: Any, has_aux: bool = False, backend: str = "auto", strict: bool = False) -> Any:
-    """`(output, pull_back)`, and `aux` after them if asked. `pull_back(cotangents)` gives a gradient for each primal."""
+    """`(output, pull_back)`, and `aux` after them if asked. `pull_back(cotangents)` gives each primal's gradient."""
     fn = _plain(fn)
     compiled = fn if active_tracer.get() else _compiled(fn, "", backend, strict)
     if torch_private.in_transform_or_dual_level():

@@ -22,7 +22,7 @@ class NoLastingOps(torch_private.DispatchMode):
     """Stops a draw from a generator, and a backward pass through older history or into a `.grad`, before it happens."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self._outer = torch_private.running_autograd_sequence_number()
         self._first = torch_private.next_autograd_sequence_number()
 
@@ -36,7 +36,7 @@ class NoLastingOps(torch_private.DispatchMode):
 
 
 class Snapshot:
-    """Shallow copies of the Python state that a backward names: its `ctx`, its cells and globals, and what they hold."""
+    """Shallow copies of the state that a backward names: its `ctx`, its cells and globals, and what they hold."""
 
     def __init__(self, backward: Callable[..., Any], context: Any) -> None:
         function = inspect.unwrap(backward)

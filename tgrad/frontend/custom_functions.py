@@ -29,7 +29,7 @@ Gradients = Sequence[Node | None]
 
 MAX_ORDER = 4  # of Functions whose backwards apply each other without end
 _MAX_OPTIONAL_COTANGENTS = 4  # each subset of them is recorded
-_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__  # type: ignore[misc]
+_ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__
 _MARKS_DIRTY = FunctionCtx.mark_dirty.__code__
 _SETS_MATERIALIZE = FunctionCtx.set_materialize_grads.__code__
 
@@ -180,7 +180,7 @@ class FunctionFollower:
             self._watcher.reach(application.function)
 
     def _outputs(self, application: _Application) -> dict[int, torch.Tensor]:
-        """The differentiable outputs by position. Autograd returns an argument that was passed through as a new view."""
+        """The differentiable outputs by position. An argument that was passed through comes back as a new view."""
         views, self._recorder.new_views = self._recorder.new_views or [], None
         kind = torch_private.context_class(application.function)
         tensors = [y for y in (*application.returned, *(view for _, view in views)) if isinstance(y, torch.Tensor)]

@@ -146,7 +146,7 @@ class Linearization:
         )
 
     def _results(self, found: Sequence[torch.Tensor | None], likes: Tensors, create_graph: bool) -> list[torch.Tensor]:
-        """Zeros for None. In a trace each is a copy, since a gradient may be a cotangent, another gradient or a view."""
+        """Zeros for None. In a trace each is a copy, since a gradient may be a view or another one."""
         results = [torch.zeros_like(like) if g is None else g for g, like in zip(found, likes, strict=True)]
         results = [g if create_graph and self._requires_grad(g) else g.detach() for g in results]
         return results if self._tracer is None else [torch_private.materialized(g).clone() for g in results]

@@ -68,7 +68,7 @@ class Tracer:
     trace: Trace
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._call = lambda: fn(*args, **kwargs)
+        self._call: Callable[[], Any] = lambda: fn(*args, **kwargs)
         self.recorder = Recorder(self._bind_input, self._before_effect)
         self.watcher = Watcher(fn, args, kwargs, self._on_event)
         self._undo = Undo()

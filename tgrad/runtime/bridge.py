@@ -19,8 +19,9 @@ from tgrad.ir.strides import dense_strides
 from tgrad.passes.ownership import Request, Sharing, viewed_base
 from tgrad.passes.partition import choose_saved
 from tgrad.passes.simplify import simplify
-from tgrad.runtime.backends import Compiler, Program
+from tgrad.runtime.backends import Compiler
 from tgrad.runtime.interpreter import evaluate
+from tgrad.runtime.wrapper import Program
 
 
 def _request(result: Result, sharing: Sharing) -> Request:

@@ -26,7 +26,7 @@ class CompiledCall:
         self._complex_results = [position for position, result in enumerate(trace.results) if result.is_complex]
 
     def __call__(self, outside: Sequence[Any]) -> Any:
-        """Raises Unsupported, before any work, if this call's tensors are related in a way that the trace's were not."""
+        """Raises Unsupported, before any work, if these tensors are related in a way that the trace's were not."""
         return self.finish(outside, self.forward(self.inputs(outside)))
 
     def inputs(self, outside: Sequence[Any]) -> list[torch.Tensor]:
