@@ -324,12 +324,19 @@ def test_runs_eagerly_and_right(name):
     ("fn", "because"),
     [
         (lambda x, w: Dirty.apply((x * w)[0]), "view in place"),
-        (lambda x, w: list(map(Cube.apply, (x, w))), "from C code"),
         (lambda x, w: checkpoint(Cube.apply, x * w, use_reentrant=False), "under a checkpoint"),
     ],
 )
 def test_applications_that_run_eagerly(fn, because):
     assert_same_story_eagerly(story_of(fn), because)
+
+
+@pytest.mark.filterwarnings("ignore::tgrad.EagerFallbackWarning")
+def test_applied_from_c_code():
+    """It compiles where `apply` is written in Python, and otherwise runs eagerly."""
+    x, w = inputs = data(3), data(3)
+    got = tgrad.jit(lambda x, w: list(map(Cube.apply, (x, w))), backend="interpreter")(x, w)
+    torch.testing.assert_close(orders(got, inputs, 2), orders([Cube.apply(x), Cube.apply(w)], inputs, 2))
 
 
 def test_backward_with_an_effect_has_it_once_per_backward_pass():

@@ -45,7 +45,7 @@ PRIMITIVE_USES = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
     **{name: getattr(ir, name) for name in ("fmod", "maximum", "minimum", "atan2", "hypot")},
     **{
-        name: lambda a, b, f=getattr(ir, name): f(a)
+        name: lambda a, b, name=name: getattr(ir, name)(a)
         for name in ("sqrt", "rsqrt", "exp", "expm1", "log", "log1p", "sigmoid", "sin", "cos", "tan", "asin", "acos",
                      "atan", "sinh", "cosh", "tanh", "asinh", "atanh", "erf", "erfc", "floor", "ceil", "trunc")
     },

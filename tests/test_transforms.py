@@ -100,7 +100,7 @@ def test_like_torch_func(name, inside_jit, tracked):
 
 @pytest.mark.parametrize("name", ["value", "vjp", "jvp", "nested"])
 def test_under_autograd(name):
-    inputs = data(2, 3, requires_grad=False), data(3, 3)
+    inputs = data(2, 3, requires_grad=name == "vjp"), data(3, 3)  # all outputs of a plain `vjp` share one node
     assert_like_torch_func(USES[name](ours(), *inputs), USES[name](torch.func, *inputs), inputs)
 
 

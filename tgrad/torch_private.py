@@ -258,3 +258,8 @@ def context_class(function: Any) -> type:
 
 
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+
+
+def only_holds_inputs(function: Any) -> bool:
+    """Torch 2.11's checkpoint keeps its arguments in a Function through which no gradient ever flows."""
+    return (function.__module__, function.__name__) == ("torch.utils.checkpoint", "_NoopSaveInputs")

@@ -162,7 +162,7 @@ class FunctionFollower:
 
     def _enter(self, application: _Application, frame: FrameType) -> None:
         application.frame = frame
-        if not application.recorded:
+        if not application.recorded or torch_private.only_holds_inputs(application.function):
             return
         if torch_private.in_transform():
             raise Unsupported("it applies a custom Function under torch.func")

@@ -7,12 +7,13 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from tgrad import ir
 from tgrad.ir import Graph, Kind, Node
-from tgrad.ir.calls import LIBRARY, RESULT, result
-from tgrad.ir.markers import CUSTOM, STOP
+from tgrad.ir.calls import LIBRARY, MATMUL, RESULT, result
+from tgrad.ir.markers import CUSTOM, KEPT, STOP
 from tgrad.ir.movement import VIEWS
 from tgrad.ir.reductions import is_short
 from tgrad.passes.min_cut import SINK, SOURCE, sink_side
 from tgrad.passes.ownership import viewed_base
+from tgrad.passes.row_regions import find_regions
 
 
 def choose_saved(
@@ -56,11 +57,15 @@ class _Costs:
         self._forward, self._differentiated = set(forward.nodes), differentiated
         self._needs_copy = {viewed_base(x) for x in needs_copy}
         self._in_memory = _operands_of_calls(forward.nodes) | {viewed_base(x) for x in forward.outputs}
+        regions = find_regions(forward.nodes, [*forward.checks, *forward.outputs])
+        # A region that ends in another product is a layer of the model, whose products are not worth repeating.
+        losses = [r for r in regions if all(x.op is not MATMUL or x in r.products for x in (*r.rows, *r.folds))]
+        self._never_whole = {x for region in losses for x in region.rows if region.is_large(x)}
         self._in_memory_twice = self._in_memory & _operands_of_calls(backward_only) - self._needs_copy
 
     def of_saving(self, node: Node) -> float:
         """Bytes moved: a read in the backward pass, and a write unless the forward pass has to store it anyway."""
-        if node.op in (LIBRARY, CUSTOM) or node.op.kind is Kind.SOURCE:
+        if node.op in (LIBRARY, CUSTOM) or node.op.kind is Kind.SOURCE or node in self._never_whole:
             return math.inf
         if node.op is RESULT and node.inputs[0] not in self._forward:  # each derivation makes such calls anew
             return math.inf
@@ -82,7 +87,7 @@ class _Costs:
         """Whether recomputing would repeat a call, a reduction or a store."""
         if node.op is RESULT:
             return node.inputs[0] in self._forward
-        if node.op.kind is Kind.INPUT:
+        if node.op.kind is Kind.INPUT or node.op is KEPT:
             return True
         if node not in self._forward or math.isinf(self.of_saving(node)):
             return False

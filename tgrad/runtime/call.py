@@ -13,6 +13,7 @@ from tgrad.errors import Unsupported
 from tgrad.frontend.history import is_derived
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.values import as_real
+from tgrad.passes.early_gradients import with_early_gradients
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.bridge import Differentiable
 
@@ -22,7 +23,9 @@ class CompiledCall:
         self.trace = trace
         self._input_count = len(trace.graph.inputs) - len(trace.constants)
         volatile = {write.target for write in trace.writes} if save_inputs else set(range(self._input_count))
-        self.forward = Differentiable(trace.graph, trace.input_strides, trace.results, compiler, volatile)
+        graph = with_early_gradients(trace.graph)
+        results = [result._replace(node=node) for result, node in zip(trace.results, graph.outputs, strict=True)]
+        self.forward = Differentiable(graph, trace.input_strides, results, compiler, volatile)
         self._complex_results = [position for position, result in enumerate(trace.results) if result.is_complex]
 
     def __call__(self, outside: Sequence[Any]) -> Any:
