@@ -75,28 +75,28 @@ def test_float64_is_random_in_its_low_bits_too():
     assert distance_from_uniform((interpreted(lambda: torch.rand(N, dtype=torch.float64))() * 2**36).frac()) < 2.3
 
 
-def words(index, seed=(0, 0), stream=1):
+def words(index, key=(11, 23)):
     given = {
         ir.placeholder(name, x.shape, x.dtype, CPU, tracked=False): x
-        for name, x in (("index", index), ("seed", torch.tensor(seed, dtype=torch.int32)))
+        for name, x in (("index", index), ("key", torch.tensor(key, dtype=torch.int32)))
     }
-    root = hashed(*given, stream)
+    root = hashed(*given)
     for node in ir.ancestors([root]):
         if node not in given:
             given[node] = evaluate(node, *(given[x] for x in node.inputs))
     return given[root]
 
 
-def test_any_change_of_index_seed_or_stream_flips_half_of_the_bits():
+def test_any_change_of_index_or_key_flips_half_of_the_bits():
     index = torch.arange(1 << 13)
     others = [words(index ^ (1 << bit)) for bit in (0, 1, 7, 12, 20, 30, 31, 32, 40)]
-    others += [words(index, seed=(1, 0)), words(index, seed=(0, 1)), words(index, stream=2)]
+    others += [words(index, key=(10, 23)), words(index, key=(11, 22))]
     for other in others:
         flipped = ((words(index) ^ other)[:, None] >> torch.arange(32) & 1).double().mean(0)
         assert (flipped - 0.5).abs().max() < 4.5 * 0.5 / math.sqrt(len(index) / 2)
 
 
-def test_neighbours_and_streams_are_independent():
+def test_neighbours_and_separate_draws_are_independent():
     first, second = interpreted(lambda: (torch.rand(N), torch.rand(N)))()
     for a, b in [(first, second), *((first, first.roll(lag)) for lag in (1, 2, 64, 1024))]:
         cells = torch.bincount((a * 16).long() * 16 + (b * 16).long(), minlength=256)
@@ -147,6 +147,21 @@ def test_backward_uses_the_mask_of_its_own_forward(name, checkpointed, backend, 
 def test_equal_calls_get_masks_of_their_own():
     first, second = interpreted(lambda x: (F.dropout(x), F.dropout(x)))(torch.ones(1000))
     assert (first == second).float().mean().item() == pytest.approx(0.5, abs=0.07)
+
+
+def test_layers_with_dropout_share_their_kernels():
+    def built(depth):
+        def layers(x, weights):
+            for weight in weights:
+                x = F.dropout(x @ weight)
+            return x
+
+        jitted = tgrad.jit(layers, backend="c", strict=True)
+        jitted(torch.ones(8, 8), [torch.eye(8) for _ in range(depth)])
+        return tgrad.stats(jitted).kernels_built
+
+    built(2)
+    assert built(7) == 0
 
 
 def test_rrelu_sends_its_noise_back():

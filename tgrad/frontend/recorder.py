@@ -18,7 +18,7 @@ from tgrad.frontend.library import (
     Formula,
     LibraryRoutine,
     plain_autograd,
-    random_words,
+    random_keys,
     routine_for,
     sample,
     transferred,
@@ -65,8 +65,7 @@ class Recorder(torch_private.DispatchMode):
         self.accepts_literals = True
         self.new_views: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # (source, view), while someone asks
         self._before_effect = before_effect
-        self._seeds: dict[torch.device, Node] = {}
-        self._draws = 0
+        self._keys: dict[torch.device, Iterator[Node]] = {}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -253,11 +252,8 @@ class Recorder(torch_private.DispatchMode):
         else:
             raise Unsupported("it resizes an `out=` tensor")
 
-    def _random_key(self, device: torch.device) -> tuple[Node, int]:
-        if device not in self._seeds:
-            self._seeds[device] = random_words(device)
-        self._draws += 1
-        return self._seeds[device], self._draws
+    def _random_key(self, device: torch.device) -> Node:
+        return next(self._keys.setdefault(device, random_keys(device)))
 
 
 def _fitted(value: Value, tensor: torch.Tensor) -> Node:

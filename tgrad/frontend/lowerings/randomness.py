@@ -1,6 +1,6 @@
 """Random numbers made inside kernels.
 
-Each is a hash of the program's seed, the op's stream and the element's index. So the backward pass can make a mask
+Each is a hash of a key drawn for the op and of the element's index. So the backward pass can make a mask
 again instead of saving it, and no value depends on layout or fusion. The values are not eager's.
 """
 
@@ -30,10 +30,9 @@ def _mixed(x: Node) -> Node:
     return _folded(_folded(_folded(x, 16) * 0x7FEB352D, 15) * 0x846CA68B, 16)
 
 
-def hashed(index: Node, seed: Node, stream: int) -> Node:
-    """32 random bits for each index. Two mixers, keyed apart, keep streams from being shifts of one another."""
-    inner = ir.select(seed, 0, 0) + stream * 0x9E3779B9
-    outer = ir.select(seed, 0, 1) + stream * 0x85EBCA6B
+def hashed(index: Node, key: Node) -> Node:
+    """32 random bits for each index. Two mixers, keyed apart, keep one key's values from being another's, shuffled."""
+    inner, outer = ir.select(key, 0, 0), ir.select(key, 0, 1)
     if index.dtype == torch.int64:
         outer = outer ^ _mixed(ir.cast(index >> 32, torch.int32))
     return _mixed(_mixed(ir.cast(index, torch.int32) ^ inner) + outer)
@@ -42,7 +41,7 @@ def hashed(index: Node, seed: Node, stream: int) -> Node:
 def _word(site: Site) -> Node:
     size = math.prod(site.shape)
     index = ir.reshape(ir.iota(size, ir.index_dtype(size), site.device), site.shape)
-    return hashed(index, *site.random_key(site.device))
+    return hashed(index, site.random_key(site.device))
 
 
 def _bits(site: Site, count: int) -> Node:

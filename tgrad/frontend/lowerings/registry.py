@@ -28,7 +28,7 @@ class Site:
     """One call of an op: the types of eager's results, and what a lowering may ask of the recorder."""
 
     results: Sequence[TensorType]
-    random_key: Callable[[torch.device], tuple[Node, int]]  # the program's two seed words, and a new stream number
+    random_key: Callable[[torch.device], Node]  # new int32 words, drawn afresh on each call of the program
     position: int = 0  # which view is wanted, of an op that returns several
     writes: dict[int, Node] = field(default_factory=dict)  # new values of arguments, by position
 
