@@ -20,6 +20,14 @@ def stop_gradient(x: Node) -> Node:
 STOP = Primitive("stop_gradient", Kind.MARKER, stop_gradient, lambda _, x: x)
 
 
+def kept(x: Node) -> Node:
+    """`x` without its gradient, saved for the backward pass rather than recomputed there."""
+    return make(KEPT, (x,), (), x.shape, differentiable=False)
+
+
+KEPT = Primitive("kept", Kind.MARKER, kept, lambda _, x: x)
+
+
 def _build_custom(*args: Any) -> Node:
     *inputs, count, rule, static = args
     return make(CUSTOM, inputs, (count, rule, static), (), torch.float32)

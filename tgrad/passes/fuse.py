@@ -14,6 +14,7 @@ from tgrad.passes.pieces import Piece
 
 _RECENT_READERS = 6  # keeps the search linear when many kernels read one buffer
 _SMALL_KERNEL = 1 << 18
+_HARMLESS_BYTES = 6 << 20
 
 
 @dataclass(eq=False)
@@ -72,7 +73,9 @@ class Fuser:
 
     def _grow(self, task: Task) -> None:
         for other in self._partners(task):
-            if not self._has_detour(task, other):
+            if self._holds_memory(task, other):
+                task.refusals[other] = "a large buffer would have to be kept across a library call"
+            elif not self._has_detour(task, other):
                 assert isinstance(task.work, Group) and isinstance(other.work, Group)
                 try:
                     group = joined(other.work, task.work, self._limits)
@@ -97,6 +100,19 @@ class Fuser:
         least = (sum(traffic.values()) - _SMALL_KERNEL) / 64
         worthwhile = [other for other, nbytes in shared.items() if nbytes >= least or other in task.before]
         return sorted(worthwhile, key=lambda other: (-shared[other], -other.position))
+
+    def _holds_memory(self, first: Task, second: Task) -> bool:
+        """Whether the earlier would wait for a call, and keep more bytes alive meanwhile than joining saves."""
+        early, late = sorted((first, second), key=lambda task: task.position)
+        if not any(
+            isinstance(task.work, Node) and task.position > early.position for task in late.before - early.before
+        ):
+            return False
+        assert isinstance(early.work, Group) and isinstance(late.work, Group)
+        shared = early.work.traffic().keys() & late.work.traffic().keys()
+        read = {access.buffer for member in early.work.members for access in member.reads}
+        held = sum(b.span * b.dtype.itemsize for b in read - shared if b in self._writers)
+        return held > max(_HARMLESS_BYTES, sum(late.work.traffic()[buffer] for buffer in shared) // 2)
 
     def _has_detour(self, first: Task, second: Task) -> bool:
         """Whether one depends on the other through a third, so that joining them would make a cycle."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from tgrad import ir
 from tgrad.ir import Graph, Kind, Node
-from tgrad.ir.calls import LIBRARY, MATMUL, RESULT, result
+from tgrad.ir.calls import LIBRARY, RESULT, result
 from tgrad.ir.markers import CUSTOM, KEPT, STOP
 from tgrad.ir.movement import VIEWS
 from tgrad.ir.reductions import is_short
@@ -58,8 +58,8 @@ class _Costs:
         self._needs_copy = {viewed_base(x) for x in needs_copy}
         self._in_memory = _operands_of_calls(forward.nodes) | {viewed_base(x) for x in forward.outputs}
         regions = find_regions(forward.nodes, [*forward.checks, *forward.outputs])
-        # A region that ends in another product is a layer of the model, whose products are not worth repeating.
-        losses = [r for r in regions if all(x.op is not MATMUL or x in r.products for x in (*r.rows, *r.folds))]
+        # A region without a reduction is a layer of the model, whose products are not worth repeating.
+        losses = [r for r in regions if any(x.op.kind is Kind.REDUCE for x in (*r.rows, *r.folds))]
         self._never_whole = {x for region in losses for x in region.rows if region.is_large(x)}
         self._in_memory_twice = self._in_memory & _operands_of_calls(backward_only) - self._needs_copy
 

@@ -14,7 +14,7 @@ import torch
 from tgrad import ir
 from tgrad.ir import Graph, Kind, Node
 from tgrad.ir.indexing import GATHER, SCATTER
-from tgrad.ir.markers import CUSTOM_RESULT, STOP
+from tgrad.ir.markers import CUSTOM_RESULT, KEPT, STOP
 from tgrad.ir.movement import CONCAT, PAD
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.reductions import COMBINERS, identity, is_short
@@ -31,7 +31,7 @@ def simplify(graph: Graph) -> Graph:
 
 
 def _simpler(node: Node) -> Node:
-    if node.op is STOP:
+    if node.op in (STOP, KEPT):
         return node.inputs[0]
     if node.op is CUSTOM_RESULT:
         return node.inputs[0].inputs[node.attrs[0]]

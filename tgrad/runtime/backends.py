@@ -16,6 +16,8 @@ from tgrad.ir import Graph, Shape
 from tgrad.ir.printer import Names
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import Launch, Renderer
+from tgrad.passes.chunking import in_chunks
+from tgrad.passes.fold_products import fold_products
 from tgrad.passes.ownership import Request, separate
 from tgrad.passes.plan import Call, Plan, make_plan
 from tgrad.passes.simplify import simplify
@@ -46,7 +48,7 @@ class Job(NamedTuple):
         return next(devices, torch.device("cpu"))
 
     def simplified(self) -> Graph:
-        return separate(simplify(self.graph), self.requests, self.volatile_inputs)
+        return separate(in_chunks(fold_products(simplify(self.graph))), self.requests, self.volatile_inputs)
 
 
 def rendered_plan(job: Job, renderer: Renderer[Any], name: str) -> tuple[Plan, list[Launch]]:

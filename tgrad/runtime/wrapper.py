@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -62,8 +62,13 @@ class _Writer:
         # Autograd forbids in-place changes to a view that a Function returns.
         return f"{name}.as_strided({view.shape}, {view.strides}{offset}){'.detach()' * returned}"
 
-    def call(self, call: Call) -> None:
+    def call(self, call: Call, spare: Collection[Buffer]) -> None:
+        """`spare` are the program's own buffers that nothing reads after this call."""
         node, operands = call.node, [self.view(operand) for operand in call.operands]
+        if node.op is MATMUL and _can_accumulate(call, spare):
+            method = f"{matmul_function(node).__name__}_"
+            self.lines.append(f"{self.define(call.results[0])} = {operands[2]}.{method}({operands[0]}, {operands[1]})")
+            return
         if node.op is MATMUL:
             arguments = ", ".join([*operands[2:], *operands[:2]])
             self.lines.append(f"{self.define(call.results[0])} = {self.bind(matmul_function(node))}({arguments})")
@@ -80,6 +85,14 @@ class _Writer:
             self.lines.append("del results")
 
 
+def _can_accumulate(call: Call, spare: Collection[Buffer]) -> bool:
+    """Whether a product can be added into its bias, which saves a copy and a buffer."""
+    a, b, *bias = call.operands
+    result = call.results[0]
+    fits = bool(bias) and bias[0][1:] == (result.shape, result.strides, 0) and _is_whole(bias[0])
+    return fits and bias[0].buffer in spare and bias[0].buffer not in (a.buffer, b.buffer)
+
+
 def _is_whole(view: View) -> bool:
     return view.offset == 0 and torch.Size(view.shape).numel() == view.buffer.span and 0 not in view.strides
 
@@ -89,17 +102,25 @@ def write_program(plan: Plan, statements: Mapping[Kernel, Statement], name: str)
     writer.lines += [f"[{', '.join(map(writer.define, plan.inputs))}] = inputs", "inputs.clear()"]
     last_use = {buffer: position for position, step in enumerate(plan.steps) for buffer in _buffers(step)}
     kept = {view.buffer for view in plan.outputs}
+    # A library's result may be memory that the library keeps.
+    borrowed = {
+        *plan.inputs,
+        *(b for s in plan.steps if isinstance(s, Call) and s.node.op is LIBRARY for b in s.results.values()),
+    }
     for position, step in enumerate(plan.steps):
+        dead = [b for b in dict.fromkeys(_buffers(step)) if last_use[b] == position and b not in kept]
         if isinstance(step, Call):
-            writer.call(step)
+            writer.call(step, set(dead) - borrowed)
         else:
             writer.lines.append(statements[step]([writer.tensor(buffer) for buffer in step.buffers], writer.bind))
-        dead = [
-            buffer for buffer in dict.fromkeys(_buffers(step)) if last_use[buffer] == position and buffer not in kept
-        ]
         if dead and position + 1 < len(plan.steps):
             writer.lines.append(f"del {', '.join(map(writer.tensor, dead))}")
-    outputs = [writer.view(view, returned=True) for view in plan.outputs]
+    # Autograd gives each output a history of its own, so no tensor object may be returned twice or be an input.
+    outputs, taken = [], set(map(writer.tensor, plan.inputs))
+    for view in plan.outputs:
+        text = writer.view(view, returned=True)
+        outputs.append(f"{text}.detach()" if text in taken else text)
+        taken.add(text)
     source = "\n    ".join(["def program(inputs):", *writer.lines, f"return [{', '.join(outputs)}]"])
     exec(compile(source, f"<tgrad {name}>", "exec"), writer.namespace)
     program: Program = writer.namespace["program"]

@@ -1,0 +1,87 @@
+"""A huge product that flows into a loss is never held whole."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tgrad
+from benchmarks.workloads import WORKLOADS
+from tests.support import assert_like_eager, leaf
+from tgrad.passes import row_regions
+
+ROWS, WIDTH, CLASSES = 70, 4, 96
+
+
+@pytest.fixture
+def small_chunks(monkeypatch):
+    monkeypatch.setattr(row_regions, "CHUNK_BYTES", 16 * CLASSES * 8)
+
+
+def arguments():
+    hidden, weight, bias = (
+        leaf(*shape, dtype=torch.float64) for shape in ((ROWS, WIDTH), (CLASSES, WIDTH), (CLASSES,))
+    )
+    return hidden, weight, bias, torch.randint(CLASSES, (ROWS,))
+
+
+def with_z_loss_and_accuracy(h, w, b, t):
+    logits = F.linear(h.view(7, 10, WIDTH), w, b)
+    loss = F.cross_entropy(logits.view(ROWS, -1), t, label_smoothing=0.1) + logits.logsumexp(-1).square().mean()
+    return loss, logits.detach().amax(-1)
+
+
+def distillation(h, w, b, t):
+    teacher = F.linear(h.detach().sin(), w.detach().cos()).softmax(-1)
+    return -(teacher * (F.linear(h, w) / b[0]).log_softmax(-1)).sum(-1).mean()
+
+
+LOSSES = {
+    "cross_entropy": lambda h, w, b, t: F.cross_entropy(F.linear(h.tanh(), w, b), t, ignore_index=3),
+    "per_row": lambda h, w, b, t: F.cross_entropy(F.linear(h, w, b), t, reduction="none"),
+    "nonlinear_in_the_sum": lambda h, w, b, t: F.linear(h, w, b).square().mean().sqrt(),
+    "two_losses": lambda h, w, b, t: (F.linear(h, w).sin().sum(), F.linear(h, w).cos().sum(0) * b),
+    "z_loss_and_accuracy": with_z_loss_and_accuracy,
+    "distillation": distillation,
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_losses_match_eager_to_second_order_in_chunks(name, small_chunks):
+    args = arguments()
+    jitted = assert_like_eager(LOSSES[name], args, "interpreter", order=2)
+    report = tgrad.explain(jitted, args, target="sm_90")
+    whole = ROWS * CLASSES * 8
+    assert report.saved_bytes < whole / 2
+    assert max(call.bytes for call in report.library_calls) < whole / 2
+
+
+def test_chunks_on_each_back_end(small_chunks, backend, device):
+    assert_like_eager(LOSSES["cross_entropy"], arguments(), backend, device)
+
+
+def test_logits_that_are_needed_whole_are_left_whole(small_chunks):
+    def centred(h, w, b, t):
+        logits = F.linear(h, w, b)
+        return (logits - logits.mean()).square().sum(), logits
+
+    args = arguments()
+    report = tgrad.explain(assert_like_eager(centred, args, "interpreter"), args, target="sm_90")
+    assert len(report.library_calls) == 3
+
+
+def test_linear_cross_entropy_saves_little_and_multiplies_no_more_than_eager():
+    with torch.device("meta"):
+        fn, args = WORKLOADS["linear_cross_entropy"](1)
+    report = tgrad.explain(fn, args, target="sm_90")
+    assert report.saved_bytes < 40 * 2**20
+    assert [call.phase for call in report.library_calls] == ["forward"] * 3 * 16
+
+
+def test_sums_fold_into_products(backend, device):
+    def shared_weight(x, y, w, b):
+        return x @ w + b, y @ w
+
+    args = [leaf(*shape, dtype=torch.float64) for shape in ((2, 5, 3), (4, 3), (3, 6), (6,))]
+    report = tgrad.explain(assert_like_eager(shared_weight, args, backend, device), args, target="sm_90")
+    assert [kernel.phase for kernel in report.kernels] == ["backward"]  # the bias gradient
+    assert [call.name for call in report.library_calls].count("addmm") == 2

@@ -1,0 +1,74 @@
+"""Takes a loss's gradients in the forward pass, while each chunk of a huge product is at hand.
+
+Otherwise the backward pass has to compute that product again. The gradients are as small as the product's operands,
+and the backward pass only scales them.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+import torch
+
+from tgrad import ir
+from tgrad.autodiff.reverse import vjp
+from tgrad.ir import Graph, Node
+from tgrad.ir.markers import kept
+from tgrad.ir.movement import BROADCAST
+from tgrad.passes.row_regions import Region, find_regions
+from tgrad.passes.simplify import simplify
+
+_CANDIDATES = 32
+
+
+def with_early_gradients(graph: Graph) -> Graph:
+    replaced = {}
+    for region in find_regions(graph.nodes, [*graph.checks, *graph.outputs]):
+        # Gradients in float16 underflow unless the loss is scaled first, and its scale comes only with backward.
+        if all(node.dtype != torch.float16 for node in region.rows) and (loss := _only_loss(graph, region)) is not None:
+            operands = _operands(loss, region)
+            gradients = vjp([loss], [ir.full_like(loss, 1)], operands)
+            pairs = [(x, g) for x, g in zip(operands, gradients, strict=True) if g is not None]
+            roots = [loss, *(g for _, g in pairs)]
+            joint = simplify(Graph(graph.inputs, roots))
+            if pairs and find_regions(joint.nodes, joint.outputs):
+                sources, found = zip(*pairs, strict=True)
+                (replaced[loss],) = ir.with_rule([loss], [*sources, *map(kept, found), *found], _scaled)
+    return Graph(graph.inputs, ir.rebuild(graph.outputs, replaced), graph.checks) if replaced else graph
+
+
+def _downstream(nodes: Sequence[Node], region: Region) -> dict[Node, None]:
+    found: dict[Node, None] = {}
+    for node in nodes:
+        if node in region.products or any(x in found for x in node.inputs):
+            found[node] = None
+    return found
+
+
+def _only_loss(graph: Graph, region: Region) -> Node | None:
+    """The first single number through which every gradient reaches the region."""
+    scalars = [node for node in _downstream(graph.nodes, region) if node.tracked and node.numel == 1]
+    untracked = {node for node in graph.nodes if not node.tracked}
+    for loss in [node for node in scalars if node.op.name not in ("custom", "library")][:_CANDIDATES]:
+        reached = ir.ancestors(graph.outputs, stop_at=untracked | {loss})
+        if not any(node.tracked for node in set(reached).intersection(region.products)):
+            return loss
+    return None
+
+
+def _operands(loss: Node, region: Region) -> list[Node]:
+    inside = _downstream(ir.ancestors([loss]), region)
+    outside = (x for node in inside for x in node.inputs if x.tracked and x not in inside)
+    return list(dict.fromkeys(x.inputs[0] if x.op is BROADCAST else x for x in outside))
+
+
+def _scaled(
+    cotangents: Sequence[Node], _: Sequence[Node], operands: Sequence[Node], needed: Sequence[bool]
+) -> list[Node | None]:
+    """A second derivative goes through the graph that computed each gradient, which the first never runs."""
+    count, scale = len(operands) // 3, ir.reshape(cotangents[0], ())
+    scaled: list[Node | None] = []
+    for value, definition in zip(operands[count : 2 * count], operands[2 * count :], strict=True):
+        gradient = ir.widen(ir.redirect(value, definition))
+        scaled.append(ir.cast(gradient * ir.cast(scale, gradient.dtype), value.dtype))
+    return scaled + [None] * (2 * count)

@@ -1,0 +1,115 @@
+"""Finds where a huge matrix product flows through row-wise work into something small, as logits do into a loss."""
+
+from __future__ import annotations
+
+import itertools
+import operator
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from tgrad.ir import Kind, Node
+from tgrad.ir.calls import MATMUL
+from tgrad.ir.movement import BROADCAST, PERMUTE, RESHAPE
+
+CHUNK_BYTES = 16 << 20
+_FEWEST_CHUNKS, _MOST_CHUNKS = 4, 32
+_WIDENING = 6  # a feed-forward layer widens less than this, and its result is worth keeping
+_SMALL_SHARE = 16
+
+
+@dataclass
+class Region:
+    """`rows` gives, for each value that can be computed a few rows at a time, the axes that count its rows."""
+
+    products: list[Node]
+    rows: dict[Node, range] = field(default_factory=dict)
+    folds: list[Node] = field(default_factory=list)  # reductions and products over all the rows
+    escaping: dict[Node, None] = field(default_factory=dict)  # row-wise values that are needed whole
+
+    @property
+    def row_count(self) -> int:
+        return self.products[0].shape[0]
+
+    def is_large(self, node: Node) -> bool:
+        is_narrow_product = node.op is MATMUL and node not in self.products
+        return not is_narrow_product and _SMALL_SHARE * node.numel > self.products[0].numel
+
+
+def rows_per_chunk(product: Node) -> int:
+    """Each chunk reads the whole weight again, so it has to be nearly as large."""
+    (count, width), depth = product.shape, product.inputs[0].shape[1]
+    return max(CHUNK_BYTES // (width * product.dtype.itemsize) // 16 * 16, depth // 2, -(-count // _MOST_CHUNKS), 1)
+
+
+def _is_huge_product(node: Node) -> bool:
+    if node.op is not MATMUL or node.ndim != 2 or node.nbytes < _FEWEST_CHUNKS * CHUNK_BYTES:
+        return False
+    widens = node.shape[1] >= _WIDENING * node.inputs[0].shape[1]
+    return widens and node.shape[0] >= _FEWEST_CHUNKS * rows_per_chunk(node)
+
+
+def find_regions(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Region]:
+    """The regions that nothing large escapes from. Products that meet, as in distillation, share one."""
+    regions: list[Region] = []
+    for product in filter(_is_huge_product, nodes):
+        region = _grown([product], nodes, outputs)
+        for other in [other for other in regions if other.rows.keys() & region.rows.keys()]:
+            regions.remove(other)
+            region = _grown([*other.products, *region.products], nodes, outputs)
+        regions.append(region)
+    return [region for region in regions if not any(map(region.is_large, region.escaping))]
+
+
+def _grown(products: list[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> Region:
+    region = Region(products)
+    late: set[Node] = set()  # known only after the last chunk
+    for node in nodes:
+        inside = [x for x in node.inputs if x in region.rows]
+        waits = any(x in late or (x.op is MATMUL and x in region.rows and x not in products) for x in node.inputs)
+        if node in products and not waits and node.shape[0] == region.row_count:
+            region.rows[node] = range(1)
+        elif inside and not waits and (axes := _row_axes(node, region)) is not None:
+            region.rows[node] = axes
+        elif inside and not waits and _is_fold(node, region):
+            region.folds.append(node)
+            late.add(node)
+        elif inside or waits:
+            region.escaping.update(dict.fromkeys(inside))
+            late.add(node)
+    region.escaping.update(dict.fromkeys(x for x in outputs if x in region.rows))
+    return region
+
+
+def _row_axes(node: Node, region: Region) -> range | None:
+    found = {region.rows[x] for x in node.inputs if x in region.rows}
+    if len(found) != 1:
+        return None
+    (axes,), source = found, node.inputs[0]
+    if node.op.kind in (Kind.ELEMENTWISE, Kind.MARKER):
+        return axes
+    if node.op is RESHAPE:
+        before, sizes = (list(itertools.accumulate(x.shape, operator.mul, initial=1)) for x in (source, node))
+        start, end = before[axes.start], before[axes.stop]
+        return range(len(sizes) - 1 - sizes[::-1].index(start), sizes.index(end)) if {start, end} <= {*sizes} else None
+    if node.op is PERMUTE:
+        start = node.attrs[0].index(axes.start)
+        return range(start, start + len(axes)) if node.attrs[0][start : start + len(axes)] == tuple(axes) else None
+    if node.op is MATMUL:
+        return axes if node.ndim == 2 and axes == range(1) and node.inputs[1] not in region.rows else None
+    if node.op is BROADCAST:
+        return axes if all(node.shape[axis] == source.shape[axis] for axis in axes) else None
+    if node.op.kind is Kind.OPAQUE:
+        return None
+    touched = node.attrs[0] if node.op.kind is Kind.REDUCE else node.attrs[:1]
+    return None if any(axis in axes for axis in touched) else axes
+
+
+def _is_fold(node: Node, region: Region) -> bool:
+    if node.op.kind is Kind.REDUCE:
+        source = node.inputs[0]
+        return all(axis in node.attrs[0] or source.shape[axis] == 1 for axis in region.rows[source])
+    if node.op is not MATMUL or node.ndim != 2 or any(bias in region.rows for bias in node.inputs[2:]):
+        return False
+    return region.rows.get(node.inputs[0], range(1, 2)) == range(1, 2) and region.rows.get(
+        node.inputs[1], range(1)
+    ) == range(1)
