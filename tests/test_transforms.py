@@ -105,8 +105,9 @@ def test_under_autograd(name):
 
 
 def test_in_kernels(backend, device):
+    use = USES["jvp_of_grad"]
     inputs = data(2, 3, requires_grad=False, device=device), data(3, 3, requires_grad=False, device=device)
-    assert_like_torch_func(USES["nested"](ours(backend), *inputs), USES["nested"](torch.func, *inputs), inputs)
+    assert_like_torch_func(use(ours(backend), *inputs), use(torch.func, *inputs), inputs)
 
 
 @pytest.mark.parametrize("name", ["grad", "value", "vjp", "jvp"])

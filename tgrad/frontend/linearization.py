@@ -47,7 +47,7 @@ class Linearization:
             self._primals = [self._fresh(x, recorded) for x in self._primals]
             self._edges = [get_gradient_edge(x) for x in self._primals]
             arguments = torch_private.tree_unflatten(self._primals, self._primal_tree)
-        with torch.inference_mode(False), torch.enable_grad():
+        with _autograd_here():
             output, aux = _split(fn(*arguments), has_aux)
         with self._unrecorded():
             self._outputs, self._output_tree = _tensors("outputs", output)
@@ -98,7 +98,7 @@ class Linearization:
     @contextlib.contextmanager
     def _unrecorded(self) -> Iterator[None]:
         paused = self._tracer.paused() if self._tracer else contextlib.nullcontext()
-        with paused, torch.inference_mode(False), torch.enable_grad():
+        with paused, _autograd_here():
             yield
 
     def _attempt(self, action: Callable[..., None], *args: Any) -> None:
@@ -158,6 +158,13 @@ class Linearization:
         items = [x.detach() if is_cut else x for x, is_cut in zip(items, cut, strict=True)]
         with self._unrecorded():
             return torch_private.tree_unflatten(items, structure)
+
+
+@contextlib.contextmanager
+def _autograd_here() -> Iterator[None]:
+    """Leaving inference mode also lets a backward pass move to a GPU's thread, which numbers its nodes separately."""
+    with torch.inference_mode(False), torch.enable_grad(), torch.autograd.set_multithreading_enabled(False):
+        yield
 
 
 def _autograd(

@@ -150,10 +150,11 @@ lowers_complex(aten.complex.default)(lambda re, im: Complex(re, im))
 
 
 def _polar_slopes(g: Sequence[Node | None], y: Sequence[Node], operands: Sequence[Node], _: object) -> list[Node]:
-    """Eager goes by the result's direction, so the modulus gets no gradient at 0, and the opposite one below it."""
+    """Eager goes by the result's direction, so the modulus's gradient is 0 at 0, reversed below it, NaN at inf."""
     (size, turn), (re, im) = operands, y
     g_re, g_im = (ir.full_like(re, 0) if part is None else part for part in g)
-    return [(g_re * ir.cos(turn) + g_im * ir.sin(turn)) * ir.sign(size), g_im * re - g_re * im]
+    along = (g_re * ir.cos(turn) + g_im * ir.sin(turn)) * ir.sign(size)
+    return [ir.where(ir.absolute(size) < math.inf, along, math.nan), g_im * re - g_re * im]
 
 
 @lowers_complex(aten.polar.default)
