@@ -1,11 +1,31 @@
 """tgrad: a JIT autograd compiler for PyTorch."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from tgrad._jit import Stats, jit, stats
 from tgrad.errors import EagerFallbackWarning, NotCompilable
-from tgrad.tools.explain import explain
-from tgrad.tools.gradcheck import GradcheckError, gradcheck, gradgradcheck
 from tgrad.transforms import grad, grad_and_value, jvp, vjp
 from tgrad.version import __version__
+
+# The tools load on first use, which keeps `import tgrad` quick.
+_TOOLS = {name: name for name in ("compare", "explain", "gradcheck")}
+_TOOLS |= {"GradcheckError": "gradcheck", "gradgradcheck": "gradcheck"}
+
+if TYPE_CHECKING:
+    from tgrad.tools.compare import compare
+    from tgrad.tools.explain import explain
+    from tgrad.tools.gradcheck import GradcheckError, gradcheck, gradgradcheck
+else:
+
+    def __getattr__(name: str) -> object:
+        if name not in _TOOLS:
+            raise AttributeError(f"module 'tgrad' has no attribute {name!r}")
+        return getattr(importlib.import_module(f"tgrad.tools.{_TOOLS[name]}"), name)
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_TOOLS})
+
 
 __all__ = [
     "EagerFallbackWarning",
@@ -13,6 +33,7 @@ __all__ = [
     "NotCompilable",
     "Stats",
     "__version__",
+    "compare",
     "explain",
     "grad",
     "grad_and_value",

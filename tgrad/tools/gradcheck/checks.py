@@ -14,11 +14,12 @@ from torch.autograd.gradcheck import GradcheckError as TorchGradcheckError
 
 from tgrad._jit import Options, jit, jit_function_of, stats, unwrap
 from tgrad.errors import EagerFallbackWarning, NotCompilable
+from tgrad.tools.calling import leaves
 from tgrad.tools.gradcheck import contracts
 from tgrad.tools.gradcheck.jacobians import Derivatives, compare_jacobians, compare_projections
 from tgrad.tools.gradcheck.numerics import random_direction, shaped, tolerance_for
 from tgrad.tools.gradcheck.report import describe, is_rounding
-from tgrad.tools.gradcheck.subject import Subject, leaves
+from tgrad.tools.gradcheck.subject import Subject
 
 
 class GradcheckError(TorchGradcheckError):

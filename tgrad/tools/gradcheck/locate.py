@@ -24,8 +24,9 @@ from tgrad.ir.elementwise import CAST
 from tgrad.ir.markers import CUSTOM, CUSTOM_RESULT, STOP
 from tgrad.runtime.interpreter import evaluate
 from tgrad.tools.gradcheck.jacobians import Derivatives, Mismatch
-from tgrad.tools.gradcheck.numerics import flat, one_hot, wide_dtype
+from tgrad.tools.gradcheck.numerics import flat, one_hot
 from tgrad.tools.gradcheck.subject import Subject, named_outputs
+from tgrad.tools.widening import wide_dtype
 
 
 class Defect(NamedTuple):

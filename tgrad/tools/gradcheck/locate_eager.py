@@ -19,7 +19,8 @@ from tgrad.frontend.guards import user_line
 from tgrad.ir import Origin
 from tgrad.tools.gradcheck.jacobians import Derivatives, Mismatch
 from tgrad.tools.gradcheck.locate import Defect, one_sided
-from tgrad.tools.gradcheck.numerics import is_inexact, one_hot, shaped
+from tgrad.tools.gradcheck.numerics import one_hot, shaped
+from tgrad.tools.widening import is_inexact
 
 
 @dataclass

@@ -1,24 +1,14 @@
-"""Real coordinates for any tensor, tolerances for each dtype, and the mode that runs a function in float64."""
+"""Real coordinates for any tensor, and tolerances for each dtype."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from tgrad import torch_private
-from tgrad.frontend import schemas
 from tgrad.frontend.values import as_real
-
-
-def is_inexact(x: Any) -> bool:
-    return isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex())
-
-
-def wide_dtype(dtype: torch.dtype) -> torch.dtype:
-    return torch.complex128 if dtype.is_complex else torch.float64 if dtype.is_floating_point else dtype
 
 
 def size(x: Tensor) -> int:
@@ -91,34 +81,3 @@ def tolerance_for(tensors: Iterable[Tensor], atol: float | None, rtol: float | N
     usual = TOLERANCES[next((dtype for dtype in TOLERANCES if dtype in dtypes), torch.bfloat16)]
     rtol = usual.rtol if rtol is None else rtol
     return usual._replace(rtol=rtol) if atol is None else Tolerance(atol, rtol, 0, 0)
-
-
-class InFloat64(torch_private.DispatchMode):
-    """Widens what wide arguments do not reach: tensors that the function captures or creates, and its own casts."""
-
-    def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
-        self.was_needed = False
-        self.read: set[int] = set()  # tensors, by id
-        self.written: set[int] = set()  # storages
-
-    def __torch_dispatch__(self, op: schemas.Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        operands = list(schemas.tensors_in((args, kwargs)))
-        written = schemas.written(op, args, kwargs)
-        self.read.update(map(id, operands))
-        self.written.update(torch_private.storage_id(x) for x, _ in written if x.layout == torch.strided)
-        if schemas.is_view(op):
-            return op(*args, **kwargs)
-        kept = {id(x) for x, openly in written if openly}
-
-        def widen(x: Tensor | torch.dtype) -> Tensor | torch.dtype:
-            dtype = x.dtype if isinstance(x, Tensor) else x
-            if wide_dtype(dtype) == dtype or id(x) in kept:
-                return x
-            self.was_needed = True
-            return x.to(wide_dtype(dtype)) if isinstance(x, Tensor) else wide_dtype(dtype)
-
-        if operands:  # a constant is made as the function makes it, and only then widened
-            args, kwargs = schemas.map_instances((Tensor, torch.dtype), widen, (args, kwargs))
-        return schemas.map_instances(Tensor, widen, op(*args, **kwargs))

@@ -11,25 +11,9 @@ import torch
 from torch import Tensor
 
 from tgrad import torch_private
-from tgrad._jit import name_of, switched_off
-from tgrad.tools.gradcheck.numerics import InFloat64, is_inexact, wide_dtype
-
-
-def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
-    """The tree with `change(path, leaf)` for each leaf. A container in which nothing changes is kept as it is."""
-    level = None if isinstance(tree, Tensor) else torch_private.flatten_one_level(tree)
-    if level is None:
-        return change(path, tree)
-    children, rebuild = level
-    keys = tree if isinstance(tree, Mapping) else range(len(children))
-    new = [map_leaves(change, child, f"{path}[{key!r}]") for key, child in zip(keys, children, strict=True)]
-    return tree if all(a is b for a, b in zip(new, children, strict=True)) else rebuild(new)
-
-
-def leaves(tree: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    map_leaves(found.setdefault, vars(tree) if hasattr(tree, "__dataclass_fields__") else tree)
-    return found
+from tgrad._jit import name_of
+from tgrad.tools.calling import eagerly, leaves, map_leaves
+from tgrad.tools.widening import InFloat64, is_inexact, lent, wide_dtype
 
 
 def named_outputs(output: Any) -> dict[str, Tensor]:
@@ -143,25 +127,16 @@ class Subject:
         return outputs
 
     def eager(self, values: Sequence[Tensor], batched: Collection[int] = ()) -> list[Tensor]:
-        token = switched_off.set(True)
-        try:
+        with eagerly():
             return list(self.run(self.fn, values, batched).values())
-        finally:
-            switched_off.reset(token)
 
     @contextlib.contextmanager
     def in_float64(self, wide: Sequence[Tensor]) -> Iterator[list[Tensor]]:
         """The values to run on. A closure sees only the caller's own tensor, so that is lent the wide data."""
-        values, held = list(wide), [(self._originals[at], self._originals[at].data) for at in self._captured]
-        try:
-            for at in self._captured:
-                self._originals[at].data = wide[at].detach()
-                values[at] = self._originals[at]
-            with InFloat64() if self._needs_widening else contextlib.nullcontext():
-                yield values
-        finally:
-            for original, data in held:
-                original.data = data
+        values = [self._originals[at] if at in self._captured else x for at, x in enumerate(wide)]
+        loans = [(self._originals[at], wide[at].detach()) for at in self._captured]
+        with lent(loans), InFloat64() if self._needs_widening else contextlib.nullcontext():
+            yield values
 
     def exact(self, at: int, shift: Tensor | float, *, batched: bool = False) -> list[Tensor]:
         """Eager's outputs in float64, with `shift`, or each of a batch of shifts, added to one value."""

@@ -1,0 +1,135 @@
+"""The `tgrad` command. It exits with 0 on success, 1 on a failure and 2 on a mistake in its arguments."""
+
+from __future__ import annotations
+
+import argparse
+import logging
+import os
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import tgrad
+from tgrad.kernels import cache
+from tgrad.kernels.triton.backend import TARGETS
+from tgrad.runtime.backends import BACKENDS
+from tgrad.tools.cli.demo import demo
+from tgrad.tools.cli.doctor import doctor
+from tgrad.tools.cli.subjects import DTYPES, INPUTS_HELP, load_function, make_inputs
+from tgrad.tools.display import show, text
+
+
+def _subject(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
+    torch.manual_seed(0)
+    fn, dtype = load_function(options.function), DTYPES[options.dtype]
+    if isinstance(fn, torch.nn.Module):
+        fn.to(options.device, dtype)
+    return fn, *make_inputs(options.inputs, dtype, options.device)
+
+
+def _explain(options: argparse.Namespace) -> bool:
+    fn, args, kwargs = _subject(options)
+    report = tgrad.explain(fn, args, kwargs=kwargs, target=options.target, order=options.order)
+    report.show(graphs=options.graphs, sources=options.sources, resources=options.resources)
+    if options.html:
+        report.save(options.html)
+    return True
+
+
+def _check(options: argparse.Namespace) -> bool:
+    fn, args, kwargs = _subject(options)
+    comparison = tgrad.compare(fn, args, kwargs=kwargs, backend=options.backend)
+    comparison.show()
+    if comparison.ok and options.order and any(row.name.startswith("gradient") for row in comparison.rows):
+        tgrad.gradcheck(fn, args, kwargs=kwargs, backend=options.backend, order=options.order, fast_mode=True)
+        show(text(f"Gradients to order {options.order} match finite differences", "bold green"))
+    return comparison.ok
+
+
+def _bench(options: argparse.Namespace) -> bool:
+    fn, args, kwargs = _subject(options)
+    against = ["eager"] if options.no_compile else ["eager", "torch.compile"]
+    result = tgrad.benchmark(
+        fn, args, kwargs=kwargs, backend=options.backend, against=against, sizes=options.sizes, rounds=options.rounds
+    )
+    result.show()
+    if options.json:
+        result.save(options.json)
+    if options.plot:
+        result.plot(options.plot)
+    return True
+
+
+def _cache(options: argparse.Namespace) -> bool:
+    summary = cache.clear() if options.action == "clear" else cache.summary()
+    print(f"cleared {summary}" if options.action == "clear" and not summary.problem else summary)
+    return not summary.problem
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="tgrad", description="A JIT autograd compiler for PyTorch.")
+    parser.add_argument("--version", action="version", version=f"tgrad {tgrad.__version__}")
+    commands = parser.add_subparsers(required=True, metavar="command")
+
+    def command(name: str, run: Any, summary: str, *, on_function: bool = False) -> argparse.ArgumentParser:
+        style = argparse.RawDescriptionHelpFormatter
+        sub = commands.add_parser(name, help=summary, description=summary, formatter_class=style)
+        sub.set_defaults(run=run)
+        sub.add_argument("-v", "--verbose", action="store_true", help="show tgrad's log, and a traceback on failure")
+        if on_function:
+            sub.epilog = INPUTS_HELP
+            sub.add_argument("function", metavar="file.py:function", help="a function or a module in that file")
+            sub.add_argument("inputs", nargs="*", help="see below")
+            sub.add_argument("--dtype", choices=["f16", "bf16", "f32", "f64"], default="f32")
+            sub.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
+        return sub
+
+    command("demo", lambda _: demo(), "compile a function, show its kernels, run them and check them")
+    command("doctor", lambda _: doctor(), "versions, devices and a self-test of each back end, for a bug report")
+    sub = command("cache", _cache, "show or clear the cache of built kernels")
+    sub.add_argument("action", nargs="?", choices=["show", "clear"], default="show")
+    sub = command("explain", _explain, "what a function compiles to", on_function=True)
+    sub.add_argument("--target", choices=[*TARGETS, "cpu"], help="needs no such device")
+    sub.add_argument("--order", type=int, default=1, help="how many backward passes to plan")
+    sub.add_argument("--graphs", action="store_true", help="also print the graphs")
+    sub.add_argument("--sources", action="store_true", help="also print the kernels")
+    sub.add_argument("--resources", action="store_true", help="also print registers, spills and shared memory")
+    sub.add_argument("--html", metavar="FILE", help="write all of it as one page")
+    sub = command("check", _check, "compare with eager, then with finite differences", on_function=True)
+    sub.add_argument("--backend", choices=BACKENDS)
+    sub.add_argument("--order", type=int, default=1, help="of the finite differences; 0 leaves them out")
+    sub = command("bench", _bench, "time and memory against eager and torch.compile", on_function=True)
+    sub.add_argument("--backend", choices=BACKENDS)
+    sub.add_argument("--no-compile", action="store_true", help="leave torch.compile out")
+    sub.add_argument("--rounds", type=int, default=15)
+    sub.add_argument("--sizes", type=int, nargs="+", metavar="N", help="sweep the leading dimension")
+    sub.add_argument("--json", metavar="FILE")
+    sub.add_argument("--plot", metavar="FILE", help="needs matplotlib")
+    return parser
+
+
+def _message(error: Exception) -> str:
+    """With the innermost line of the user's own code, if the error came from there."""
+    libraries = tuple(str(Path(module.__file__ or "").parent) + os.sep for module in (tgrad, torch, os))
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if not f.filename.startswith((*libraries, "<"))]
+    if frames:
+        return f"{frames[-1].filename}:{frames[-1].lineno}: {type(error).__name__}: {error}"
+    return str(error) or type(error).__name__
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    options = _parser().parse_args(arguments)
+    if options.verbose:
+        logging.basicConfig(format="%(name)s: %(message)s")
+        logging.getLogger("tgrad").setLevel(logging.DEBUG)
+    try:
+        return 0 if options.run(options) else 1
+    except KeyboardInterrupt:
+        return 130
+    except Exception as error:
+        print(traceback.format_exc() if options.verbose else f"tgrad: {_message(error)}", file=sys.stderr)
+        return 1

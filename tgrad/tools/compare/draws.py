@@ -1,0 +1,94 @@
+"""Makes an eager run draw the random numbers that the compiled program draws."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tgrad import ir, torch_private
+from tgrad.frontend import schemas
+from tgrad.frontend.recorder import Recorder
+from tgrad.frontend.values import as_real, packed_type
+from tgrad.ir import Node
+from tgrad.ir.calls import LIBRARY
+from tgrad.runtime.interpreter import evaluate
+from tgrad.tools.calling import default_generators
+
+
+class _OneOp(Recorder):
+    """Lowers a single op, with the keys that it has in the whole program."""
+
+    def __init__(self, keys: dict[torch.device, Iterator[Node]]) -> None:
+        super().__init__(self._bind)
+        self._keys = keys
+        self.operands: dict[Node, Any] = {}
+
+    def _bind(self, tensor: Tensor) -> None:
+        shape, _, dtype, device = packed_type(tensor)
+        node = ir.placeholder("operand", shape, dtype, device, tracked=False)
+        self.memory.bind(tensor, node, external=True)
+        self.operands[node] = as_real(tensor).clone()
+
+
+def _states() -> list[Tensor]:
+    return [generator.get_state() for generator in default_generators()]
+
+
+def _set_states(states: Sequence[Tensor]) -> None:
+    for generator, state in zip(default_generators(), states, strict=False):
+        generator.set_state(state)
+
+
+class CompiledDraws(torch_private.DispatchMode):
+    """The first run under this mode works out each op's draws. Later ones, in any precision, get the same again."""
+
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._results: list[list[Tensor]] = []
+        self._turns: dict[bytes, int] = {}  # by the generators' state, which a checkpoint sets back to draw again
+        self._compiled_states = _states()
+        self._keys: dict[torch.device, Iterator[Node]] = {}
+        self._drawn: dict[Node, Any] = {}
+
+    def rewind(self) -> None:
+        self._turns.clear()
+
+    def __torch_dispatch__(self, op: schemas.Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if not schemas.is_random(op, args, kwargs) or schemas.argument(op, "generator", args, kwargs) is not None:
+            return op(*args, **kwargs)
+        before = _states()
+        turn = self._turns.get(state := b"".join(x.numpy().tobytes() for x in before), len(self._turns))
+        lowering = _OneOp(self._keys)
+        with lowering if turn == len(self._results) else contextlib.nullcontext():
+            output = op(*args, **kwargs)
+        if all(map(torch.equal, before, after := _states())):  # as for dropout in evaluation
+            return output
+        self._turns[state] = turn
+        tensors = [*schemas.tensors_in(output), *(x for x, _ in schemas.written(op, args, kwargs))]
+        if turn == len(self._results):
+            _set_states(self._compiled_states)
+            self._results.append(self._evaluated(lowering, tensors))
+            self._compiled_states = _states()
+            _set_states(after)
+        for tensor, drawn in zip(tensors, self._results[turn], strict=True):
+            as_real(tensor).copy_(drawn)
+        # Where an op does more than draw, the rest must remain eager's own work.
+        if op is schemas.aten.native_dropout.default:
+            output[0].copy_(schemas.aten.native_dropout_backward(args[0], output[1], 1 / (1 - args[1] or torch.inf)))
+        elif op is schemas.aten.rrelu_with_noise.default:
+            output.copy_(args[0] * args[1])
+        return output
+
+    def _evaluated(self, lowering: _OneOp, tensors: Sequence[Tensor]) -> list[Tensor]:
+        roots = [lowering.memory.read(x, differentiable=False) for x in tensors]
+        values = lowering.operands | self._drawn
+        for node in ir.ancestors(roots, stop_at=values):
+            if node not in values:
+                values[node] = evaluate(node, *(values[x] for x in node.inputs))
+        self._drawn = {node: value for node, value in values.items() if node.op is LIBRARY and not node.inputs}
+        return [values[root].clone() for root in roots]
