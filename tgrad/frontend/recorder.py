@@ -129,11 +129,13 @@ class Recorder(torch_private.DispatchMode):
                 self.memory.bind_view(view, args[0], self._step(op, args, kwargs, output, position))
                 if self.new_views is not None:
                     self.new_views.append((args[0], view))
+        elif name in _UNINITIALISED:
+            shape, strides, dtype, device = packed_type(output)
+            if may_overlap(shape, strides):
+                raise Unsupported("it makes a tensor whose elements share memory")
+            output.zero_()  # so that the two runs can be compared
+            self._store(output, ir.full(0, shape, dtype, device), schemas.written(op, args, kwargs))
         else:
-            if name in _UNINITIALISED:
-                if may_overlap(output.shape, output.stride()):
-                    raise Unsupported("it makes a tensor whose elements share memory")
-                output.zero_()  # as the lowering does, so that the two runs can be compared
             self.random |= schemas.is_random(op, args, kwargs)
             if not self._record_lowered(op, args, kwargs, output):
                 self._record_library(op, args, kwargs, output)

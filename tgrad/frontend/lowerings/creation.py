@@ -26,8 +26,6 @@ def copy(target: Value, source: Value, non_blocking: bool = False) -> Value:
 
 
 @lowers(aten.zeros, aten.zeros_like, aten.new_zeros, aten.zero, aten._efficientzerotensor, linear=True, on_empty=True)
-@lowers(aten.empty, aten.empty_like, aten.empty_strided, aten.empty_permuted, linear=True)
-@lowers(aten.new_empty, aten.new_empty_strided, linear=True, on_empty=True)
 def zeros(site: Site, *_: object, **__: object) -> Node:
     return ir.full(0, site.shape, site.dtype, site.device)
 
