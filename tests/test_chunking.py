@@ -85,3 +85,12 @@ def test_sums_fold_into_products(backend, device):
     report = tgrad.explain(assert_like_eager(shared_weight, args, backend, device), args, target="sm_90")
     assert [kernel.phase for kernel in report.kernels] == ["backward"]  # the bias gradient
     assert [call.name for call in report.library_calls].count("addmm") == 2
+
+
+def test_thin_products_fuse_with_their_neighbours(backend, device):
+    def field(points, first, last):
+        return (points @ first).tanh() @ last
+
+    args = [leaf(*shape, dtype=torch.float64) for shape in ((1100, 2), (2, 128), (128, 1))]
+    report = tgrad.explain(assert_like_eager(field, args, backend, device), args, target="sm_90")
+    assert not report.library_calls

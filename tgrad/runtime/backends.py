@@ -21,6 +21,7 @@ from tgrad.passes.fold_products import fold_products
 from tgrad.passes.ownership import Request, separate
 from tgrad.passes.plan import Call, Plan, make_plan
 from tgrad.passes.simplify import simplify
+from tgrad.passes.thin_products import write_out_thin_products
 from tgrad.runtime.interpreter import Interpreted
 from tgrad.runtime.wrapper import Program, write_program
 
@@ -40,6 +41,7 @@ class Job(NamedTuple):
     requests: Sequence[Request]
     volatile_inputs: Collection[int] = ()
     phase: str = "forward"
+    for_these_sizes: bool = True  # False keeps the steps of the plan the same at every batch size
 
     @property
     def device(self) -> torch.device:
@@ -48,7 +50,10 @@ class Job(NamedTuple):
         return next(devices, torch.device("cpu"))
 
     def simplified(self) -> Graph:
-        return separate(in_chunks(fold_products(simplify(self.graph))), self.requests, self.volatile_inputs)
+        graph = simplify(self.graph)
+        if self.for_these_sizes:
+            graph = in_chunks(fold_products(write_out_thin_products(graph)))
+        return separate(graph, self.requests, self.volatile_inputs)
 
 
 def rendered_plan(job: Job, renderer: Renderer[Any], name: str) -> tuple[Plan, list[Launch]]:
