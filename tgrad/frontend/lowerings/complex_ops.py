@@ -154,7 +154,7 @@ def _polar_slopes(g: Sequence[Node | None], y: Sequence[Node], operands: Sequenc
     (size, turn), (re, im) = operands, y
     g_re, g_im = (ir.full_like(re, 0) if part is None else part for part in g)
     along = (g_re * ir.cos(turn) + g_im * ir.sin(turn)) * ir.sign(size)
-    return [ir.where(ir.absolute(size) < math.inf, along, math.nan), g_im * re - g_re * im]
+    return [ir.where(ir.absolute(size) < math.inf, slope, math.nan) for slope in (along, g_im * re - g_re * im)]
 
 
 @lowers_complex(aten.polar.default)
