@@ -1,0 +1,111 @@
+"""Sets a back end up for fuzzing: shrunk thresholds, poisoned buffers, and audited Triton launches."""
+
+import contextlib
+import dataclasses
+import importlib
+from unittest import mock
+
+import torch
+
+from tests.fuzz.reference import ReferenceRenderer
+from tgrad.kernels.renderer import Limits
+from tgrad.kernels.templates import Specialiser
+from tgrad.runtime import backends
+
+BACKENDS = ("interpreter", "planner", "c", "triton")
+
+SETTINGS = {
+    "passes.inlining._MOST_STEPS": [0, 2, 6],
+    "passes.inlining._MOST_STEPS_TO_AVOID_A_LARGE_STORE": [1, 8],
+    "passes.inlining._WORTH_A_LAUNCH": [1],
+    "passes.groups._MOST_BUFFERS_READ": [3, 99],
+    "passes.pieces._MOST_PIECES": [1, 3, 6],
+    "passes.fuse._HARMLESS_BYTES": [0],
+    "kernels.c.tiling._TILE_WORK": [16, 256],
+    "kernels.c.tiling._ELEMENTS_PER_PARTIAL": [1, 4],
+    "kernels.c.tiling._FIRST_CACHE": [64],
+    "kernels.c.tiling._SECOND_CACHE": [64, 1024],
+    "kernels.triton.tiling._UNSPLIT_STEPS": [0, 2],
+    "chunk_bytes": [64, 512],
+    "longest_lone_row": [8, 64],
+    "register_bytes": [16, 32],  # of the C back end's vectors
+    "registers": [1, 256, 1024],  # of a tiny GPU, on which small tensors take many blocks
+    "variable_numbers": [1],  # as if every size and coefficient had been seen with another value
+}
+"""Values that take small tensors down the paths of large ones. A dotted name is a constant within tgrad."""
+
+_TINY_GPU = {"processors": 2, "warp_size": 4, "threads": 4, "vectors": 1, "row_vectors": 1, "sweeping_threads": 16}
+_TINY_GPU |= {"looped_threads": 4, "column_bytes": 32}
+
+
+def owner_of(name):
+    module, _, constant = name.rpartition(".")
+    return importlib.import_module(f"tgrad.{module}"), constant
+
+
+def _constants(settings):
+    constants = {name: value for name, value in settings.items() if "." in name}
+    if "chunk_bytes" in settings:
+        chunking = {"CHUNK_BYTES": settings["chunk_bytes"], "_FEWEST_CHUNKS": 2, "_MOST_CHUNKS": 3, "_WIDENING": 1}
+        constants |= {f"passes.row_regions.{name}": value for name, value in (chunking | {"_SMALL_SHARE": 2}).items()}
+    return constants
+
+
+def _adjusted(renderer, backend, settings):
+    if "longest_lone_row" in settings and renderer is not None:
+        renderer.limits = Limits(4, settings["longest_lone_row"])
+    if "registers" in settings and backend == "triton":
+        known = {name: value for name, value in _TINY_GPU.items() if hasattr(renderer.device, name)}
+        renderer.device = dataclasses.replace(renderer.device, registers=settings["registers"], **known)
+    if "register_bytes" in settings and backend == "c":
+        renderer = type(renderer)(settings["register_bytes"])
+    return renderer
+
+
+def _poisoned(*args, allocate=torch.empty_strided, **options):
+    """Fresh memory often still holds eager's result, which would hide a missing store."""
+    return allocate(*args, **options).fill_(99)
+
+
+def _all_variable(_, key, numbers, build):
+    holes = list(range(len(numbers)))
+    return build(holes), holes
+
+
+@contextlib.contextmanager
+def prepared(backend, settings):
+    """Gives the name to pass to tgrad.jit. "planner" is the real planner with the reference evaluation of kernels."""
+    choose = backends._renderer
+
+    def renderer(name, device):
+        if name == "interpreter":
+            return None
+        return _adjusted(ReferenceRenderer() if backend == "planner" else choose(name, device), backend, settings)
+
+    with contextlib.ExitStack() as stack:
+        for name, value in _constants(settings).items():
+            if hasattr(*owner_of(name)):
+                stack.enter_context(mock.patch.object(*owner_of(name), value))
+        if "variable_numbers" in settings:
+            stack.enter_context(mock.patch.object(Specialiser, "get", _all_variable))
+        stack.enter_context(mock.patch.object(backends, "_renderer", renderer))
+        stack.enter_context(mock.patch.object(torch, "empty_strided", _poisoned))
+        yield "c" if backend == "planner" else backend
+
+
+@contextlib.contextmanager
+def audited(target=None):
+    """Checks the bounds and races of each emulated Triton launch, and with a target compiles it for that GPU too."""
+    from tgrad.kernels.triton import audit, backend, offline
+
+    emulate = backend.emulate
+
+    def checked(run, *args, **options):
+        if target:
+            with offline.compiling(target):
+                run(*args, **options)
+        with audit.auditing():
+            emulate(run, *args, **options)
+
+    with mock.patch.object(backend, "emulate", checked):
+        yield

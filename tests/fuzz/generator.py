@@ -1,0 +1,39 @@
+"""Random programs, from a `random.Random` or as a Hypothesis strategy."""
+
+import contextlib
+import re
+import warnings
+
+from hypothesis import strategies
+
+from tests.fuzz.backends import SETTINGS
+from tests.fuzz.builder import Builder, Rejected
+from tests.fuzz.operations import OPERATIONS
+from tests.fuzz.program import Program
+
+
+def names_in(lines):
+    return set(re.findall(r"\b[xv]\d+\b", " ".join(lines)))
+
+
+def generate(random, most_steps=10, most_elements=3000):
+    b = Builder(random, most_elements)
+    b.input(b.shape())
+    # Each program favours a few operations, which makes long runs of them likely.
+    favourites = [b.pick(OPERATIONS) for _ in range(3)]
+    for _ in range(b.number(1, most_steps)):
+        with contextlib.suppress(Rejected), warnings.catch_warnings(action="ignore"):
+            b.pick(favourites if b.chance(0.35) else OPERATIONS)(b, b.recent())
+    read = names_in(line.partition(" = ")[2] or line for line in b.lines)
+    ends = [x for x in b.vars if x.name not in read and x.name not in b.inputs]
+    extras = [b.pick(b.vars) for _ in range(b.pick([0, 0, 1, 2]))]
+    outputs = [x.name for x in (*ends[-3:], *extras) or b.vars[-1:]]
+    used = names_in([*b.lines, *outputs])
+    share = b.pick([0.0, 0.3, 0.7]) if most_elements <= 10_000 else 0.0
+    settings = {name: b.pick(values) for name, values in SETTINGS.items() if b.chance(share)}
+    inputs = {name: x for name, x in b.inputs.items() if name in used}
+    return Program(inputs, b.lines, outputs, b.pick([1, 1, 2]), settings, b.number(0, 999))
+
+
+def programs(**limits):
+    return strategies.randoms(use_true_random=False).map(lambda random: generate(random, **limits))

@@ -1,0 +1,274 @@
+"""The lines that programs are made of. Each function takes a builder and a recent value, and writes a line or a few.
+
+They keep to what eager defines: indices in range, no integer division by zero, no overlap within one write.
+"""
+
+import math
+
+import torch
+
+from tests.fuzz.builder import FLOATS, INTEGERS, Rejected
+from tgrad.ir.strides import may_overlap
+
+OPERATIONS = []
+
+
+def weight(count):
+    return lambda function: OPERATIONS.extend([function] * count) or function
+
+
+def _resized(shape, axis, size):
+    return (*shape[:axis], size, *shape[axis + 1 :])
+
+
+_ANY_UNARY = ["{} * 3", "{} + 1", "2 - {}", "-{}", "{}.abs()", "{}.clone()", "{}.contiguous()", "{}.clamp(-1, 2)"]
+_ANY_UNARY += ["{}.detach()", "{} > 0", "{}.square()", "{}.relu()", "{}.sign()", "torch.full_like({}, 2)", "{}.tril()"]
+_FLOAT_UNARY = ["{}.sin()", "{}.cos()", "{}.tanh()", "{}.sigmoid()", "{}.clamp(max=3).exp()", "{}.erf()", "{}.atan()"]
+_FLOAT_UNARY += ["F.gelu({})", "F.silu({})", "F.softplus({})", "F.leaky_relu({}, 0.2)", "{} * 0.37", "{} / 4", "{} / 3"]
+_FLOAT_UNARY += ["({}.abs() + 0.5).log()", "({}.square() + 0.1).rsqrt()", "({}.abs() + 1).sqrt()", "{}.abs().log1p()"]
+_FLOAT_UNARY += ["({}.abs() + 1) ** 1.5", "{}.floor()", "{}.round()", "{}.nan_to_num(1, 2, -2)", "{}.isnan()"]
+_INTEGER_UNARY = ["{} // 3", "{} % 3", "{}.fmod(-2)", "~{}", "{} & 5", "{} << 2", "{} >> 1", "{} ^ 3", "{} == 1"]
+_BINARY = ["{} + {}", "{} * {}", "{} - {}"] * 4 + ["torch.maximum({}, {})", "torch.minimum({}, {})", "{} < {}"]
+_BINARY += ["{} / ({}.abs() + 0.5)", "torch.where({0} > 0, {0}, {1})", "torch.where({1} > 0, {0}, 1)"]
+_BINARY += ["{}.masked_fill({} > 0, 2)", "torch.add({}, {}, alpha=2)", "torch.logical_and({}, {})"]
+
+
+@weight(8)
+def unary(b, x):
+    own = _FLOAT_UNARY if x.dtype.is_floating_point else _INTEGER_UNARY
+    b.let(b.pick(own if b.chance(0.6) else _ANY_UNARY).format(x))
+
+
+@weight(14)
+def binary(b, x):
+    b.let(b.pick(_BINARY).format(*b.shuffled([x, b.partner(x.shape, avoid=x)])))
+
+
+@weight(2)
+def outer(b, x):
+    axis = b.number(0, x.ndim)
+    other = b.partner((*x.shape[:axis], b.size(), *x.shape[axis:]))
+    b.let(b.pick(_BINARY[:3]).format(f"{x}.unsqueeze({axis})", other))
+
+
+@weight(1)
+def cast(b, x):
+    dtype = b.pick(FLOATS + INTEGERS if b.is_mixed else [b.dtype, torch.int64, torch.bool])
+    tame = ".nan_to_num().clamp(0, 99)" if x.dtype.is_floating_point and dtype in INTEGERS[:-1] else ""
+    b.let(f"{x}{tame}.to({dtype})")
+
+
+@weight(1)
+def positions(b, x):
+    axis = b.axis(x)
+    line = f"torch.arange({x.shape[axis]}, device={x}.device).view({_resized((1,) * x.ndim, axis, -1)})"
+    chosen = b.index(_resized(x.shape, axis, 1), x.shape[axis] + 1)
+    b.let(b.pick([f"{x} + {line} % 3", f"{x} * ({line} == {chosen})", f"{x}.masked_fill({line} > {chosen}, 0)"]))
+
+
+def _factors(b, count):
+    shape = []
+    while count > 1 and len(shape) < 3:
+        shape.append(b.pick([d for d in range(2, min(count, 200) + 1) if count % d == 0] or [count]))
+        count //= shape[-1]
+    return b.shuffled(shape + [count] * (count != 1 or b.chance(0.2)))
+
+
+@weight(5)
+def reshape(b, x):
+    start = b.axis(x)
+    stop = b.number(start, x.ndim)
+    middle = _factors(b, math.prod(x.shape[start:stop])) if b.chance(0.7) else [math.prod(x.shape[start:stop])]
+    b.let(f"{x}.reshape({(*x.shape[:start], *middle, *x.shape[stop:])})")
+
+
+@weight(4)
+def permute(b, x):
+    b.let(f"{x}.permute({b.shuffled(range(x.ndim))})")
+
+
+def _subscript(b, x):
+    parts = []
+    for size in x.shape[: b.number(1, x.ndim)]:
+        start = b.number(0, size // 2)
+        stop = b.number(min(start + 1, size), size)
+        one = [f"{start}"] * (size > 0)
+        parts.append(b.pick([":", ":", ":", f"{start}:{stop}", f"{start}:", f"{start}::{b.number(2, 3)}", *one]))
+    return f"[{', '.join(parts)}]"
+
+
+@weight(4)
+def slices(b, x):
+    b.let(f"{x}{_subscript(b, x)}")
+
+
+@weight(4)
+def rearrange(b, x):
+    axis, other = b.axis(x), b.axis(x)
+    window = b.number(1, min(x.shape[axis], 5))
+    repeats = _resized((1,) * x.ndim, axis, b.number(2, 3))
+    text = [
+        f".flip({b.axes(x)})",
+        f".roll({b.number(-3, 3)}, {axis})",
+        f".unsqueeze({axis}).expand({(*x.shape[:axis], b.size(), *x.shape[axis:])})",
+        f".repeat({repeats})",
+        f".repeat_interleave(2, {axis})",
+        f".diagonal({b.number(-1, 1)}, {axis}, {other})",
+        f".unfold({axis}, {window}, {b.number(1, 3)})",
+        f".diff(dim={axis})",
+    ]
+    b.let(f"{x}{b.pick(text)}")
+
+
+@weight(3)
+def pad(b, x):
+    widths = [b.number(-1, 3) for _ in range(2 * b.number(1, min(x.ndim, 3)))]
+    if x.dtype.is_floating_point and b.chance(0.2):
+        b.let(f"F.pad({x}, {[abs(w) for w in widths]}, {b.pick(['reflect', 'replicate', 'circular'])!r})")
+    else:
+        b.let(f"F.pad({x}, {widths}, value={b.pick([0, 0, 1])})")
+
+
+@weight(4)
+def concatenate(b, x):
+    axis, stacks = b.axis(x), b.chance(0.4)
+    shapes = [x.shape if stacks or b.chance(0.5) else _resized(x.shape, axis, b.size()) for _ in range(b.number(1, 3))]
+    parts = b.shuffled([x, *(b.partner(shape, exact=True) for shape in shapes)])
+    b.let(f"torch.stack({parts}, {b.pick([axis, -1])})" if stacks else f"torch.cat({parts}, {axis})")
+
+
+@weight(2)
+def components(b, x):
+    """Takes a value apart along an axis and puts it together differently, as rotations and box coders do."""
+    axis = b.pick([b.axis(x), x.ndim - 1])
+    count = b.pick([n for n in (2, 3, 4) if x.shape[axis] % n == 0] or [0])
+    if not count:
+        raise Rejected
+    cut = b.pick(["{x}.chunk({n}, {axis})[{k}]", "{x}.unflatten({axis}, (-1, {n})).select({axis} + 1, {k})"])
+    parts = [b.let(cut.format(x=x, n=count, axis=axis, k=k)) for k in range(count)]
+    mixed = ", ".join(b.pick(["{}", *_BINARY[:3]]).format(b.pick(parts), b.pick(parts)) for _ in range(b.number(2, 4)))
+    b.let(b.pick([f"torch.cat([{mixed}], {axis})", f"torch.stack([{mixed}], {axis + 1}).flatten({axis}, {axis + 1})"]))
+
+
+def _reduction(b, x, keep):
+    axes, axis = f"{b.axes(x)}, keepdim={keep}", f"{b.axis(x)}, keepdim={keep}"
+    text = [f"sum({axes})"] * 4 + [f"amax({axes})", f"amin({axes})", f"max({axis})[0]", f"any({axis})"]
+    if x.dtype.is_floating_point:
+        text += [f"mean({axes})"] * 2 + [f"var({axes}, correction=0)", f"logsumexp({axes})", f"norm(2, {axes})"]
+        text += [f"cos().mul(0.25).add(0.875).prod({axis})"]
+    return f"{x}.{b.pick([*text, f'argmax({axis})'])}"
+
+
+@weight(6)
+def reduce(b, x):
+    b.let(_reduction(b, x, b.chance(0.5)))
+
+
+@weight(6)
+def reduce_and_reuse(b, x):
+    result = b.let(_reduction(b, x, True))
+    if b.chance(0.3):
+        unary(b, result)
+    b.let(b.pick(_BINARY).format(x, b.vars[-1]))
+
+
+@weight(4)
+def normalise(b, x):
+    x, axis = b.real(x), b.axis(x)
+    row = x.shape[b.pick([axis, x.ndim - 1]) :]
+    scale = b.partner(row, x.dtype, exact=True) if b.chance(0.4) else None
+    text = [f"{x}.softmax({axis})", f"{x}.log_softmax({axis})", f"F.layer_norm({x}, {row}, {scale}, eps=0.1)"]
+    text += [f"F.rms_norm({x}, {row}, {scale}, eps=0.1)"] + [f"F.group_norm({x}, 1, eps=0.1)"] * (x.ndim > 2)
+    b.let(b.pick(text))
+
+
+@weight(4)
+def gather(b, x):
+    axis, kind = b.axis(x), b.number(0, 3)
+    size = x.shape[axis]
+    if kind == 0:
+        b.let(f"{x}.gather({axis}, {b.index(_resized(x.shape, axis, b.pick([1, b.size()])), size)})")
+    elif kind == 1:
+        b.let(f"{x}.index_select({axis}, {b.index([b.size()], size)})")
+    elif kind == 2:
+        index = b.index([b.size() for _ in range(b.number(1, 2))], size)
+        b.let(f"{x}[{':, ' * axis}{index}{f' - {size}' * b.chance(0.3)}]")
+    else:
+        count, other = b.size(), b.axis(x)
+        chosen = {axis: b.index([count], size), other: b.index([count], x.shape[other])}
+        b.let(f"{x}[{', '.join(str(chosen.get(at, ':')) for at in range(x.ndim))}]")
+
+
+@weight(3)
+def scatter(b, x):
+    axis, kind = b.axis(x), b.number(0, 3)
+    shape, size = _resized(x.shape, axis, b.pick([1, b.size(), b.size()])), x.shape[axis]
+    source = b.partner(shape, x.dtype, exact=True)
+    if kind == 0:
+        b.let(f"{x}.scatter_add({axis}, {b.index(shape, size)}, {source})")
+    elif kind == 1:
+        b.let(f"{x}.index_add({axis}, {b.index([shape[axis]], size)}, {source})")
+    elif kind == 2:
+        b.let(f"{x}.scatter({axis}, {b.index(shape, size)}, 1)")
+    else:
+        b.let(f"{x}.index_fill({axis}, {b.index([shape[axis]], size)}, 1)")
+
+
+def _product(b, x, width):
+    depth = x.shape[-1]
+    if b.chance(0.5):
+        bias = b.partner([width], x.dtype, exact=True) if b.chance(0.5) else None
+        return b.let(f"F.linear({x}, {b.partner([width, depth], x.dtype, exact=True)}, {bias}) / {max(depth // 8, 1)}")
+    batch = x.shape[:-2] if b.chance(0.4) else ()
+    return b.let(f"{x} @ {b.partner([*batch, depth, width], x.dtype, exact=True)}")
+
+
+@weight(3)
+def product(b, x):
+    b.axis(x)
+    y = _product(b, b.real(x), b.size())
+    if b.chance(0.4):
+        b.let(f"{y} + {b.partner(y.shape, y.dtype, avoid=y)}")
+
+
+@weight(1)
+def classify(b, x):
+    """A product that widens and then ends in a loss, which is what the planner computes in chunks."""
+    b.axis(x)
+    y = _product(b, b.real(x), x.shape[-1] + b.pick([5, 16, 40]))
+    if b.chance(0.5):
+        b.pick([unary, binary, reduce_and_reuse, normalise, permute, reshape])(b, y)
+        y = b.vars[-1]
+    b.axis(y)
+    target, reduction = b.index([math.prod(y.shape[:-1])], y.shape[-1]), b.pick(["mean", "sum", "none"])
+    options = f"reduction={reduction!r}, ignore_index={b.pick([-100, 1])}, label_smoothing={b.pick([0.0, 0.1])}"
+    b.let(f"F.cross_entropy({y}.reshape(-1, {y.shape[-1]}), {target}, {options})")
+
+
+@weight(2)
+def library(b, x):
+    x, axis = b.real(x), b.axis(x)
+    rows = f"{x}.reshape(1, -1, {x.shape[-1]})"
+    text = [f"{x}.cumsum({axis})", f"{x}.sort(dim={axis}, stable=True)[0]", f"{x}.cummax({axis})[0]"]
+    text += [f"F.avg_pool1d({rows}, 3, 2, 1)", f"F.max_pool1d({rows}, 2)", f"F.interpolate({rows}, scale_factor=2)"]
+    if x.dtype.itemsize >= 4:
+        text += [f"torch.view_as_real(torch.fft.rfft({x}, dim={axis}, norm='ortho'))"]
+        text += [f"torch.view_as_real(torch.complex({x}, {x}.cos()) * (1 + 2j))"]
+    b.let(b.pick(text))
+
+
+@weight(3)
+def write(b, x):
+    if x.tensor.requires_grad or b.chance(0.5):  # eager refuses to change a leaf, or what a backward pass needs
+        x = b.let(f"{x}.clone()")
+    target = x
+    for _ in range(b.number(0, 2)):
+        b.pick([slices, slices, permute, reshape])(b, target)
+        target = b.vars[-1]
+    if may_overlap(x.shape, x.tensor.stride()):
+        raise Rejected
+    source = b.partner(target.shape, target.dtype)
+    source = f"{source}.clone()" if source.shares_memory(target) else source
+    change = [f"add_({source})", f"copy_({source})", "mul_(2)", "zero_()", f"masked_fill_({source} > 0, 1)", "relu_()"]
+    b.do(f"{target}.{b.pick(change)}")
+    b.vars.append(x)

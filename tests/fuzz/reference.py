@@ -1,0 +1,110 @@
+"""A back end that evaluates each kernel's description directly. It tests the planner, and needs no compiler."""
+
+import functools
+from typing import NamedTuple
+
+import torch
+
+from tgrad.ir.elementwise import RequirementFailed
+from tgrad.ir.node import PRIMITIVES
+from tgrad.kernels.index import Axis, Lookup, Quotient
+from tgrad.kernels.kernel import Kernel
+from tgrad.kernels.renderer import Limits
+from tgrad.kernels.transforms import coalesced, flattened
+
+
+class Launch(NamedTuple):
+    name: str
+    kernel: Kernel
+
+
+class ReferenceRenderer:
+    limits = Limits(enough_rows=48, longest_lone_row=1 << 17)
+
+    def render(self, kernel, name):
+        kernel = coalesced(kernel)
+        if len(kernel.values) % 2:  # as Triton's tiling does, for about half of all kernels
+            kernel = flattened(
+                kernel, [axis for axis in kernel.axes if kernel.role(axis) == kernel.role(kernel.axes[0])]
+            )
+        return [Launch(name, kernel)]
+
+    def build(self, launches):
+        def statement(kernel, tensors, bind):
+            return f"{bind(_Evaluation)}({', '.join([bind(kernel), *tensors])})"
+
+        return [functools.partial(statement, launch.kernel) for launch in launches], len(launches)
+
+
+class _Evaluation:
+    """Every value is a tensor with one dimension for each axis of the kernel."""
+
+    def __init__(self, kernel, *tensors):
+        self.kernel, self.values = kernel, {}
+        assert not {x.buffer for x in kernel.loads} & {x.target.buffer for x in kernel.stores}, "reads what it writes"
+        self.memory = {b: x.detach().as_strided((b.span,), (1,)) for b, x in zip(kernel.buffers, tensors, strict=True)}
+        for value in kernel.values:
+            assert value.axes <= {*kernel.axes}, "a value varies along an axis that is not looped over"
+            self.values[value] = self.compute(value, [self.values[x] for x in value.args])
+            assert self.values[value].dtype == value.dtype, f"{value.op} does not give its dtype"
+        for store in kernel.stores:
+            assert store.value.axes | store.target.offset.axes <= store.axes, "a store leaves out an axis of its value"
+            at, value = (
+                x.expand(self.shape(store.axes)).flatten()
+                for x in (self.index(store.target.offset), self.values[store.value])
+            )
+            if store.combine:
+                self.memory[store.target.buffer].scatter_reduce_(0, at, value, store.combine.replace("max", "amax"))
+            else:
+                assert len(at.unique()) == len(at), "an element is stored twice"
+                self.memory[store.target.buffer].data.scatter_(0, at, value)
+
+    def shape(self, axes):
+        return [axis.size if axis in axes else 1 for axis in self.kernel.axes]
+
+    def index(self, index):
+        total = torch.full(self.shape(()), index.constant)
+        for atom, factor in index.terms.items():
+            if isinstance(atom, Axis):
+                term = torch.arange(atom.size).view(self.shape([atom]))
+            elif isinstance(atom, Lookup):
+                term = self.values[atom.value].long()
+            else:
+                operand = self.index(atom.operand)
+                assert operand.min() >= 0, "a negative number is divided"
+                term = operand // atom.divisor if isinstance(atom, Quotient) else operand % atom.divisor
+            total = total + factor * term
+        assert index.bounds[0] <= total.min() <= total.max() <= index.bounds[1], "an index leaves its bounds"
+        return total
+
+    def compute(self, value, operands):
+        if value.op == "const":
+            return torch.full(self.shape(()), value.attr, dtype=value.dtype)
+        if value.op == "index":
+            return self.index(value.attr).to(value.dtype)
+        if value.op == "load":
+            at, memory = self.index(value.attr.offset), self.memory[value.attr.buffer]
+            if not operands:
+                return memory.gather(0, at.flatten()).view(at.shape)
+            at = at * operands[0]
+            return memory.gather(0, at.flatten()).view(at.shape).masked_fill(~operands[0], 77)
+        if value.op == "reduce":
+            dims = [at for at, axis in enumerate(self.kernel.axes) if axis in value.attr.axes]
+            if not dims:
+                return operands[0]
+            whole = torch.broadcast_tensors(operands[0], torch.empty(self.shape(value.attr.axes)))[0]
+            return PRIMITIVES[value.attr.kind].evaluate(_Attrs((dims,), value.dtype), whole)
+        if value.op == "require":
+            if not operands[1].all():
+                raise RequirementFailed(value.attr)
+            return operands[0]
+        if value.op in ("idiv", "fmod") and not value.dtype.is_floating_point:
+            operands[1] = operands[1] + (operands[1] == 0)
+        return PRIMITIVES[value.op].evaluate(_Attrs((), value.dtype), *operands)
+
+
+class _Attrs(NamedTuple):
+    """What a primitive's reference meaning reads of its node."""
+
+    attrs: tuple
+    dtype: torch.dtype

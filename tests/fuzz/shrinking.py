@@ -1,0 +1,73 @@
+"""Makes a failing program smaller by whole lines, which takes far fewer compilations than shrinking random choices."""
+
+import time
+from dataclasses import replace
+
+import torch
+
+from tests.fuzz.generator import names_in
+from tests.fuzz.program import Input
+from tgrad.ir.strides import may_overlap
+
+
+def _pruned(program):
+    """Without the assignments and inputs that nothing reads."""
+    used, lines = set(program.outputs), []
+    for line in reversed(program.lines):
+        name, assigns, _ = line.partition(" = ")
+        if name in used or not assigns:
+            lines.append(line)
+            used |= names_in([line])
+    return replace(program, lines=lines[::-1], inputs={name: x for name, x in program.inputs.items() if name in used})
+
+
+def _as_input(x):
+    strides = None if x.is_contiguous() or may_overlap(x.shape, x.stride()) else x.stride()
+    return Input(tuple(x.shape), x.dtype, strides, grad=x.requires_grad)
+
+
+def _smaller(program):
+    if program.order:
+        yield replace(program, order=program.order - 1)
+    if program.settings:
+        yield replace(program, settings={})
+    for at in range(len(program.outputs) if len(program.outputs) > 1 else 0):
+        yield replace(program, outputs=program.outputs[:at] + program.outputs[at + 1 :])
+    names = [line.partition(" = ")[0] for line in program.lines if " = " in line]
+    values = dict(zip(names, replace(program, outputs=names).function()(*program.arguments()), strict=True))
+    for name in names[:-1]:
+        yield replace(program, outputs=[name])
+    for at, line in reversed(list(enumerate(program.lines))):
+        name, rest = line.partition(" = ")[0], program.lines[:at] + program.lines[at + 1 :]
+        yield replace(
+            program, lines=rest, inputs=program.inputs | ({name: _as_input(values[name])} if name in values else {})
+        )
+    for name in program.settings:
+        yield replace(program, settings={key: value for key, value in program.settings.items() if key != name})
+    for name, x in program.inputs.items():
+        plain = [x._replace(grad=False), x._replace(strides=None, offset=0)]
+        plain += [x._replace(values="normal"), x._replace(dtype=torch.float32)] * x.dtype.is_floating_point
+        yield from (replace(program, inputs=program.inputs | {name: y}) for y in plain if y != x)
+
+
+def _runs(program):
+    try:
+        program.function()(*program.arguments())
+    except Exception:
+        return False
+    return True
+
+
+def shrink(program, still_fails, seconds):
+    deadline, tried = time.monotonic() + seconds, {repr(program)}
+    while True:
+        for candidate in map(_pruned, _smaller(program)):
+            if time.monotonic() > deadline:
+                return program
+            if repr(candidate) not in tried:
+                tried.add(repr(candidate))
+                if _runs(candidate) and still_fails(candidate):
+                    program = candidate
+                    break
+        else:
+            return program
