@@ -157,7 +157,7 @@ def _gradients(outputs, inputs, *, create_graph):
     seeds = [((torch.arange(y.numel(), device=y.device) * 5 % 17 - 8.5) / 4).view(y.shape).to(y.dtype) for y in outputs]
     seeds = [g + 0.5j if g.is_complex() else g for g in seeds]
     if not (outputs and inputs):
-        return []
+        return [None] * len(inputs)
     return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, create_graph=create_graph)
 
 
@@ -305,8 +305,9 @@ def page(verdicts, command):
             lines += ["| entries | run eagerly because |\n| --- | --- |"]
             lines += [f"| {', '.join(names)} | {cause} |" for cause, names in sorted(by_cause.items())]
         elif group:
-            lines += [f"Differentiable:\n{_listed(v for v in group if v.differentiable)}\n"]
-            lines += [f"Others:\n{_listed(v for v in group if not v.differentiable)}"]
+            parts = {"Differentiable": [v for v in group if v.differentiable]}
+            parts["Others"] = [v for v in group if not v.differentiable]
+            lines.append("\n\n".join(f"{title}:\n{_listed(part)}" for title, part in parts.items() if part))
     return "\n".join(lines) + "\n"
 
 

@@ -14,6 +14,7 @@ from tgrad.errors import Unsupported
 from tgrad.frontend import lowerings, schemas
 from tgrad.frontend.aliasing import Memory, Step
 from tgrad.frontend.guards import user_line
+from tgrad.frontend.hollow import is_out_of_memory, run_hollow
 from tgrad.frontend.library import (
     Formula,
     LibraryRoutine,
@@ -63,6 +64,7 @@ class Recorder(torch_private.DispatchMode):
         self.random = False
         self.data_dependent = False  # some shape came from values
         self.accepts_literals = True
+        self.out_of_memory: Exception | None = None  # if set, the run's results are hollow
         self.new_views: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # (source, view), while someone asks
         self._before_effect = before_effect
         self._keys: dict[torch.device, Iterator[Node]] = {}
@@ -96,12 +98,21 @@ class Recorder(torch_private.DispatchMode):
                 if any(self.memory.is_protected(tensor) for tensor, _ in schemas.written(op, args, kwargs)):
                     raise RuntimeError("it writes to a tensor that it did not create")
                 self.attempt(self._prepare, op, args, kwargs)
-                output = op(*args, **kwargs)
+                output = self._run(op, args, kwargs)
                 with ir.coming_from(ir.Origin(schemas.name_of(op), user_line())):
                     self.attempt(self._record, op, args, kwargs, output)
                 return output
         finally:
             sys.setprofile(profiler)
+
+    def _run(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        try:
+            return op(*args, **kwargs)
+        except (RuntimeError, MemoryError) as error:
+            if self.failure is not None or not is_out_of_memory(error):
+                raise
+            self.out_of_memory = error.with_traceback(None)
+        return run_hollow(op, args, kwargs, self.out_of_memory)
 
     def _prepare(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if op.namespace in ("c10d", "_c10d_functional"):
