@@ -1,5 +1,9 @@
 """A huge product that flows into a loss is never held whole."""
 
+import os
+import subprocess
+import sys
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -94,3 +98,44 @@ def test_thin_products_fuse_with_their_neighbours(backend, device):
     args = [leaf(*shape, dtype=torch.float64) for shape in ((1100, 2), (2, 128), (128, 1))]
     report = tgrad.explain(assert_like_eager(field, args, backend, device), args, target="sm_90")
     assert not report.library_calls
+
+
+CAPPED_RUN = """
+import resource, torch, tgrad
+from benchmarks.workloads import WORKLOADS
+
+def kib(field):
+    return int(next(line for line in open("/proc/self/status") if line.startswith(field)).split()[1])
+
+def peak_of(function):
+    open("/proc/self/clear_refs", "w").write("5")
+    before = kib("VmRSS")
+    loss = function(*args)
+    gradients = torch.autograd.grad(loss, args[:2])
+    return kib("VmHWM") - before, [loss.detach(), *gradients]
+
+torch.set_num_threads(1)
+fn, args = WORKLOADS["linear_cross_entropy"](1)
+jitted, unlimited = tgrad.jit(fn, backend="c", strict=True), resource.getrlimit(resource.RLIMIT_DATA)
+resource.setrlimit(resource.RLIMIT_DATA, ((kib("VmData") + 240 * 1024) * 1024, unlimited[1]))
+try:
+    fn(*args)
+except RuntimeError as error:
+    assert "allocate memory" in str(error)
+else:
+    raise SystemExit("eager fits under the cap")
+_, got = peak_of(jitted)
+resource.setrlimit(resource.RLIMIT_DATA, unlimited)
+(peak, _), (eager_peak, expected) = peak_of(jitted), peak_of(fn)
+torch.testing.assert_close(got, expected)
+print(peak, eager_peak)
+"""
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="reads memory use from Linux's /proc")
+def test_linear_cross_entropy_runs_under_a_cap_that_eager_exceeds():
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # freed tensors leave the process at once
+    done = subprocess.run([sys.executable, "-c", CAPPED_RUN], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    peak, eager_peak = map(int, done.stdout.split())
+    assert peak <= eager_peak / 8

@@ -263,3 +263,11 @@ tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 def only_holds_inputs(function: Any) -> bool:
     """Torch 2.11's checkpoint keeps its arguments in a Function through which no gradient ever flows."""
     return (function.__module__, function.__name__) == ("torch.utils.checkpoint", "_NoopSaveInputs")
+
+
+no_torch_function: Any = _C._disabled_torch_function_impl
+
+
+def tensor_without_storage(subclass: Any, like: torch.Tensor, device: torch.device) -> Any:
+    layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
+    return subclass._make_wrapper_subclass(subclass, like.shape, dtype=like.dtype, device=device, **layout)

@@ -89,10 +89,12 @@ class Tracer:
             output = self._call()
         if self.watcher.problem is None and (effect := self._side_effect()) is not None:
             self.failure, self.had_side_effect = effect, True
-            return output
-        if self.watcher.problem is None:
-            self.recorder.attempt(self._finish, output)
-        self.failure = self.watcher.problem or self.recorder.failure
+        else:
+            if self.watcher.problem is None:
+                self.recorder.attempt(self._finish, output)
+            self.failure = self.watcher.problem or self.recorder.failure
+        if self.failure is not None and self.recorder.out_of_memory is not None:
+            raise self.recorder.out_of_memory
         return output
 
     def _side_effect(self) -> Unsupported | None:
@@ -115,7 +117,7 @@ class Tracer:
             expected[write.result] = as_real(self.outside[write.target].detach()).clone()
         self._leaves.clear()
         self._undo()
-        return expected
+        return [None] * len(expected) if self.recorder.out_of_memory else expected
 
     @contextlib.contextmanager
     def _recording(self) -> Iterator[None]:
