@@ -24,8 +24,9 @@ def _buffers(step: Kernel | Call) -> list[Buffer]:
     return [*(operand.buffer for operand in step.operands), *step.results.values()]
 
 
-class _Writer:
+class Writer:
     def __init__(self, plan: Plan) -> None:
+        self._plan, self.kept = plan, {view.buffer for view in plan.outputs}
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {}
         self._bound: dict[int, str] = {}
@@ -40,8 +41,11 @@ class _Writer:
             self.namespace[name] = value
         return self._bound[id(value)]
 
+    def name_for(self, buffer: Buffer) -> str:
+        return f"t{len(self._names)}"
+
     def define(self, buffer: Buffer, layout: View | None = None) -> str:
-        self._names[buffer] = f"t{len(self._names)}"
+        self._names[buffer] = self.name_for(buffer)
         self._layouts[buffer] = layout or View(buffer, buffer.shape, buffer.strides, 0)
         return self._names[buffer]
 
@@ -61,6 +65,31 @@ class _Writer:
         offset = f", {name}.storage_offset() + {view.offset}" if view.offset else ""
         # Autograd forbids in-place changes to a view that a Function returns.
         return f"{name}.as_strided({view.shape}, {view.strides}{offset}){'.detach()' * returned}"
+
+    def write(self, statements: Mapping[Kernel, Statement]) -> list[str]:
+        """Adds the lines of every step, once the inputs are defined. Returns an expression for each output."""
+        plan = self._plan
+        last_use = {buffer: position for position, step in enumerate(plan.steps) for buffer in _buffers(step)}
+        # A library's result may be memory that the library keeps.
+        borrowed = {
+            *plan.inputs,
+            *(b for s in plan.steps if isinstance(s, Call) and s.node.op is LIBRARY for b in s.results.values()),
+        }
+        for position, step in enumerate(plan.steps):
+            dead = [b for b in dict.fromkeys(_buffers(step)) if last_use[b] == position and b not in self.kept]
+            if isinstance(step, Call):
+                self.call(step, set(dead) - borrowed)
+            else:
+                self.lines.append(statements[step]([self.tensor(buffer) for buffer in step.buffers], self.bind))
+            if dead and position + 1 < len(plan.steps):
+                self.lines.append(f"del {', '.join(map(self.tensor, dead))}")
+        # Autograd gives each output a history of its own, so no tensor object may be returned twice or be an input.
+        outputs, taken = [], set(map(self.tensor, plan.inputs))
+        for view in plan.outputs:
+            text = self.view(view, returned=True)
+            outputs.append(f"{text}.detach()" if text in taken else text)
+            taken.add(text)
+        return outputs
 
     def call(self, call: Call, spare: Collection[Buffer]) -> None:
         """`spare` are the program's own buffers that nothing reads after this call."""
@@ -98,29 +127,9 @@ def _is_whole(view: View) -> bool:
 
 
 def write_program(plan: Plan, statements: Mapping[Kernel, Statement], name: str) -> Program:
-    writer = _Writer(plan)
+    writer = Writer(plan)
     writer.lines += [f"[{', '.join(map(writer.define, plan.inputs))}] = inputs", "inputs.clear()"]
-    last_use = {buffer: position for position, step in enumerate(plan.steps) for buffer in _buffers(step)}
-    kept = {view.buffer for view in plan.outputs}
-    # A library's result may be memory that the library keeps.
-    borrowed = {
-        *plan.inputs,
-        *(b for s in plan.steps if isinstance(s, Call) and s.node.op is LIBRARY for b in s.results.values()),
-    }
-    for position, step in enumerate(plan.steps):
-        dead = [b for b in dict.fromkeys(_buffers(step)) if last_use[b] == position and b not in kept]
-        if isinstance(step, Call):
-            writer.call(step, set(dead) - borrowed)
-        else:
-            writer.lines.append(statements[step]([writer.tensor(buffer) for buffer in step.buffers], writer.bind))
-        if dead and position + 1 < len(plan.steps):
-            writer.lines.append(f"del {', '.join(map(writer.tensor, dead))}")
-    # Autograd gives each output a history of its own, so no tensor object may be returned twice or be an input.
-    outputs, taken = [], set(map(writer.tensor, plan.inputs))
-    for view in plan.outputs:
-        text = writer.view(view, returned=True)
-        outputs.append(f"{text}.detach()" if text in taken else text)
-        taken.add(text)
+    outputs = writer.write(statements)
     source = "\n    ".join(["def program(inputs):", *writer.lines, f"return [{', '.join(outputs)}]"])
     exec(compile(source, f"<tgrad {name}>", "exec"), writer.namespace)
     program: Program = writer.namespace["program"]

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from tgrad.ir.elementwise import RequirementFailed
+from tgrad.kernels.index import Axis
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import Bind, Limits, Statement, description
 from tgrad.kernels.templates import Number, Specialiser, filled
@@ -32,13 +33,14 @@ _kernels: Specialiser[Any] = Specialiser()
 class TritonLaunch:
     name: str
     tiling: Tiling
+    free: Collection[Axis] = ()  # axes that the source must serve at any size
 
     @property
     def kernel(self) -> Kernel:
         return self.tiling.kernel
 
     def _tiles(self, buffer_names: Sequence[str]) -> Tiles:
-        tiles = Tiles(self.tiling, buffer_names)
+        tiles = Tiles(self.tiling, buffer_names, self.free)
         Loops(tiles).write()
         return tiles
 

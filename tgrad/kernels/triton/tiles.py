@@ -31,8 +31,8 @@ class Scope:
 class Tiles:
     """Axes with a block above 1 are the dimensions of a tile. A value has all of them, some of size 1, or is a scalar."""
 
-    def __init__(self, tiling: Tiling, buffer_names: Sequence[str]) -> None:
-        self.tiling, self.kernel = tiling, tiling.kernel
+    def __init__(self, tiling: Tiling, buffer_names: Sequence[str], free: Collection[Axis] = ()) -> None:
+        self.tiling, self.kernel, self._free = tiling, tiling.kernel, free
         self.holes, self.names, self.scopes = Holes(), Names(), [Scope(None)]
         for name in _RESERVED:
             self.names.new(name)
@@ -86,7 +86,7 @@ class Tiles:
             self.emit(f"{name} = {start}.to(tl.int64)" if self.wide else f"{name} = {start}")
         else:
             self.emit(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
-        if axis.size % block:
+        if axis.size % block or (axis in self._free and block > 1):
             self.masks[axis] = self.masks.get(axis) or self.names.new(f"{name}_ok")
             self.emit(f"{self.masks[axis]} = {name} < {self.holes(axis.size)}")
 
