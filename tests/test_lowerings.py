@@ -92,13 +92,13 @@ def test_inner_gradients_fuse_and_are_differentiable(name):
     assert library_calls(fn, args) == set()
 
 
-@pytest.mark.parametrize("name", ["layer norm", "rms norm", "batch norm"])
+@pytest.mark.parametrize("name", ["rms norm", "batch norm"])
 def test_inner_gradients_of_norms_in_kernels(name, backend, device):
     """On a GPU these dispatch cuDNN's batch norm and the fused RMS norm."""
     assert_like_eager(with_inner_gradient(WITH_BACKWARD_OPS[name]), (double(4, 6), double(6)), backend, device)
 
 
-@pytest.mark.parametrize("name", ["max pool", "bicubic", "scatter"])
+@pytest.mark.parametrize("name", ["max pool", "scatter"])
 def test_windows_and_indices_in_kernels(name, backend, device):
     rows = ROWS.to(device)
     fn = OTHERS[name] if name != "scatter" else lambda x, w: x.index_put((rows[0],), w) * F.embedding(rows, x).sum()

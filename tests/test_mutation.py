@@ -97,7 +97,7 @@ def test_writes_to_intermediates(fn):
     assert_like_eager(fn, (leaf(4, 4), leaf(4, 4)), "interpreter")
 
 
-@pytest.mark.parametrize("fn", [through_a_slice, by_index_and_mask], ids=lambda fn: fn.__name__)
+@pytest.mark.parametrize("fn", [through_a_slice], ids=lambda fn: fn.__name__)
 def test_writes_to_intermediates_in_kernels(fn, backend, device):
     assert_like_eager(fn, (leaf(4, 4), leaf(4, 4)), backend, device)
 

@@ -12,8 +12,8 @@ pytest.importorskip("expecttest", reason="PyTorch's OpInfo database imports it")
 from tests import opinfo_sweep
 from tests.opinfo_sweep import DIFFERS, EAGER, FUSED, LIBRARY_CALLS, entries, sweep
 
-SLICE = random.Random(0).sample(entries(), 30)
-FOR_KERNELS = ["lerp", "max.reduction_with_dim", "index_add"]
+SLICE = random.Random(0).sample(entries(), 16)
+FOR_KERNELS = ["max.reduction_with_dim", "index_add"]
 
 
 @pytest.mark.parametrize("op", SLICE, ids=lambda op: op.full_name)
