@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from tests.fuzz.reference import ReferenceRenderer
+from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import Limits
 from tgrad.kernels.templates import Specialiser
 from tgrad.runtime import backends
@@ -30,6 +31,7 @@ SETTINGS = {
     "longest_lone_row": [8, 64],
     "register_bytes": [16, 32],  # of the C back end's vectors
     "registers": [1, 256, 1024],  # of a tiny GPU, on which small tensors take many blocks
+    "wide_offsets": [1],  # as if a tensor had more than 2**31 elements
     "variable_numbers": [1],  # as if every size and coefficient had been seen with another value
 }
 """Values that take small tensors down the paths of large ones. A dotted name is a constant within tgrad."""
@@ -86,6 +88,8 @@ def prepared(backend, settings):
         for name, value in _constants(settings).items():
             if hasattr(*owner_of(name)):
                 stack.enter_context(mock.patch.object(*owner_of(name), value))
+        if "wide_offsets" in settings:
+            stack.enter_context(mock.patch.object(Kernel, "needs_wide_offsets", True))
         if "variable_numbers" in settings:
             stack.enter_context(mock.patch.object(Specialiser, "get", _all_variable))
         stack.enter_context(mock.patch.object(backends, "_renderer", renderer))

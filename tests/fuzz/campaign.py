@@ -11,6 +11,7 @@ import subprocess
 import threading
 import time
 import traceback
+import warnings
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
@@ -63,7 +64,7 @@ def attempt(program, options):
         while cause.__cause__ is not None:
             cause = cause.__cause__
         summary = re.sub(r"\d+", "N", str(cause).partition(": ")[0].partition("\n")[0])[:120]
-        details = traceback.format_exception(cause, limit=0 if type(cause).__name__ == "Mismatch" else -3)
+        details = traceback.format_exception(cause, limit=0 if type(cause).__name__ == "Mismatch" else -2)
         return Outcome(0, f"{type(cause).__name__}: {summary}", "".join(details)[-1500:])
 
 
@@ -71,6 +72,7 @@ def _work(seed, options):
     torch.set_num_threads(options.threads)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    warnings.simplefilter("ignore")
     faulthandler.enable()
     faulthandler.dump_traceback_later(_HUNG_AFTER_SECONDS + options.shrink_seconds, exit=True)
     program = program_for(seed, options)

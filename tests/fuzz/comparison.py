@@ -8,7 +8,6 @@ cancellation and steps raise no false alarm, and the bound stays tight wherever 
 import contextlib
 import functools
 import itertools
-import warnings
 from dataclasses import dataclass, field
 
 import torch
@@ -92,10 +91,9 @@ def _observe(function, program, device, order, *, mode=None, may_fail=False):
 
 
 def _floats(tree):
-    """Leaves out autograd's zeros that have no memory."""
-    return [
-        x for x in tree_leaves(tree) if isinstance(x, torch.Tensor) and x.is_floating_point() and not x._is_zerotensor()
-    ]
+    """Leaves out autograd's zeros, which have no memory."""
+    tensors = [x for x in tree_leaves(tree) if isinstance(x, torch.Tensor)]
+    return [x for x in tensors if x.is_floating_point() and not x._is_zerotensor() and not x.is_meta]
 
 
 class _Rounding(TorchDispatchMode):
@@ -136,57 +134,62 @@ def _slack(expected, eps):
     return (4 if eps > 1e-4 else 32) * eps * (size + size.mean().clamp(min=1))
 
 
-def _compare_values(got, expected, program, device, eps, excuse):
-    @functools.cache
-    def noisy(seed):
-        return _observe(program.function(), program, device, expected.order, mode=_Rounding(seed))
+class _Judge:
+    """Decides whether a value is close enough. It runs the program again only as a difference calls for it."""
 
-    for name, right in expected.values.items():
-        error = _distance(got.values[name], right) - _slack(right, eps)
-        wrong = error > 0
-        if name.startswith("gradient") and wrong.any():
-            wrong &= ~excuse(name)
+    def __init__(self, program, device, order):
+        self._run = functools.partial(_observe, program=program, device=device, order=order)
+        self._function = program.function()
+        self._noisy = functools.cache(lambda seed: self._run(self._function, mode=_Rounding(seed)).values)
+
+    @functools.cached_property
+    def _rounding(self):
+        self._run(self._function, mode=(rounding := _Rounding()))
+        return rounding
+
+    @functools.cached_property
+    def _interpreted(self):
+        return self._run(tgrad.jit(self._function, backend="interpreter")).values
+
+    def wrong_elements(self, name, got, expected):
+        error = _distance(got, expected)
+        wrong = error > _slack(expected, torch.finfo(got.dtype).eps if got.is_floating_point() else 0)
+        if wrong.any():
+            error = error - _slack(expected, self._rounding.eps)
+            wrong = error > 0
+        if wrong.any() and name.startswith("gradient") and not self._rounding.is_finite:
+            # Equal formulas spread NaN differently, so past one the interpreter's gradient is accepted too.
+            as_interpreted = _distance(got, self._interpreted[name]) <= _slack(got, self._rounding.eps)
+            wrong &= ~as_interpreted | (got.isfinite() & expected.isfinite())
         for seed in range(_NOISY_RUNS):
             if wrong.any():
-                moved = _distance(noisy(seed).values[name], right)
+                moved = _distance(self._noisy(seed)[name], expected)
                 # The terms of a sum are rounded too, so one element's luck says little: the typical movement counts.
-                typical = moved.nan_to_num(0, 0, 0).median()
-                wrong &= error > _NOISE_MULTIPLE * torch.maximum(moved, typical)
-        if wrong.any():
-            at = tuple(wrong.nonzero()[0].tolist())
-            raise Mismatch(
-                f"{name}: {int(wrong.sum())} of {wrong.numel()} elements differ; "
-                f"at {at} eager has {right[at].item()} and tgrad {got.values[name][at].item()}"
-            )
+                wrong &= error > _NOISE_MULTIPLE * torch.maximum(moved, moved.nan_to_num(0, 0, 0).median())
+        return wrong
 
 
 def check(program, backend, device="cpu"):
     """Raises Mismatch, or whatever tgrad raises. Returns the number of kernels that were built."""
-    rounding = _Rounding()
-    with warnings.catch_warnings(action="ignore"):
-        expected = _observe(program.function(), program, device, program.order, may_fail=True)
-        _observe(program.function(), program, device, expected.order, mode=rounding)
-        with prepared(backend, program.settings) as name:
-            jitted = tgrad.jit(program.function(), backend=name, strict=True, save_inputs=program.seed % 5 > 0)
-            jitted(*program.arguments(device, draw=1))  # what is compared is not what was traced
-            got = _observe(jitted, program, device, expected.order)
-        if tgrad.stats(jitted).eager_calls:
-            raise Mismatch(f"ran eagerly: {dict(tgrad.stats(jitted).eager_reasons)}")
-        for fact in {**expected.facts, **got.facts}:
-            if got.facts.get(fact) != expected.facts.get(fact):
-                raise Mismatch(f"{fact}: eager has {expected.facts.get(fact)} and tgrad {got.facts.get(fact)}")
-
-        @functools.cache
-        def interpreted():
-            return _observe(tgrad.jit(program.function(), backend="interpreter"), program, device, expected.order)
-
-        def excuse(name):
-            """Equal formulas spread NaN differently, so past one the interpreter's gradient is accepted too."""
-            mine, right = got.values[name], expected.values[name]
-            if rounding.is_finite:
-                return torch.zeros_like(right, dtype=torch.bool)
-            same = _distance(mine, interpreted().values[name]) <= _slack(mine, rounding.eps)
-            return same & ~(mine.isfinite() & right.isfinite())
-
-        _compare_values(got, expected, program, device, rounding.eps, excuse)
+    expected = _observe(program.function(), program, device, program.order, may_fail=True)
+    with prepared(backend, program.settings) as name:
+        jitted = tgrad.jit(program.function(), backend=name, strict=True, save_inputs=program.seed % 5 > 0)
+        jitted(*program.arguments(device, draw=1))  # what is compared is not what was traced
+        got = _observe(jitted, program, device, expected.order)
+    if tgrad.stats(jitted).eager_calls:
+        raise Mismatch(f"ran eagerly: {dict(tgrad.stats(jitted).eager_reasons)}")
+    for fact in {**expected.facts, **got.facts}:
+        if got.facts.get(fact) != expected.facts.get(fact):
+            raise Mismatch(f"{fact}: eager has {expected.facts.get(fact)} and tgrad {got.facts.get(fact)}")
+    judge = _Judge(program, device, expected.order)
+    for name, right in expected.values.items():
+        if (
+            not torch.equal(mine := got.values[name], right)
+            and (wrong := judge.wrong_elements(name, mine, right)).any()
+        ):
+            at = tuple(wrong.nonzero()[0].tolist())
+            raise Mismatch(
+                f"{name}: {int(wrong.sum())} of {wrong.numel()} elements differ; "
+                f"at {at} eager has {right[at].item()} and tgrad {mine[at].item()}"
+            )
     return tgrad.stats(jitted).kernels_built

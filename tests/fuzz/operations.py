@@ -31,6 +31,7 @@ _INTEGER_UNARY = ["{} // 3", "{} % 3", "{}.fmod(-2)", "~{}", "{} & 5", "{} << 2"
 _BINARY = ["{} + {}", "{} * {}", "{} - {}"] * 4 + ["torch.maximum({}, {})", "torch.minimum({}, {})", "{} < {}"]
 _BINARY += ["{} / ({}.abs() + 0.5)", "torch.where({0} > 0, {0}, {1})", "torch.where({1} > 0, {0}, 1)"]
 _BINARY += ["{}.masked_fill({} > 0, 2)", "torch.add({}, {}, alpha=2)", "torch.logical_and({}, {})"]
+_BINARY += ["({} > 0).int().mul(7) // ({} > 0).int().add(2)"]
 
 
 @weight(8)
