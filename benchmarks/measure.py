@@ -80,7 +80,7 @@ def race(settings: Settings, row: Row) -> Row:
             steps[who], restore_inputs = _first_step(who, row, problem, settings)
             restore_inputs()
             result.error = problem.check(steps[who]())
-            calls[who] = max(1, int(clock.round_seconds / clock.seconds(steps[who])))
+            calls[who] = clock.calls_per_round(steps[who])
     times: dict[str, list[float]] = {who: [] for who in calls}
     for _ in range(settings.rounds):
         for who in random.sample(row.standing(), len(row.standing())):

@@ -1,29 +1,16 @@
-"""Clocks for the CPU and for a GPU. All times are in seconds."""
+"""What the race adds to the package's clocks: bandwidth and device time. All times are in seconds."""
 
 import statistics
-import time
-from collections.abc import Callable
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
-Run = Callable[[], object]
+from tgrad.tools.benchmark.clocks import DeviceClock, HostClock, Run
 
 
-class CpuClock:
-    round_seconds = 0.03
+class CpuClock(HostClock):
     copy_bytes = 2**28
     device = "cpu"
-
-    def synchronize(self) -> None:
-        pass
-
-    def seconds(self, run: Run, calls: int = 1) -> float:
-        """The time of one call, as a user who makes `calls` in a row sees it."""
-        start = time.perf_counter()
-        for _ in range(calls):
-            run()
-        return (time.perf_counter() - start) / calls
 
     def copy_bandwidth(self) -> float:
         """Bytes read plus bytes written per second, by a copy far larger than any cache."""
@@ -32,8 +19,7 @@ class CpuClock:
         return 2 * self.copy_bytes / min(self.seconds(copy, 3) for copy in copies * 3)
 
 
-class GpuClock(CpuClock):
-    round_seconds = 0.01
+class GpuClock(DeviceClock, CpuClock):
     copy_bytes = 2**30
     repeats = 20
 
@@ -46,13 +32,6 @@ class GpuClock(CpuClock):
         torch.cuda.set_stream(self.stream)
         l2_bytes = torch.cuda.get_device_properties(device).L2_cache_size
         self.ballast = torch.empty(4 * l2_bytes, dtype=torch.int16, device=device)
-
-    def synchronize(self) -> None:
-        torch.cuda.synchronize()
-
-    def seconds(self, run: Run, calls: int = 1) -> float:
-        self.synchronize()
-        return self._between_events(run, calls)
 
     def waits_for_device(self, run: Run) -> bool:
         """Whether a step reads results on the host, which rules out capturing it."""
@@ -74,7 +53,7 @@ class GpuClock(CpuClock):
         times = []
         for _ in range(self.repeats):
             self._evict_l2()  # also keeps the device busy while the host submits the graph
-            times.append(self._between_events(graph.replay, 1))
+            times.append(self.between_events(graph.replay, 1))
         return statistics.median(times)
 
     def profiled_seconds(self, run: Run) -> float:
@@ -87,15 +66,6 @@ class GpuClock(CpuClock):
 
     def _evict_l2(self) -> None:
         self.ballast.fill_(1)  # no workload fills an int16 tensor, so the kernel's name tells it apart
-
-    def _between_events(self, run: Run, calls: int) -> float:
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        start.record()
-        for _ in range(calls):
-            run()
-        end.record()
-        end.synchronize()
-        return start.elapsed_time(end) / 1e3 / calls
 
     def _profile(self, run: Run) -> list[tuple[str, float]]:
         with profile(activities=[ProfilerActivity.CUDA]) as profiler:

@@ -9,12 +9,14 @@ from tgrad.transforms import grad, grad_and_value, jvp, vjp
 from tgrad.version import __version__
 
 # The tools load on first use, which keeps `import tgrad` quick.
-_TOOLS = {name: name for name in ("compare", "explain", "gradcheck")}
+_TOOLS = {name: name for name in ("benchmark", "compare", "explain", "export", "gradcheck")}
 _TOOLS |= {"GradcheckError": "gradcheck", "gradgradcheck": "gradcheck"}
 
 if TYPE_CHECKING:
+    from tgrad.tools.benchmark import benchmark
     from tgrad.tools.compare import compare
     from tgrad.tools.explain import explain
+    from tgrad.tools.export import export
     from tgrad.tools.gradcheck import GradcheckError, gradcheck, gradgradcheck
 else:
 
@@ -33,8 +35,10 @@ __all__ = [
     "NotCompilable",
     "Stats",
     "__version__",
+    "benchmark",
     "compare",
     "explain",
+    "export",
     "grad",
     "grad_and_value",
     "gradcheck",

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
+import torch.utils.checkpoint
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
@@ -26,6 +27,14 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
     def _should_skip_dynamo(cls) -> bool:
         return False  # otherwise the first op imports Dynamo, which takes seconds
 
+    # Torch's own versions also keep flags that are shared by all threads, and that overlapping traces would leave set.
+    def __enter__(self) -> Any:
+        _python_dispatch._push_mode(self)
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        _python_dispatch._pop_mode()
+
 
 without_torch_function = _C.DisableTorchFunction
 without_autocast = _C._DisableAutocast
@@ -37,6 +46,19 @@ _dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._len_torch_f
 def outside_modes() -> Iterator[None]:
     with without_torch_function(), _python_dispatch._disable_current_modes():
         yield
+
+
+@contextlib.contextmanager
+def restoring_modes() -> Iterator[None]:
+    """An interrupt can land between a mode's push and its `with` block. This pops whatever that leaves behind."""
+    dispatch_modes, function_modes = _dispatch_modes(), _function_modes()
+    try:
+        yield
+    finally:
+        while _dispatch_modes() > dispatch_modes:
+            _python_dispatch._pop_mode()
+        while _function_modes() > function_modes:
+            _C._pop_torch_function_stack()
 
 
 def foreign_context() -> str | None:
@@ -110,6 +132,7 @@ def expand_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 is_view = torch.Tensor._is_view
+copy_all = torch._foreach_copy_
 _has_storage = _C._has_storage
 
 
@@ -180,8 +203,14 @@ def without_saved_tensor_hooks() -> Iterator[None]:
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def stops_recomputation(error: Exception) -> bool:
+    """Checkpointing raises this from a saved-tensor hook, once it has recomputed all that it needs."""
+    return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
+
+
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper, whose work for torch.func costs as much as a small kernel."""
+    context_class(function).apply = function.backward  # type: ignore[attr-defined]  # and likewise its backward
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
 
@@ -271,3 +300,8 @@ no_torch_function: Any = _C._disabled_torch_function_impl
 def tensor_without_storage(subclass: Any, like: torch.Tensor, device: torch.device) -> Any:
     layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
     return subclass._make_wrapper_subclass(subclass, like.shape, dtype=like.dtype, device=device, **layout)
+
+
+def profiler_flag() -> tuple[object, str]:
+    """An object, and its attribute that is true while torch.profiler records. Reading that costs less than a call."""
+    return torch.autograd.profiler, "_is_profiler_enabled"

@@ -2,17 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import logging
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from tgrad import torch_private
 from tgrad.ir import TensorType
 from tgrad.ir.calls import EXPECT, LIBRARY, MATMUL, matmul_function
 from tgrad.kernels.kernel import Buffer, Kernel
-from tgrad.kernels.renderer import Statement
+from tgrad.kernels.renderer import Bind, Statement
 from tgrad.passes.plan import Call, Plan, View
 from tgrad.runtime.interpreter import conformed
+
+logger = logging.getLogger("tgrad")
 
 Program = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 """Empties the list of inputs that it is given, so that each can be freed at its last use."""
@@ -126,11 +131,32 @@ def _is_whole(view: View) -> bool:
     return view.offset == 0 and torch.Size(view.shape).numel() == view.buffer.span and 0 not in view.strides
 
 
-def write_program(plan: Plan, statements: Mapping[Kernel, Statement], name: str) -> Program:
-    writer = Writer(plan)
+def write_program(
+    plan: Plan, statements: Mapping[Kernel, Statement], name: str, labels: Mapping[Kernel, str] | None = None
+) -> Program:
+    """Under torch.profiler a second version runs, written only then, which shows each kernel by its label."""
+
+    def labelled(kernel: Kernel, tensors: Sequence[str], bind: Bind) -> str:
+        label = labels[kernel] if labels else name.replace(" ", "_")
+        return f"with {bind(torch.profiler.record_function)}({label!r}):\n        {statements[kernel](tensors, bind)}"
+
+    @functools.cache
+    def profiled() -> Program:
+        return _defined(
+            Writer(plan), plan, {kernel: functools.partial(labelled, kernel) for kernel in statements}, name
+        )
+
+    writer, (owner, flag) = Writer(plan), torch_private.profiler_flag()
+    writer.lines.append(f"if {writer.bind(owner)}.{flag}: return {writer.bind(profiled)}()(inputs)")
+    logger.info("compiled %s: %d kernels, %d library calls", name, len(statements), len(plan.steps) - len(statements))
+    return _defined(writer, plan, statements, name)
+
+
+def _defined(writer: Writer, plan: Plan, statements: Mapping[Kernel, Statement], name: str) -> Program:
     writer.lines += [f"[{', '.join(map(writer.define, plan.inputs))}] = inputs", "inputs.clear()"]
     outputs = writer.write(statements)
     source = "\n    ".join(["def program(inputs):", *writer.lines, f"return [{', '.join(outputs)}]"])
+    logger.debug("%s runs as\n%s", name, source)
     exec(compile(source, f"<tgrad {name}>", "exec"), writer.namespace)
     program: Program = writer.namespace["program"]
     return program

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,9 @@ from tgrad import torch_private
 from tgrad._jit import Options, jit_function_of, name_of, switched_off, unwrap
 from tgrad.errors import NotCompilable
 from tgrad.frontend.trace import Trace, Tracer
+
+T = TypeVar("T")
+_MOST_GUESSES = 64
 
 
 def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
@@ -132,6 +136,11 @@ class Invocation(NamedTuple):
             if not x.is_leaf:
                 x.detach_().requires_grad_()
 
+    def resized(self, tensors: Sequence[Tensor], size: int) -> Invocation:
+        """With `size` rows in each of these arguments: its own, repeated or cut, so that their values stay valid."""
+        rows = {id(x): x.detach()[torch.arange(size) % len(x)].requires_grad_(x.requires_grad) for x in tensors}
+        return Invocation(self.fn, *map_leaves(lambda _, x: rows.get(id(x), x), (self.args, self.kwargs)))
+
     def run(self) -> Any:
         return self.fn(*self.args, **self.kwargs)
 
@@ -145,7 +154,7 @@ class Invocation(NamedTuple):
                     tracer.rewind()
                     return tracer.trace, tracer.outside
             finally:
-                tracer._undo()
+                tracer.undo()
                 before.restore()
             if not (may_retry and tracer.had_side_effect):
                 break
@@ -155,6 +164,13 @@ class Invocation(NamedTuple):
 
 def traced(fn: Callable[..., Any], inputs: Any, kwargs: Mapping[str, Any] | None) -> Trace:
     return Invocation.of(fn, inputs, kwargs).trace()[0]
+
+
+def batch_guesses(candidates: Sequence[T]) -> Iterator[Sequence[T]]:
+    """Which arguments may share the first one's leading dimension, most first. A weight may have that size by chance."""
+    others = candidates[1:]
+    groups = (group for count in reversed(range(len(candidates))) for group in itertools.combinations(others, count))
+    return ([candidates[0], *group] for group in itertools.islice(groups, _MOST_GUESSES))
 
 
 def cotangents_for(outputs: Sequence[Tensor]) -> list[Tensor]:

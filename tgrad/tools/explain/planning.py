@@ -2,17 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from tgrad.frontend.trace import Trace
-from tgrad.ir import Graph, Shape
 from tgrad.kernels.renderer import Launch, Renderer
 from tgrad.kernels.triton.backend import TARGETS, TritonRenderer
-from tgrad.passes.ownership import Request
 from tgrad.passes.plan import Plan
 from tgrad.runtime.backends import Compiler, Job, rendered_plan
 from tgrad.runtime.bridge import Differentiable
@@ -28,6 +26,7 @@ class Stage(NamedTuple):
     job: Job
     plan: Plan
     launches: Sequence[Launch]
+    gradient_of: Sequence[int]  # for each output, its input in the stage before
 
 
 def check_target(target: str | None) -> None:
@@ -59,33 +58,34 @@ class _Planner(Compiler):
 
     jobs: list[Job] = field(default_factory=list)
 
-    def build(
-        self,
-        graph: Graph,
-        input_strides: Sequence[Shape],
-        requests: Sequence[Request],
-        volatile_inputs: Collection[int] = (),
-        phase: str = "forward",
-    ) -> Program:
-        self.jobs.append(Job(graph, input_strides, requests, volatile_inputs, phase))
+    def build(self, *fields: Any, **more: Any) -> Program:
+        self.jobs.append(Job(*fields, **more))
         return list
 
 
-def plan_stages(trace: Trace, name: str, renderer: Renderer[Any], order: int, *, save_inputs: bool) -> list[Stage]:
-    """The forward pass, then `order` backward passes, each with a cotangent for every output that can have one."""
+def plan_stages(
+    trace: Trace, name: str, renderer: Renderer[Any], order: int, *, save_inputs: bool, for_these_sizes: bool = True
+) -> list[Stage]:
+    """The forward pass, then `order` backward passes, each with a cotangent for every output that can have one.
+
+    Unless `for_these_sizes`, the steps do not depend on sizes: a huge product is computed whole, for one.
+    """
     planner = _Planner(name, "auto")
     current = CompiledCall(trace, planner, save_inputs=save_inputs).forward
-    stages = []
+    if not for_these_sizes:
+        current = Differentiable(trace.graph, trace.input_strides, trace.results, planner, current.volatile_inputs)
+    stages, gradient_of = [], list[int]()
     for stage in range(order + 1):
         saves = stage < order and current.needs_grad
         _ = current.saving.program if saves else current.plain
-        job = planner.jobs.pop()
+        job = planner.jobs.pop()._replace(for_these_sizes=for_these_sizes)
         plan, launches = rendered_plan(job, renderer, name)
-        stages.append(Stage(stage, current, job, plan, launches))
+        stages.append(Stage(stage, current, job, plan, launches, gradient_of))
         if not saves:
             break
         strides = [*current.input_strides, *(output.strides for output in plan.outputs)]
         cotangents = [result.strides if result.requires_grad else None for result in current.results]
         hidden = [None] * (len(current.saving.outputs) - len(cotangents))
-        current = current.backward((*(strides[place] for place in current.saving.places), *cotangents, *hidden)).run
+        backward = current.backward((*(strides[place] for place in current.saving.places), *cotangents, *hidden))
+        current, gradient_of = backward.run, [target - 1 for target in backward.targets]
     return stages

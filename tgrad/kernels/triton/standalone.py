@@ -1,0 +1,47 @@
+"""Source text that lets generated kernels run under a plain TRITON_INTERPRET=1, with no tgrad to emulate them."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+
+from tgrad.kernels.triton import spelling
+from tgrad.kernels.triton.backend import module_source
+
+_LIBDEVICE = '''\
+class _Libdevice:
+    """The interpreter has no libdevice, so torch stands in."""
+
+    def __getattr__(self, name):
+        def function(*operands):
+            values = [torch.tensor(operand.handle.data) for operand in operands]
+            result = operands[0] + operands[-1]  # a new block of the right shape
+            result.handle.data[...] = getattr(torch, "round" if name == "rint" else name)(*values).numpy()
+            return result
+
+        return function
+
+libdevice = _Libdevice()
+'''
+_RANGE = '''\
+def range(start, stop, step, num_stages=None):
+    """The interpreter's own loops count in Python integers, and in Triton 3.6 take no bound that is an argument."""
+    start, stop, step = (x.handle.data.item() if isinstance(x, tl.tensor) else x for x in (start, stop, step))
+    while start < stop:
+        yield tl.full((), start, tl.int32 if stop < 2**31 else tl.int64)
+        start += step
+'''
+
+
+def standalone_source(functions: Sequence[str]) -> tuple[str, str, str]:
+    """The imports, the stand-ins that these kernels need in the interpreter, and the kernels with their helpers."""
+    kernels = module_source(functions).removeprefix(spelling.HEADER).strip("\n").replace("tl.range(", "staged_range(")
+    imports = f"import os\n\nimport torch\n{spelling.HEADER}"
+    if "libdevice." not in kernels:
+        imports = "".join(line for line in imports.splitlines(keepends=True) if "libdevice" not in line)
+    stand_ins = [text for use, text in [("libdevice.", _LIBDEVICE), ("range(", _RANGE)] if use in kernels]
+    if "staged_range(" in kernels:
+        imports += "from triton.language import range as staged_range\n"
+        stand_ins.append("staged_range = range\n")
+    block = "if INTERPRETED:\n\n" + textwrap.indent("\n".join(stand_ins), "    ") if stand_ins else ""
+    return f'{imports}\nINTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"\n', block, kernels

@@ -1,0 +1,68 @@
+"""Clocks, in seconds, and peak memory, in bytes, for the CPU and for a GPU."""
+
+from __future__ import annotations
+
+import itertools
+import os
+import time
+from collections.abc import Callable
+
+import torch
+from torch.profiler import ProfilerActivity, profile
+
+Run = Callable[[], object]
+
+
+class HostClock:
+    round_seconds = 0.03
+
+    def synchronize(self) -> None:
+        pass
+
+    def seconds(self, run: Run, calls: int = 1) -> float:
+        """The time of one call, as a user who makes `calls` in a row sees it."""
+        start = time.perf_counter()
+        for _ in range(calls):
+            run()
+        return (time.perf_counter() - start) / calls
+
+    def calls_per_round(self, run: Run) -> int:
+        return max(1, int(self.round_seconds / self.seconds(run)))
+
+    def peak_bytes(self, run: Run) -> int:
+        """The most that torch's allocator holds during a call, beyond what it held before."""
+        os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
+        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+            run()
+        assert profiler.profiler is not None
+        events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
+        return int(max(itertools.accumulate(changes, initial=0)))
+
+
+class DeviceClock(HostClock):
+    """For the current device and stream."""
+
+    round_seconds = 0.01
+
+    def synchronize(self) -> None:
+        torch.cuda.synchronize()
+
+    def seconds(self, run: Run, calls: int = 1) -> float:
+        self.synchronize()
+        return self.between_events(run, calls)
+
+    def between_events(self, run: Run, calls: int) -> float:
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        start.record()
+        for _ in range(calls):
+            run()
+        end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1e3 / calls
+
+    def peak_bytes(self, run: Run) -> int:
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        run()
+        return torch.cuda.max_memory_allocated() - before

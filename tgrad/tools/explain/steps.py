@@ -1,0 +1,117 @@
+"""The kernels and library calls of a plan, as a report describes them."""
+
+from __future__ import annotations
+
+import importlib.util
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, ClassVar
+
+import torch
+
+from tgrad.ir.calls import LIBRARY, MATMUL, matmul_function
+from tgrad.ir.printer import short_line
+from tgrad.kernels.kernel import Buffer, Kernel
+from tgrad.kernels.renderer import Launch, description
+from tgrad.kernels.triton.backend import TritonLaunch
+from tgrad.passes.plan import Call, View
+from tgrad.tools.display import size_text
+from tgrad.tools.explain.planning import Stage
+
+if TYPE_CHECKING:
+    from tgrad.kernels.triton.offline import Resources
+
+
+@dataclass
+class Step:
+    """As it is, one call into torch. `bytes` are read plus written, each element once."""
+
+    kind: ClassVar[str] = "library"
+    name: str
+    bytes: int
+    lines: Sequence[str]  # the user's lines that it covers, with their ops
+    reads: Sequence[Buffer] = field(repr=False)
+    writes: Sequence[Buffer] = field(repr=False)
+    phase: str
+    order: int
+    anchor: str = field(repr=False)
+
+    def notes(self, resources: bool) -> list[str]:
+        return []
+
+
+@dataclass
+class KernelStep(Step):
+    """One launch."""
+
+    kind: ClassVar[str] = "kernel"
+    stops: Sequence[str]  # why it was not joined with the steps that feed it
+    target: str
+    launch: Launch = field(repr=False)
+
+    @property
+    def source(self) -> str:
+        return self.launch.source
+
+    @property
+    def language(self) -> str:
+        return "c" if self.target == "cpu" else "python"
+
+    @cached_property
+    def resources(self) -> Resources | None:
+        """Registers, spills and shared memory, from compiling for the GPU now. None for the CPU, or without Triton."""
+        if not isinstance(self.launch, TritonLaunch) or importlib.util.find_spec("triton") is None:
+            return None
+        from tgrad.kernels.triton.loading import load
+        from tgrad.kernels.triton.offline import compiling
+
+        function = load(self.source)[self.name]
+        tensors = [torch.empty(b.span, dtype=b.dtype, device="meta") for b in self.launch.kernel.buffers]
+        with compiling(self.target) as compiled:
+            function[(self.launch.tiling.grid,)](*tensors, **self.launch.options)
+        return compiled[0]
+
+    def notes(self, resources: bool) -> list[str]:
+        notes = [f"fusion stops: {why}" for why in self.stops]
+        if resources and (used := self.resources):
+            memory = f"{size_text(used.spill_bytes)} spilled, {size_text(used.shared_bytes)} shared"
+            notes.append(f"{used.grid[0]} programs of {used.num_warps} warps, {used.registers} registers, {memory}")
+        return notes
+
+
+def _view_bytes(view: View) -> int:
+    stored = math.prod(size for size, stride in zip(view.shape, view.strides, strict=True) if stride)
+    return stored * view.buffer.dtype.itemsize
+
+
+def _call_step(call: Call, place: Mapping[str, Any]) -> Step:
+    node, writes = call.node, list(call.results.values())
+    name = matmul_function(node).__name__ if node.op is MATMUL else node.op.name
+    moved = sum(map(_view_bytes, call.operands)) + sum(b.span * b.dtype.itemsize for b in writes)
+    lines, reads = [short_line(node.origin.line)] if node.origin else [], [view.buffer for view in call.operands]
+    return Step(node.attrs[0].name if node.op is LIBRARY else name, moved, lines, reads, writes, **place)
+
+
+def _stops(kernel: Kernel, stage: Stage, feeders: Sequence[Step]) -> list[str]:
+    if kernel not in stage.plan.stops:  # made by the renderer, when it split a reduction
+        return [f"it needs the partial results of every program of {step.name}" for step in feeders[-1:]]
+    calls = dict.fromkeys(step.name for step in feeders if step.kind == "library")
+    return [*stage.plan.stops[kernel], *(f"it reads the result of {name}, a library call" for name in calls)]
+
+
+def steps_of(stage: Stage, target: str) -> Iterator[Step]:
+    launches, makers = iter(stage.launches), dict[Buffer, Step]()
+    for position, work in enumerate(stage.plan.steps):
+        place: dict[str, Any] = {"phase": stage.job.phase, "order": stage.order, "anchor": f"s{stage.order}-{position}"}
+        if isinstance(work, Call):
+            step = _call_step(work, place)
+        else:
+            reads = list(dict.fromkeys(load.buffer for load in work.loads))
+            writes, launch = [store.target.buffer for store in work.stores], next(launches)
+            place |= {"target": target, "launch": launch}
+            stops = _stops(work, stage, [makers[buffer] for buffer in reads if buffer in makers])
+            step = KernelStep(launch.name, work.nbytes, description(work), reads, writes, stops=stops, **place)
+        makers |= dict.fromkeys(step.writes, step)
+        yield step

@@ -1,0 +1,151 @@
+"""Writes the part of an exported file that users call: the original's name and signature, and checks on its inputs."""
+
+from __future__ import annotations
+
+import ast
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from tgrad.errors import Unsupported
+from tgrad.frontend.trace import Trace
+from tgrad.ir.printer import Names
+from tgrad.tools.calling import Invocation, leaves, state_of
+from tgrad.tools.export.function import FunctionWriter, listed
+
+CHECK = """\
+def _checked(name, x, shape, dtype, device, has_gradient):
+    if not isinstance(x, torch.Tensor) or x.shape != shape or x.dtype != dtype:
+        given = f"{x.dtype} of shape {tuple(x.shape)}" if isinstance(x, torch.Tensor) else type(x).__name__
+        raise ValueError(f"`{name}` must be {dtype} of shape {shape}, not {given}")
+    if x.device != device:
+        raise ValueError(f"`{name}` is on {x.device}, and the other tensors are on {device}")
+    if not (x.is_cuda or INTERPRETED):
+        raise ValueError(f"`{name}` is on {x.device}. Move it to a GPU, or set TRITON_INTERPRET=1 before importing")
+    if x.requires_grad and torch.is_grad_enabled() and not has_gradient:
+        raise ValueError(f"`{name}` requires grad, but this file was exported without a gradient for it")
+    return (torch.view_as_real(x.resolve_conj()) if x.is_complex() else x.resolve_neg()).contiguous()
+"""
+
+
+def _is_literal(value: Any) -> bool:
+    try:
+        return isinstance(value, torch.dtype) or bool(ast.literal_eval(repr(value)) == value)
+    except (ValueError, SyntaxError):
+        return False
+
+
+def parameters_of(call: Invocation) -> dict[str, Any]:
+    """The call's arguments by name, in order, with the defaults that a file can spell."""
+    try:
+        signature = inspect.signature(call.fn.forward if isinstance(call.fn, torch.nn.Module) else call.fn)
+    except ValueError:  # a builtin
+        signature = inspect.signature(lambda *x, **keywords: None)
+    given, named = signature.bind(*call.args, **call.kwargs).arguments, {}
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            named |= {f"{name}{at}": value for at, value in enumerate(given.get(name, ()))}
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            named |= given.get(name, {})
+        elif name in given or _is_literal(parameter.default):
+            named[name] = given.get(name, parameter.default)
+    return named
+
+
+def state_name(call: Invocation) -> str:
+    return "module_state" if "state" in parameters_of(call) else "state"
+
+
+def expressions_of(call: Invocation) -> dict[str, Any]:
+    """Every tensor and constant that the call is given, by the expression for it in the exported function."""
+    found = {name + path: x for name, value in parameters_of(call).items() for path, x in leaves(value).items()}
+    for name, value in found.items():
+        if not isinstance(value, Tensor) and not _is_literal(value):
+            raise Unsupported(f"its argument `{name}` is a {type(value).__name__}, which a file cannot spell")
+    return found | {f"{state_name(call)}[{name!r}]": x for name, x in state_of(call.fn).items()}
+
+
+class _Named(str):
+    """A tensor in the returned structure."""
+
+
+def _spelled(value: Any) -> str:
+    if isinstance(value, _Named):
+        return value
+    if isinstance(value, tuple | list):
+        items = ", ".join(map(_spelled, value))
+        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(f"{_spelled(key)}: {_spelled(item)}" for key, item in value.items()) + "}"
+    if not _is_literal(value):
+        raise Unsupported(f"it returns a {type(value).__name__}, which a file cannot spell")
+    return repr(value)
+
+
+def returned(trace: Trace, results: Sequence[str]) -> str:
+    if any(recipe.from_outside or recipe.steps or recipe.detach for recipe in trace.recipes):
+        raise Unsupported("it returns one of its inputs, or a view that is not contiguous; return a copy instead")
+    return _spelled(trace.build([_Named(results[recipe.position]) for recipe in trace.recipes]))
+
+
+def _signature(call: Invocation) -> str:
+    texts: list[str] = []
+    for name, value in reversed(parameters_of(call).items()):
+        has_default = not isinstance(value, Tensor) and _is_literal(value) and all("=" in text for text in texts)
+        texts.insert(0, f"{name}={value!r}" if has_default else name)
+    return ", ".join([*texts, *["*", state_name(call)] * bool(state_of(call.fn))])
+
+
+def public_function(
+    name: str,
+    call: Invocation,
+    trace: Trace,
+    outside: Sequence[Any],
+    free: Collection[str],
+    function: FunctionWriter,
+    smallest: int,
+) -> str:
+    names, expressions = Names(), expressions_of(call)
+    for taken in (*parameters_of(call), state_name(call)):
+        names.new(taken)
+    n, device, inputs = names.new("n"), names.new("device"), names.new("inputs")
+    by_id = {id(x): text for text, x in reversed(expressions.items())}
+    used = [by_id[id(x)] for x in outside]
+    first = next((text for text in expressions if text in free), used[0])
+    lines = [f"{n}, {device} = {f'len({first})' if free else None}, {first}.device"]
+    if free:
+        allowed = f"{smallest} <= {n}" + (f" <= {function.largest}" if function.largest else "")
+        lines += [
+            f"if not {allowed}:",
+            f'    raise ValueError(f"the leading dimension must be {allowed}, not {{{n}}}")',
+        ]
+    for text, value in expressions.items():
+        if not isinstance(value, Tensor):
+            message = f"this file was exported for {text}={value!r}"
+            lines += [
+                f"if {text} {'is not' if value is None else '!='} {value!r}:",
+                f"    raise ValueError({message!r})",
+            ]
+    lines.append(f"{inputs} = [")
+    for text, x in zip(used, outside, strict=True):
+        shape = _spelled(tuple(_Named(n) if text in free and not at else size for at, size in enumerate(x.shape)))
+        lines.append(f"    _checked({text!r}, {text}, {shape}, {x.dtype}, {device}, has_gradient={x.requires_grad}),")
+    for constant in trace.constants:
+        values = repr(constant.tolist()).replace("inf", "torch.inf").replace("nan", "torch.nan")
+        lines.append(f"    torch.tensor({values}, dtype={constant.dtype}, device={device}),")
+    results = [names.new("out") for _ in trace.results]
+    contexts = [
+        f"torch.cuda.device_of({first})",
+        *[f"torch.autocast({device}.type, enabled=False)"] * function.has_products,
+    ]
+    lines += ["]", f"with {', '.join(contexts)}:"]
+    lines.append(f"    {listed(results)} = {function.class_name}.apply({n}, {device}, *{inputs})")
+    results = [
+        f"torch.view_as_complex({y})" if r.is_complex else y for y, r in zip(results, trace.results, strict=True)
+    ]
+    lines += [f"{used[at]}.{'detach()' if openly else 'data'}.copy_({results[y]})" for at, y, openly in trace.writes]
+    lines.append(f"return {returned(trace, results)}")
+    return f"def {name}({_signature(call)}):\n" + "".join(f"    {line}\n" for line in lines)
