@@ -21,6 +21,29 @@ class Unsupported(Exception):
         super().__init__(cause)
         self.cause = cause
         self.where = where
+        self.script: str | None = None  # the path of one that reproduces it
+
+    @property
+    def footnote(self) -> str:
+        """What a message adds after the cause."""
+        return ""
+
+
+class Bug(Unsupported):
+    """Internal: a failure of tgrad's own, and not something that it is known not to follow."""
+
+    @property
+    def footnote(self) -> str:
+        script = f", with the script that reproduces it: {self.script}" if self.script else "."
+        return f"\nThis is a bug in tgrad. Please report it{script}"
+
+
+def as_unsupported(error: Exception) -> Unsupported:
+    if isinstance(error, Unsupported):
+        return error
+    failure = Bug(f"tgrad failed on it ({type(error).__name__}: {error})")
+    failure.__cause__ = error
+    return failure
 
 
 class BackendUnavailable(RuntimeError):

@@ -96,12 +96,12 @@ class Memory:
 
     def __init__(self, on_unknown: Callable[[torch.Tensor], None]) -> None:
         self._aliases: Any = WeakIdKeyDictionary()
-        self._on_unknown = on_unknown
+        self.on_unknown: Callable[[torch.Tensor], None] | None = on_unknown
         self._newest = self._newest_protected = -1
 
     def alias(self, tensor: torch.Tensor) -> Alias:
-        if tensor not in self._aliases:
-            self._on_unknown(tensor)
+        if tensor not in self._aliases and self.on_unknown:
+            self.on_unknown(tensor)
         alias: Alias = self._aliases[tensor]
         return alias
 

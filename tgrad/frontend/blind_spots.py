@@ -55,6 +55,10 @@ class BlindSpots(TorchFunctionMode):
         finally:
             self._recorder.accepts_literals = previous
 
+    def __exit__(self, *exception: object) -> None:
+        if not self._hidden:  # it is only after an interrupt
+            super().__exit__(*exception)
+
     def on_event(self, event: str, function: Any) -> None:
         """Steps aside while torch asks whether any mode is on, so that eager takes the paths that it always takes."""
         if event == "c_call" and function in _OVERRIDE_TESTS:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 import enum
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,7 +13,7 @@ import torch
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
-from tgrad.frontend.aliasing import Cell, Memory, Step
+from tgrad.frontend.aliasing import Cell, Memory
 from tgrad.frontend.values import packed_type
 from tgrad.ir import Node, Shape
 from tgrad.ir.strides import is_dense
@@ -39,7 +40,7 @@ def flatten(value: Any, leaves: list[Any], existed: Callable[[Any], bool]) -> Bu
     if isinstance(value, torch.Tensor) or (not isinstance(value, tuple) and existed(value)):
         position = next((at for at, leaf in enumerate(leaves) if leaf is value), len(leaves))
         leaves[position : position + 1] = [value]
-        return lambda found: found[position]
+        return operator.itemgetter(position)
     kind = type(value)
     rebuild: Callable[[list[Any]], Any]
     if isinstance(value, tuple) or kind is list:
@@ -75,7 +76,7 @@ class Recipe(NamedTuple):
 
     from_outside: bool
     position: int
-    steps: tuple[Step, ...] = ()
+    steps: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
     detach: bool = False
 
     def make(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
@@ -85,7 +86,7 @@ class Recipe(NamedTuple):
         if self.steps:
             with torch.enable_grad():
                 for step in self.steps:
-                    value = step.replay(value)
+                    value = step(value)
         return value
 
 
@@ -117,7 +118,8 @@ def plan_outputs(
             results.append(Result(node, cell.type.strides, cell.is_complex, requires_grad))
         for x in tensors:
             detach = x is not cell.source and (not x.requires_grad or (bool(flowing) and owners[id(x)] is None))
-            recipes[id(x)] = Recipe(cell.source is not None, position, memory.alias(x).steps, detach)
+            views = tuple(step.replay for step in memory.alias(x).steps)
+            recipes[id(x)] = Recipe(cell.source is not None, position, views, detach)
     return results, [recipes.get(id(leaf)) or Recipe(True, place_outside(leaf)) for leaf in leaves]
 
 

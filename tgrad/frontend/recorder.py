@@ -5,12 +5,12 @@ from __future__ import annotations
 import contextlib
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
 from tgrad import ir, torch_private
-from tgrad.errors import Unsupported
+from tgrad.errors import Unsupported, as_unsupported
 from tgrad.frontend import lowerings, schemas
 from tgrad.frontend.aliasing import Memory, Step
 from tgrad.frontend.guards import user_line
@@ -27,6 +27,7 @@ from tgrad.frontend.library import (
 from tgrad.frontend.lowerings.registry import ON_EMPTY, Site
 from tgrad.frontend.lowerings.slopes import constant_in, overwriting
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
+from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.values import Complex, Value, convert, pack, packed_type, unpack
 from tgrad.ir import Node, TensorType
 from tgrad.ir.strides import may_overlap
@@ -42,6 +43,7 @@ _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new
 # These never read their first argument, and yet eager gives it a gradient of zeros.
 _OVERWRITING = {"copy", "fill", "zero", "uniform", "bernoulli", "exponential", "random"}
 _KEPT_FORMULAS = 512
+MAX_OPS = 20_000  # in one call, not counting views
 
 
 class Recorder(torch_private.DispatchMode):
@@ -62,10 +64,13 @@ class Recorder(torch_private.DispatchMode):
         self.constants: dict[Node, torch.Tensor] = {}
         self.library_results: list[list[Node]] = []
         self.random = False
+        self._ops = 0
+        self.is_full = False
         self.data_dependent = False  # some shape came from values
         self.accepts_literals = True
         self.out_of_memory: Exception | None = None  # if set, the run's results are hollow
         self.new_views: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # (source, view), while someone asks
+        self.transcript = Transcript()
         self._before_effect = before_effect
         self._keys: dict[torch.device, Iterator[Node]] = {}
 
@@ -74,9 +79,13 @@ class Recorder(torch_private.DispatchMode):
         with self, torch_private.resolving_lazy_views(False):
             yield
 
+    def detach(self) -> None:
+        """Drops the callbacks, once the run is over."""
+        self._before_effect = self.memory.on_unknown = None
+
     def fail(self, error: Exception) -> None:
         if self.failure is None:
-            self.failure = as_unsupported(error)
+            self.failure = as_unsupported(error).with_traceback(None)  # whose frames hold tensors
             self.failure.where = self.failure.where or user_line()
 
     def attempt(self, action: Callable[..., None], *args: Any) -> None:
@@ -88,8 +97,11 @@ class Recorder(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        profiler = sys.getprofile()
-        sys.setprofile(None)
+        if self.is_full:
+            return op(*args, **kwargs)
+        hook = sys.getprofile()
+        if callable(hook):  # before Python 3.12 cProfile's is not, and could not be put back
+            sys.setprofile(None)
         try:
             with torch_private.without_torch_function(), torch_private.resolving_lazy_views(True):
                 if self.failure is None and torch_private.is_composite(op):  # autograd expands these, when it runs
@@ -99,11 +111,14 @@ class Recorder(torch_private.DispatchMode):
                     raise RuntimeError("it writes to a tensor that it did not create")
                 self.attempt(self._prepare, op, args, kwargs)
                 output = self._run(op, args, kwargs)
-                with ir.coming_from(ir.Origin(schemas.name_of(op), user_line())):
-                    self.attempt(self._record, op, args, kwargs, output)
+                if self.failure is None:
+                    self.attempt(self.transcript.add_call, op, args, kwargs, output)
+                    with ir.coming_from(ir.Origin(schemas.name_of(op), user_line())):
+                        self.attempt(self._record, op, args, kwargs, output)
                 return output
         finally:
-            sys.setprofile(profiler)
+            if callable(hook):
+                sys.setprofile(hook)
 
     def _run(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
@@ -117,6 +132,10 @@ class Recorder(torch_private.DispatchMode):
     def _prepare(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if op.namespace in ("c10d", "_c10d_functional"):
             raise Unsupported(f"it communicates with other processes through {op}")
+        self._ops += not schemas.is_view(op)
+        if self._ops > MAX_OPS:
+            self.is_full = True
+            raise Unsupported(f"it runs more than {MAX_OPS:,} ops, which is the limit for one graph")
         if op is not aten.lift_fresh.default:
             for tensor in tensors_in((args, kwargs)):
                 self.memory.alias(tensor)
@@ -178,7 +197,7 @@ class Recorder(torch_private.DispatchMode):
         source, *rest = args
         dtype, several = source.dtype, not isinstance(output, torch.Tensor)
         view = output[position] if several else output
-        site = Site([TensorType.of(view)], self._random_key, position=position)
+        site = Site([TensorType.of(view)], _no_key, position=position)
 
         def replay(tensor: torch.Tensor) -> torch.Tensor:
             replayed: torch.Tensor = op(tensor, *rest, **kwargs)[position] if several else op(tensor, *rest, **kwargs)
@@ -269,6 +288,10 @@ class Recorder(torch_private.DispatchMode):
         return next(self._keys.setdefault(device, random_keys(device)))
 
 
+def _no_key(device: torch.device) -> NoReturn:
+    raise ValueError("a view draws no random numbers")
+
+
 def _fitted(value: Value, tensor: torch.Tensor) -> Node:
     """A lowering's result in eager's dtype and shape. It may have kept reduced axes, or not yet be broadcast."""
 
@@ -280,14 +303,6 @@ def _fitted(value: Value, tensor: torch.Tensor) -> Node:
         return ir.full(0, shape, dtype, device)
     value = convert(value, tensor.dtype)
     return pack(Complex(fit(value.re), fit(value.im))) if isinstance(value, Complex) else fit(value)
-
-
-def as_unsupported(error: Exception) -> Unsupported:
-    if isinstance(error, Unsupported):
-        return error
-    failure = Unsupported(f"tgrad failed on it ({type(error).__name__}: {error})")
-    failure.__cause__ = error
-    return failure
 
 
 _formulas: dict[Any, Formula | None] = {}

@@ -22,6 +22,7 @@ from tgrad.frontend.custom_functions import FunctionFollower
 from tgrad.frontend.guards import Watcher
 from tgrad.frontend.outputs import Build, Recipe, Result, flatten, plan_outputs
 from tgrad.frontend.recorder import Recorder
+from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.undo import Undo
 from tgrad.frontend.values import as_real, is_plain, packed_type
 from tgrad.ir import Graph, Node, Shape
@@ -53,6 +54,9 @@ class Trace:
     recipes: Sequence[Recipe]
     build: Build
     random: bool
+    generators: Sequence[torch.Generator]  # those that it may draw from
+    depends_on_values: bool  # so its program may stop with ValueChanged
+    transcript: Transcript
     differentiated_inputs: Sequence[int]  # those that an inner `autograd.grad` differentiates by
     made_to_require_grad: Sequence[int]  # the arguments on which the function calls `requires_grad_()`
 
@@ -71,7 +75,8 @@ class Tracer:
         self._call: Callable[[], Any] = lambda: fn(*args, **kwargs)
         self.recorder = Recorder(self._bind_input, self._before_effect)
         self.watcher = Watcher(fn, args, kwargs, self._on_event)
-        self._undo = Undo()
+        self.transcript = self.recorder.transcript
+        self.undo = Undo()
         self.failure: Unsupported | None = None
         self.had_side_effect = False
         self.outside: list[Any] = []  # the pre-existing objects that the program needs
@@ -85,17 +90,39 @@ class Tracer:
         self._outer_autograd_node = torch_private.running_autograd_sequence_number()
 
     def run(self) -> Any:
-        with self._recording():
-            output = self._call()
-        if self.watcher.problem is None and (effect := self._side_effect()) is not None:
-            self.failure, self.had_side_effect = effect, True
-        else:
-            if self.watcher.problem is None:
-                self.recorder.attempt(self._finish, output)
-            self.failure = self.watcher.problem or self.recorder.failure
+        token = active_tracer.set(self)
+        try:
+            with (
+                torch_private.restoring_modes(),
+                torch_private.without_autocast_cache(),
+                torch_private.without_saved_tensor_hooks(),
+                torch.autograd.set_multithreading_enabled(False),  # an inner backward must stay on the watched thread
+                self._blind_spots,
+                self.recorder.recording(),
+                self.watcher.watching(),
+            ):
+                output = self._call()
+            self._conclude(output)
+        finally:
+            active_tracer.reset(token)
+            # These make cycles, which would keep the call's tensors alive until the next garbage collection.
+            self.recorder.detach()
+            self.watcher.on_frame = None
         if self.failure is not None and self.recorder.out_of_memory is not None:
             raise self.recorder.out_of_memory
         return output
+
+    def _conclude(self, output: Any) -> None:
+        effect = self._side_effect()
+        self.had_side_effect = effect is not None
+        if self.watcher.problem is None and effect is None:
+            self.recorder.attempt(self._finish, output)
+        self.failure = self.watcher.problem or effect or self.recorder.failure
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        """The tensors from before the call that it has read."""
+        return [cell.source for cell in self._inputs.values() if cell.source is not None]
 
     def _side_effect(self) -> Unsupported | None:
         """`x.requires_grad_()` on an argument does not count: the compiled call repeats it."""
@@ -116,24 +143,8 @@ class Tracer:
         for write in self.trace.writes:
             expected[write.result] = as_real(self.outside[write.target].detach()).clone()
         self._leaves.clear()
-        self._undo()
+        self.undo()
         return [None] * len(expected) if self.recorder.out_of_memory else expected
-
-    @contextlib.contextmanager
-    def _recording(self) -> Iterator[None]:
-        token = active_tracer.set(self)
-        try:
-            with (
-                torch_private.without_autocast_cache(),
-                torch_private.without_saved_tensor_hooks(),
-                torch.autograd.set_multithreading_enabled(False),  # an inner backward must stay on the watched thread
-                self._blind_spots,
-                self.recorder.recording(),
-                self.watcher.watching(),
-            ):
-                yield
-        finally:
-            active_tracer.reset(token)
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -148,6 +159,8 @@ class Tracer:
             sys.setprofile(hook)
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self.recorder.is_full and event == "call":
+            return self.watcher.stop()
         if event not in ("call", "return"):
             self._blind_spots.on_event(event, argument)
         elif frame.f_code is _GRAD and event == "call":
@@ -163,6 +176,7 @@ class Tracer:
             raise Unsupported(f"it uses a tensor of the subclass {type(tensor).__name__}")
         shape, _, dtype, device = packed_type(tensor)
         node = ir.placeholder(self.watcher.name_of(tensor), shape, dtype, device, tracked=tensor.requires_grad)
+        self.transcript.add_input(tensor)
         self._inputs[node] = self.recorder.memory.bind(tensor, node, external=True)
 
     def _before_effect(self, op: schemas.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -176,16 +190,17 @@ class Tracer:
             if (source := self.recorder.memory.alias(tensor).cell.source) is not None:
                 if recorded and openly and (tensor.is_floating_point() or tensor.is_complex()):
                     raise Unsupported(f"it changes `{self.watcher.name_of(source)}` in place, and with it its history")
-                self._undo.before_write(source)
+                self.undo.before_write(source)
         if schemas.is_random(op, args, kwargs):
-            self._undo.before_draw(args, kwargs)
+            self.undo.before_draw(args, kwargs)
 
     def _finish(self, output: Any) -> None:
         build = flatten(output, self._leaves, self.watcher.knows)
         memory = self.recorder.memory
         for tensor in (*schemas.tensors_in(self._leaves), *self._differentiated):
             memory.alias(tensor)
-        sources = [cell.source for cell in self._inputs.values() if cell.source is not None]
+        self.transcript.finish(self._leaves)
+        sources = self.inputs
         self.outside = list(sources)
         results, recipes = plan_outputs(self._leaves, memory, self._place_outside)
         writes = []
@@ -209,6 +224,9 @@ class Tracer:
             recipes,
             build,
             self.recorder.random,
+            self.undo.generators,
+            bool(self.recorder.checks) or self.recorder.data_dependent,
+            self.transcript,
             sorted({self._place_outside(tensor) for tensor in self._differentiated}),
             [self._place_outside(tensor) for tensor in self._constant_arguments if tensor.requires_grad],
         )

@@ -15,6 +15,7 @@ from tgrad.frontend import schemas
 class Undo:
     def __init__(self) -> None:
         self._actions: dict[object, Callable[[], object]] = {}
+        self.generators: list[torch.Generator] = []  # those that the run may have drawn from
 
     def before_write(self, tensor: torch.Tensor) -> None:
         if id(tensor) not in self._actions:
@@ -30,11 +31,23 @@ class Undo:
         for generator in generators:
             key = torch_private.generator_id(generator)
             if key not in self._actions:
+                self.generators.append(generator)
                 self._actions[key] = partial(generator.set_state, generator.get_state())
 
     def __call__(self) -> None:
         while self._actions:
             self._actions.popitem()[1]()
+
+
+def bookmark(generators: Sequence[torch.Generator]) -> Callable[[], None]:
+    """A function that takes the generators back to where they are now."""
+    states = [generator.get_state() for generator in generators]
+
+    def restore() -> None:
+        for generator, state in zip(generators, states, strict=True):
+            generator.set_state(state)
+
+    return restore
 
 
 def _restore(tensor: torch.Tensor, value: torch.Tensor, version: int | None) -> None:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from functools import cached_property
+from collections.abc import Callable, Collection, Sequence
+from functools import cached_property, partial
 from typing import Any
 
 import torch
@@ -16,11 +16,13 @@ from tgrad.frontend.outputs import Result
 from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.markers import STOP
 from tgrad.ir.strides import dense_strides
-from tgrad.passes.ownership import Request, Sharing, viewed_base
+from tgrad.passes.ownership import Request, Sharing, separate, viewed_base
 from tgrad.passes.partition import choose_saved
 from tgrad.passes.simplify import simplify
 from tgrad.runtime.backends import Compiler
-from tgrad.runtime.interpreter import evaluate
+from tgrad.runtime.faults import BackwardRescue
+from tgrad.runtime.interpreter import Interpreted, evaluate
+from tgrad.runtime.shortcut import Gradients, Shortcut, write_shortcut
 from tgrad.runtime.wrapper import Program
 
 
@@ -43,9 +45,12 @@ class Differentiable:
         compiler: Compiler,
         volatile_inputs: Collection[int] = (),
         order: int = 0,
+        rescue: BackwardRescue | None = None,
     ) -> None:
         self.graph, self.input_strides, self.results = graph, input_strides, results
         self.compiler, self.volatile_inputs, self.order = compiler, volatile_inputs, order
+        self.rescue = rescue
+        self.shortcut: Shortcut = lambda ctx, given: None  # for cotangents like the latest
         self.phase = "backward" if order else "forward"
         self.needs_grad = any(result.requires_grad for result in results)
         self._backwards: dict[tuple[Shape | None, ...], Backward] = {}
@@ -57,7 +62,15 @@ class Differentiable:
     @cached_property
     def plain(self) -> Program:
         """The program that saves nothing."""
-        return self.compiler.build(self.graph, self.input_strides, self.plain_requests, (), self.phase)
+        return self.build(self.graph, self.plain_requests, (), partial(setattr, self, "plain"))
+
+    def build(
+        self, graph: Graph, requests: Sequence[Request], volatile: Collection[int], install: Callable[[Program], None]
+    ) -> Program:
+        build = partial(self.compiler.build, graph, self.input_strides, requests, volatile, self.phase)
+        if not (self.order and self.rescue):
+            return build()
+        return self.rescue(build, lambda: Interpreted(separate(simplify(graph), requests, volatile), requests), install)
 
     @cached_property
     def saved(self) -> list[Node]:
@@ -132,7 +145,7 @@ class Saving:
     @cached_property
     def program(self) -> Program:
         owner = self.owner
-        return owner.compiler.build(self.graph, owner.input_strides, self.requests, owner.volatile_inputs, owner.phase)
+        return owner.build(self.graph, self.requests, owner.volatile_inputs, partial(setattr, self, "program"))
 
 
 class Backward:
@@ -156,7 +169,7 @@ class Backward:
             for at, node in zip(gradients, nodes, strict=True)
         ]
         strides = [layout for layout in layouts if layout is not None]
-        self.run = Differentiable(graph, strides, results, forward.compiler, order=forward.order + 1)
+        self.run = Differentiable(graph, strides, results, forward.compiler, (), forward.order + 1, forward.rescue)
         self.targets = [1 + at for at in gradients]
         self.arity = 1 + len(inputs) + len(forward.saving.anchor)
         self._gradients, self._cotangents = list(gradients.values()), cotangents
@@ -167,9 +180,9 @@ class Backward:
         simplified = self._simplified = simplify(graph)
         given = [at for at, strides in enumerate(layouts[len(saved) :]) if strides is not None]
         passed = dict(zip(simplified.inputs[len(saved) :], given, strict=True))
-        self.passed = [(to, passed[x]) for to, x in zip(self.targets, simplified.outputs, strict=True) if x in passed]
-        firsts = [self.targets[simplified.outputs.index(x)] for x in simplified.outputs]
-        self.repeated = [(to, first) for to, first in zip(self.targets, firsts, strict=True) if to != first]
+        sources = {to: simplified.outputs.index(x) for to, x in zip(self.targets, simplified.outputs, strict=True)}
+        as_given = {to: passed[x] for to, x in zip(self.targets, simplified.outputs, strict=True) if x in passed}
+        self.shortcut = write_shortcut(self.run, saved, layouts, [*map(sources.get, range(self.arity))], as_given)
         self.run.plain_requests = _requests_for_gradients(simplified.outputs, results)
 
     def differentiable(self, tensors: Sequence[torch.Tensor]) -> Differentiable:
@@ -185,7 +198,7 @@ class Backward:
                 for result, node, gradient in zip(run.results, graph.outputs, self._gradients, strict=True)
             ]
             self._differentiables[flags] = Differentiable(
-                graph, run.input_strides, results, run.compiler, (), run.order
+                graph, run.input_strides, results, run.compiler, (), run.order, run.rescue
             )
             self._differentiables[flags].plain_requests = run.plain_requests
         return self._differentiables[flags]
@@ -228,9 +241,8 @@ class Jitted(torch.autograd.Function):
     def forward(ctx: Any, saving: Saving, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
         if saving.anchor:
             inputs = inputs[:-1]
-        outputs = saving.program(list(inputs))
-        values = (*inputs, *outputs)
-        ctx.save_for_backward(*[values[place] for place in saving.places])
+        outputs = saving.program([*inputs])
+        ctx.save_for_backward(*map((*inputs, *outputs).__getitem__, saving.places))
         ctx.set_materialize_grads(False)
         ctx.forward = saving.owner
         if saving.constant_results:
@@ -238,7 +250,7 @@ class Jitted(torch.autograd.Function):
         return tuple(outputs[: len(saving.outputs)])
 
     @staticmethod
-    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> tuple[torch.Tensor | None, ...]:
+    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Gradients:
         try:
             given = [*ctx.saved_tensors, *cotangents]
         except RuntimeError as error:
@@ -248,30 +260,37 @@ class Jitted(torch.autograd.Function):
                 f"{error}\nThe backward pass of `{ctx.forward.compiler.name}` reads the function's inputs, where eager "
                 "may not. To change an input in place before backward(), jit the function with save_inputs=False."
             ) from None
-        backward = ctx.forward.backward(tuple([None if x is None else x.stride() for x in given]))
-        tensors = [x for x in given if x is not None]
-        del given
-        if not all(map(torch_private.is_in_memory, tensors)) or torch_private.in_transform_or_dual_level():
-            return _backward_of_unusual(ctx, tensors, cotangents)
-        if torch.is_grad_enabled():
-            found = backward.differentiable(tensors)(tensors)
-        else:
-            torch_private.release_saved_tensors(ctx)
-            found = backward.run.plain(tensors)
-        gradients: list[torch.Tensor | None] = [None] * backward.arity
-        for target, gradient in zip(backward.targets, found, strict=False):
-            gradients[target] = gradient
-        if not torch.is_grad_enabled():  # otherwise they differ in their histories, and autograd adopts none
-            for target, first in backward.repeated:
-                gradients[target] = gradients[first]
-            for target, position in backward.passed:
-                gradients[target] = cotangents[position]
-        return tuple(gradients)
+        return ctx.forward.shortcut(ctx, given) or _backward(ctx, given, cotangents)
+
+
+def _is_like(tensor: torch.Tensor, node: Node) -> bool:
+    return tensor.shape == node.shape and tensor.dtype == node.dtype and tensor.device == node.device
+
+
+def _backward(ctx: Any, given: list[Any], cotangents: Sequence[torch.Tensor | None]) -> Gradients:
+    forward: Differentiable = ctx.forward
+    if not all(map(_is_like, given, forward.saved)):
+        raise RuntimeError(
+            f"a tensor that `{forward.compiler.name}` saved for its backward pass has changed its shape, dtype or "
+            "device since the forward pass"
+        )
+    tensors = [x for x in given if x is not None]
+    if not all(map(torch_private.is_in_memory, tensors)) or torch_private.in_transform_or_dual_level():
+        return _backward_of_unusual(ctx, tensors, cotangents)
+    backward = forward.backward(tuple(None if x is None else x.stride() for x in given))
+    if torch.is_grad_enabled():
+        gradients = dict(zip(backward.targets, backward.differentiable(tensors)(tensors), strict=False))
+        return tuple(map(gradients.get, range(backward.arity)))
+    del tensors
+    forward.shortcut = backward.shortcut
+    found = backward.shortcut(ctx, given)
+    assert found is not None
+    return found
 
 
 def _backward_of_unusual(
     ctx: Any, tensors: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor | None]
-) -> tuple[torch.Tensor | None, ...]:
+) -> Gradients:
     """For tensors that no kernel can read as they are: lazy, batched, dual or of a subclass."""
     forward: Differentiable = ctx.forward
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,28 +11,57 @@ import torch
 from tgrad import torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.history import is_derived
+from tgrad.frontend.outputs import Recipe
 from tgrad.frontend.trace import Trace
+from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real
+from tgrad.ir.calls import ValueChanged
 from tgrad.passes.early_gradients import with_early_gradients
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.bridge import Differentiable
+from tgrad.runtime.faults import BackwardRescue
 
 
 class CompiledCall:
-    def __init__(self, trace: Trace, compiler: Compiler, *, save_inputs: bool = True) -> None:
+    def __init__(
+        self, trace: Trace, compiler: Compiler, *, save_inputs: bool = True, rescue: BackwardRescue | None = None
+    ) -> None:
         self.trace = trace
         self._input_count = len(trace.graph.inputs) - len(trace.constants)
         volatile = {write.target for write in trace.writes} if save_inputs else set(range(self._input_count))
         graph = with_early_gradients(trace.graph)
         results = [result._replace(node=node) for result, node in zip(trace.results, graph.outputs, strict=True)]
-        self.forward = Differentiable(graph, trace.input_strides, results, compiler, volatile)
+        self.forward = Differentiable(graph, trace.input_strides, results, compiler, volatile, rescue=rescue)
         self._complex_results = [position for position, result in enumerate(trace.results) if result.is_complex]
+        self.run = self._runner()
+        """From the guarded objects to the return value. If it raises, it has written to none of them."""
+
+    def _runner(self) -> Callable[[Sequence[Any]], Any]:
+        """Most calls need little of `inputs` and `finish`, and a small function would notice their cost."""
+        trace, forward = self.trace, self.forward
+        prepares = trace.constants or trace.made_to_require_grad or trace.differentiated_inputs or trace.unplain_inputs
+        finishes = self._complex_results or any(r != Recipe(False, at) for at, r in enumerate(trace.recipes))
+        if trace.generators and trace.depends_on_values:
+            return self._run_or_rewind
+        if prepares or finishes or trace.writes:
+            return self.__call__
+        build = trace.build
+        return lambda outside: build(forward([*outside]))
 
     def __call__(self, outside: Sequence[Any]) -> Any:
-        """Raises Unsupported, before any work, if these tensors are related in a way that the trace's were not."""
         return self.finish(outside, self.forward(self.inputs(outside)))
 
+    def _run_or_rewind(self, outside: Sequence[Any]) -> Any:
+        """Random values must not depend on which traces were tried first, or a checkpoint would draw others."""
+        rewind = bookmark(self.trace.generators)
+        try:
+            return self(outside)
+        except ValueChanged:
+            rewind()
+            raise
+
     def inputs(self, outside: Sequence[Any]) -> list[torch.Tensor]:
+        """Raises Unsupported if these tensors are related in a way that the trace's were not."""
         trace = self.trace
         inputs = [*outside[: self._input_count], *trace.constants]
         for position in trace.made_to_require_grad:
@@ -52,9 +81,9 @@ class CompiledCall:
                 with torch.enable_grad():
                     results[position] = torch.view_as_complex(results[position])
         if trace.writes:
-            with torch.no_grad():
-                for target, result, openly in trace.writes:
-                    (outside[target] if openly else outside[target].data).copy_(results[result])
+            targets = [outside[target] if openly else outside[target].data for target, _, openly in trace.writes]
+            with torch.no_grad():  # in one call, so that an interrupt finds all of them written or none
+                torch_private.copy_all(targets, [results[write.result] for write in trace.writes])
         return trace.build([recipe.make(outside, results) for recipe in trace.recipes])
 
     def check_independence(self, inputs: Sequence[torch.Tensor]) -> None:

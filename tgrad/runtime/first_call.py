@@ -2,65 +2,106 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
-from tgrad.errors import Unsupported
+from tgrad.errors import Bug
+from tgrad.frontend.undo import bookmark
 from tgrad.ir import Graph, Kind, Node
+from tgrad.ir.calls import MATMUL
 from tgrad.passes.ownership import Request, Sharing
 from tgrad.passes.simplify import simplify
+from tgrad.runtime.call import CompiledCall
 from tgrad.runtime.interpreter import Interpreted, evaluate
 
-_TOLERANCE = 0.02
+_TOLERANCE = 0.02  # of a result's largest magnitude
 _NOISE_IN_ULPS = 8
 _NOISY_RUNS = 3
+_PIECE = 1 << 20  # elements compared at a time, which bounds the check's own memory
+_INTERPRETED_ELEMENTS = 1 << 27  # over all of a graph's nodes
+
+Tensors = Sequence[torch.Tensor]
+
+
+def checked_first_run(call: CompiledCall, outside: Sequence[Any], expected: Sequence[torch.Tensor | None]) -> Tensors:
+    """Builds and runs the forward program. Raises Bug on a difference from `expected` that rounding cannot explain.
+
+    Eager draws other random numbers than kernels do, so a program that draws any is held against the interpreter
+    instead, if it is small enough for that to be cheap. Whatever fails, the generators are left as they were.
+    """
+    graph, inputs = call.trace.graph, call.inputs(outside)
+    call.forward.prepare()
+    rewind = bookmark(call.trace.generators)
+
+    def interpreted(evaluate: Callable[..., Any], *, with_checks: bool) -> Tensors:
+        resume = bookmark(call.trace.generators)
+        rewind()
+        try:
+            simplified = simplify(graph if with_checks else Graph(graph.inputs, graph.outputs))
+            return Interpreted(simplified, [Request(None, Sharing.ANY)] * len(graph.outputs), evaluate)(list(inputs))
+        finally:
+            resume()
+
+    try:
+        if call.trace.random:
+            is_small = sum(node.numel for node in graph.nodes) <= _INTERPRETED_ELEMENTS
+            expected = interpreted(evaluate, with_checks=True) if is_small else ()
+        results = call.forward(list(inputs))
+        with torch.no_grad():
+            _compare(results, expected, interpreted)
+    except BaseException:
+        rewind()
+        raise
+    return results
+
+
+def _compare(got: Tensors, expected: Sequence[torch.Tensor | None], interpreted: Callable[..., Tensors]) -> None:
+    """Cancellation and steps make some results very sensitive.
+
+    A result that also moves when the interpreter's rounding is disturbed is such a one, and is let through.
+    """
+    pairs = {at: (got[at], y) for at, y in enumerate(expected) if y is not None and y.numel() and not y.is_meta}
+    wrong = {at: count for at, pair in pairs.items() if (count := _wrong_elements(*pair))}
+    if wrong:
+        exact = interpreted(evaluate, with_checks=True)
+        for seed in range(_NOISY_RUNS):
+            noisy = interpreted(_rounding_differently(seed), with_checks=False)
+            wrong = {at: count for at, count in wrong.items() if 10 * _wrong_elements(noisy[at], exact[at]) < count}
+    for at, count in wrong.items():
+        raise Bug(f"its compiled result {at} differed from eager's in {count} of {got[at].numel()} elements")
+
+
+def _pieces(x: torch.Tensor) -> Iterator[torch.Tensor]:
+    if x.numel() <= _PIECE:
+        yield x
+    else:
+        for half in x.chunk(2, next(axis for axis, size in enumerate(x.shape) if size > 1)):
+            yield from _pieces(half)
 
 
 def _wrong_elements(got: torch.Tensor, expected: torch.Tensor) -> int:
-    if not got.dtype.is_floating_point:
-        return int((got != expected).sum())
-    scale = float(expected.nan_to_num(0, 0, 0).abs().max())
-    close = torch.isclose(got, expected, rtol=0, atol=_TOLERANCE * scale + torch.finfo(got.dtype).tiny, equal_nan=True)
-    return got.numel() - int(close.sum())
+    pairs = list(zip(_pieces(got), _pieces(expected), strict=True))
+    if got.dtype.is_floating_point:
+        scale = float(torch.stack([y.nan_to_num(0, 0, 0).abs_().max() for _, y in pairs]).max())
+        tolerance = _TOLERANCE * scale + torch.finfo(got.dtype).tiny
+        right = [torch.isclose(x, y, rtol=0, atol=tolerance, equal_nan=True).count_nonzero() for x, y in pairs]
+    else:
+        right = [(x == y).count_nonzero() for x, y in pairs]
+    return got.numel() - int(torch.stack(right).sum())
 
 
-def _rounded_differently(graph: Graph, inputs: Sequence[torch.Tensor], seed: int) -> list[torch.Tensor]:
+def _rounding_differently(seed: int) -> Callable[..., Any]:
     generator = torch.Generator().manual_seed(seed)
 
     def noisily(node: Node, *operands: Any) -> Any:
         value = evaluate(node, *operands)
-        if node.dtype.is_floating_point and node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCE) or node.op.name == "matmul":
-            noise = torch.randn(node.shape, generator=generator, dtype=torch.float64, device="cpu").to(node.device)
-            return (value * (1 + _NOISE_IN_ULPS * torch.finfo(node.dtype).eps * noise)).to(node.dtype)
+        rounds = node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCE) or node.op is MATMUL
+        if rounds and node.dtype.is_floating_point:
+            dtype = torch.promote_types(node.dtype, torch.float32)
+            noise = torch.randn(node.shape, generator=generator, dtype=dtype, device="cpu").to(node.device)
+            return noise.mul_(_NOISE_IN_ULPS * torch.finfo(node.dtype).eps).add_(1).mul_(value).to(node.dtype)
         return value
 
-    unchecked = simplify(Graph(graph.inputs, graph.outputs))
-    return Interpreted(unchecked, [Request(None, Sharing.ANY)] * len(graph.outputs), noisily)(list(inputs))
-
-
-def check_first_call(
-    graph: Graph, inputs: Sequence[torch.Tensor], got: Sequence[torch.Tensor], expected: Sequence[torch.Tensor | None]
-) -> None:
-    """Raises Unsupported on a difference that rounding cannot explain.
-
-    Cancellation and steps make some results very sensitive. A result that also moves when the interpreter's rounding
-    is disturbed is such a one, and is let through.
-    """
-    with torch.no_grad():
-        pairs = {at: (got[at], y) for at, y in enumerate(expected) if y is not None and y.numel() and not y.is_meta}
-        wrong = {
-            at: count for at, pair in pairs.items() if not torch.equal(*pair) and (count := _wrong_elements(*pair))
-        }
-        if not wrong:
-            return
-        exact = Interpreted(simplify(graph), [Request(None, Sharing.ANY)] * len(graph.outputs))(list(inputs))
-        for seed in range(_NOISY_RUNS):
-            noisy = _rounded_differently(graph, inputs, seed)
-            wrong = {at: count for at, count in wrong.items() if 10 * _wrong_elements(noisy[at], exact[at]) < count}
-    for at, count in wrong.items():
-        raise Unsupported(
-            f"its compiled result {at} differed from eager's in {count} of {got[at].numel()} elements, "
-            "which is a bug in tgrad"
-        )
+    return noisily

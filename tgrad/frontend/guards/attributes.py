@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import FunctionType, ModuleType
+from types import FunctionType, MappingProxyType, ModuleType
 from typing import Any
 
 import torch
@@ -20,6 +20,12 @@ _MODULE_TABLES = frozenset(vars(torch.nn.Module()))
 # Not worth a test on every class and module. A hook's options go with its id.
 _IGNORED_NAMES = {"__dict__", "__module__", "__doc__", "_non_persistent_buffers_set"} | {
     name for name in _MODULE_TABLES if name.endswith(("_with_kwargs", "_always_called"))
+}
+# Python looks these up on a class without any code naming them, and makes do if they are absent.
+_OPTIONAL_METHODS = {
+    f"__{name}__"
+    for name in "bool len eq ne hash contains iter missing getattribute setattr str repr format call".split()  # noqa: SIM905
+    + [f"{side}{op}" for side in ("", "r", "i") for op in ("add", "sub", "mul", "truediv", "pow", "matmul")]
 }
 
 
@@ -131,17 +137,20 @@ class Attributes:
 
     def test_absent_names(self, script: Script) -> None:
         """Adds the tests that no attribute has appeared which the code would see."""
-        absent_given: dict[frozenset[str], frozenset[str]] = {}
+        absent_given: dict[tuple[frozenset[str], bool], frozenset[str]] = {}
+        class_names = self._names | _OPTIONAL_METHODS
         for space in self._spaces.values():
             name = space.prefix.rstrip(".") or "the module"
+            is_class = type(space.live) is MappingProxyType and not space.is_library
             if space.is_open and not space.is_library:
                 keys = tuple(space.live if space.is_shared else space.before)
                 script.compare(f"tuple({space.var})", "==", keys, f"the attributes of {name}")
-            elif space.names is self._names and self._names:
-                present = frozenset(space.before.keys() & self._names)
-                if present not in absent_given:
-                    absent_given[present] = frozenset(self._names - present)
-                absent = script.constant(absent_given[present])
+            elif space.names is self._names and (self._names or is_class):
+                names = class_names if is_class else self._names
+                present = frozenset(space.before.keys() & names)
+                if (present, is_class) not in absent_given:
+                    absent_given[present, is_class] = frozenset(names - present)
+                absent = script.constant(absent_given[present, is_class])
                 # Either form loops over its argument, so the smaller side goes there.
                 if space.is_shared and len(space.before) > len(self._names):
                     test = f"{script.constant(space.live.keys())}.isdisjoint({absent})"

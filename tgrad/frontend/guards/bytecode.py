@@ -82,6 +82,7 @@ class Names:
     globals: list[Chain] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)  # relative ones keep their dots
     opened: list[Chain | None] = field(default_factory=list)  # objects read as a whole; None for "any object"
+    maps_print: bool = False
     assigns_data: int | None = None  # the line of a `tensor.data = ...`
 
 
@@ -142,6 +143,7 @@ def names_in(code: CodeType) -> Names:
             names.globals.append((name,))
             if name in ("getattr", "hasattr", "vars") and "NULL" not in op.argrepr:
                 names.opened.append(None)  # handed to `map` or `reduce`, whose calls no hook sees
+            names.maps_print |= name == "print" and ops[index - 1].argval == "map" and "NULL" not in op.argrepr
         elif op.opname == "IMPORT_NAME":
             names.imports.append("." * ops[index - 2].argval + name)
         elif op.opname == "MATCH_CLASS" and op.arg:

@@ -18,6 +18,7 @@ from types import (
     BuiltinFunctionType,
     CellType,
     CodeType,
+    FrameType,
     FunctionType,
     MethodDescriptorType,
     ModuleType,
@@ -56,6 +57,7 @@ class Reach:
         self.cached_code: set[int] = set()  # of functions under lru_cache
         self.problems: list[str] = []  # why the call cannot be guarded
         self.attributes = Attributes(self.script, self.problems)
+        self._caches: list[Node] = []  # the user's functions under lru_cache
         self._tensor_facts: set[str] = set()
         self._not_entered: defaultdict[int, list[Node]] = defaultdict(list)
         self._seen: list[tuple[Any, str, Any, str]] = []  # object, expression, what it gave, name
@@ -95,9 +97,8 @@ class Reach:
     def add_result(self, result: Any, name: str) -> None:
         """Guard the state of something that an lru_cache may hand out."""
         kind = type(result)
-        is_table = kind is dict and any(type(each).__name__ == "_lru_list_elem" for each in result.values())
-        is_plain = kind in (dict, list, SimpleNamespace) and bool(result) and not is_table
-        if is_plain or module_origin(kind.__module__) is Origin.USER:
+        is_plain = kind in (dict, list, SimpleNamespace) and bool(result) and not _is_table_of_links(result)
+        if is_plain or values.holds_tensors(result) or module_origin(kind.__module__) is Origin.USER:
             self.add_constant(result, name)
 
     def add_tensor_facts(self, names: set[str]) -> None:
@@ -112,6 +113,13 @@ class Reach:
         for node in self._not_entered.pop(id(code), ()):
             self._closure(node)
 
+    def is_cached(self, frame: FrameType) -> bool:
+        """Whether a frame runs the body of a function under lru_cache, also one that no path has led to."""
+        code, named = frame.f_code, frame.f_globals.get(frame.f_code.co_name)
+        if type(named) is _CACHED_FUNCTION and getattr(named.__wrapped__, "__code__", None) is code:
+            self.cached_code.add(id(code))
+        return id(code) in self.cached_code
+
     def settle(self) -> None:
         while self.attributes.found or self._queue:
             if self.attributes.found:
@@ -125,6 +133,8 @@ class Reach:
         """The script so far, plus the tests that need every name and object to be known."""
         script = Script(self.script.steps, self.script.constants)
         self.attributes.test_absent_names(script)
+        for node in self._caches:
+            _test_not_cleared(script, node)
         for group in self._lookalikes.values():
             if len(group) > 1 and any(node.var not in script.constants for node in group):
                 ids = ", ".join(f"id({node.var})" for node in group)
@@ -276,6 +286,8 @@ class Reach:
     def _cached_results(self, node: Node) -> None:
         """An lru_cache hands out objects without running any code, and they can change afterwards."""
         self.cached_code.add(id(getattr(node.obj.__wrapped__, "__code__", None)))
+        if module_origin(getattr(node.obj, "__module__", None)) is Origin.USER:
+            self._caches.append(node)
         for held in gc.get_referents(node.obj):
             if held is not vars(node.obj):
                 # A bounded cache refers to each result itself, an unbounded one to a table of them.
@@ -297,3 +309,20 @@ class Reach:
             self.attributes.add_class(kind, is_library=origin is not Origin.USER)
         for base in (*kind.__mro__[1:], type(kind)):
             self.add_constant(base, base.__name__)
+
+
+def _test_not_cleared(script: Script, cache: Node) -> None:
+    """Its newest entry must still be there, unless later misses may have pushed it out."""
+    tables = [held for held in gc.get_referents(cache.obj) if type(held) is dict and held is not vars(cache.obj)]
+    info = cache.obj.cache_info()
+    for table in tables:
+        if table and (info.maxsize is None or _is_table_of_links(table)):
+            key, held = map(script.constant, next(reversed(table.items())))
+            test = f"{script.constant(table)}.get({key}, MISSING) is {held}"
+            test += "" if info.maxsize is None else f" or {cache.var}.cache_info().misses > {info.misses}"
+            script.test(test, f"the cache of {cache.name}", "was cleared")
+
+
+def _is_table_of_links(held: Any) -> bool:
+    """That of a bounded lru_cache."""
+    return type(held) is dict and any(type(each).__name__ == "_lru_list_elem" for each in held.values())

@@ -75,6 +75,11 @@ def is_value(obj: Any) -> bool:
     return kind in _SCALARS or issubclass(kind, np.number | np.bool_ | np.dtype)
 
 
+def holds_tensors(obj: Any) -> bool:
+    """Whether `obj` is a tensor, or a tuple with one in it."""
+    return any(issubclass(type(item), torch.Tensor) for item in (obj if issubclass(type(obj), tuple) else (obj,)))
+
+
 def same(new: Any, old: Any) -> bool:
     """Equality that tells 1 from True and 0.0 from -0.0, and holds for NaN. Other objects must be identical."""
     kind = type(old)

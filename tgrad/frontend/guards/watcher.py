@@ -11,7 +11,7 @@ import sys
 import warnings
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager
-from types import CodeType, FrameType, FunctionType, MethodDescriptorType, MethodType
+from types import CodeType, FrameType, FunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
@@ -20,10 +20,11 @@ import torch.utils.checkpoint
 from tgrad.errors import Unsupported
 from tgrad.frontend.guards import calls
 from tgrad.frontend.guards.bytecode import Names, Origin, call_arguments, file_origin, names_in, user_line
+from tgrad.frontend.guards.callables import argument_names, definition_of
 from tgrad.frontend.guards.calls import Call
 from tgrad.frontend.guards.guard import Guard, Script
 from tgrad.frontend.guards.reach import Reach
-from tgrad.frontend.guards.values import MISSING, is_value, resolve
+from tgrad.frontend.guards.values import MISSING, holds_tensors, is_value, resolve
 from tgrad.torch_private import is_any_autocast_enabled
 
 Hook = Callable[[FrameType, str, Any], None]
@@ -41,8 +42,14 @@ _REFUSED = {
     )
 }
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_WRITES_LOG = logging.Logger.findCaller.__code__
 _READS_LOG_LEVEL = logging.Logger.isEnabledFor.__code__
-_UNWATCHED_FILES = (warnings.__file__, "<frozen importlib")
+# Torch fills in tables of its own when these first run.
+_LAZY_LOOKUPS = {
+    *(id(type(x).__getattr__.__code__) for x in (torch.ops, torch.ops.aten, torch.ops.aten.add)),
+    id(torch.utils.checkpoint.DefaultDeviceType.get_device_type.__code__),
+}
+_UNWATCHED_FILES = (warnings.__file__, "<frozen importlib", os.path.join(torch.__path__[0], "_library", "simple_reg"))
 _UNWATCHED_FUNCTIONS = ("__del__", "_slotnames", "lazy_load_decompositions")  # caches for `copy` and for vmap
 # These read a tensor's .grad or .grad_fn only to keep autograd's own books.
 _AUTOGRAD_FILES = tuple(os.path.join(torch.__path__[0], part) for part in ("autograd", "_", "utils", "overrides"))
@@ -54,9 +61,12 @@ class Watcher:
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_frame: Hook | None = None) -> None:
         self.problem: Unsupported | None = None
         self._fn = fn
-        self._on_frame = on_frame
+        self._is_stopped = False
+        self.on_frame = on_frame
         self._frame: FrameType | None = None  # of the event being handled
         self._unwatched: FrameType | None = None  # a frame to ignore until it returns, with all that it calls
+        self._filling: FrameType | None = None  # of a function under lru_cache, whose body the next call will not run
+        self._filled: str | None = None  # the name of one that may have set something up
         self._entered: dict[tuple[int, int], tuple[CodeType, Names]] = {}
         self._imports: set[str] = set()  # modules that user code asks for, until they are loaded
         self._state = {name: get() for name, get in (calls.MODES | calls.AUTOCAST | calls.ATTENTION).items()}
@@ -64,7 +74,7 @@ class Watcher:
         self._modes = calls.MODES | (calls.AUTOCAST if self._under_autocast else {})
         self._getters: calls.Getters = {}  # other state that the call read
 
-        names = _argument_names(fn, len(args))
+        names = argument_names(fn, len(args))
         self._argument_tests = _test_arguments(args, kwargs, names)
         self._reach = reach = Reach()
         reach.add_arguments(args, names)
@@ -75,6 +85,11 @@ class Watcher:
     def watching(self) -> AbstractContextManager[None]:
         """Watches the code that runs in this thread. May be entered more than once."""
         return _Profiling(self._hook, self._refuse)
+
+    def stop(self) -> None:
+        """Lets the rest of a call that cannot be compiled run at full speed."""
+        self._is_stopped = True
+        sys.setprofile(None)
 
     def reach(self, obj: object) -> None:
         """Guards the state of an object that the call uses without a path from `fn` or its arguments."""
@@ -98,7 +113,9 @@ class Watcher:
         changed = next((name for name, get in getters.items() if get() != self._state[name]), None)
         if changed is None and (path := self._reach.changed()) is not None:
             changed = f"`{path}`"
-        return None if changed is None else Unsupported(f"it changes {changed}", _definition(self._fn))
+        if changed is None and self._filled is not None:
+            changed = f"the cache of `{self._filled}`"
+        return None if changed is None else Unsupported(f"it changes {changed}", definition_of(self._fn))
 
     def guard(self, wanted: Sequence[object]) -> Guard:
         """A guard for calls like this one, which fetches their counterparts of the known objects in `wanted`."""
@@ -131,16 +148,16 @@ class Watcher:
             self._refuse(self._reach.problems[0])
 
     def _refuse(self, cause: str, where: str | None = None) -> None:
-        if self.problem is None:
+        if self.problem is None and not self._is_stopped:
             self.problem = Unsupported(
-                cause, where or (user_line(self._frame) if self._frame else _definition(self._fn))
+                cause, where or (user_line(self._frame) if self._frame else definition_of(self._fn))
             )
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
         self._frame = frame
         try:
-            if self._on_frame is not None:
-                self._on_frame(frame, event, arg)
+            if self.on_frame is not None:
+                self.on_frame(frame, event, arg)
             if self._unwatched is not None:
                 if event == "return" and frame is self._unwatched:
                     self._unwatched = None
@@ -152,7 +169,7 @@ class Watcher:
             elif event == "c_call":
                 self._on_c_call(frame, arg)
             elif event == "return" and id(frame.f_code) in self._reach.cached_code:
-                self._reach.add_result(arg, f"{frame.f_code.co_name}()")
+                self._on_cached_result(frame, arg)
             elif event == "return" and frame.f_code is importlib.import_module.__code__:
                 self._reach.add_constant(arg, frame.f_locals["name"])
             self._settle()
@@ -173,9 +190,20 @@ class Watcher:
             self._entered[key] = (code, names_in(code))
             self._on_new_code(frame, origin, self._entered[key][1])
         if origin is Origin.USER:
+            if self._filling is None and self._reach.is_cached(frame):
+                self._filling = frame
             for opened in self._entered[key][1].opened:
                 self._reach.settle()
                 self._reach.attributes.open(resolve(opened, frame))
+
+    def _on_cached_result(self, frame: FrameType, result: Any) -> None:
+        """Later calls get a cached tensor as it then is, so this call's way of making it does not stand for them."""
+        if frame is self._filling:
+            self._filling = None
+            if holds_tensors(result) or self.problem is not None:
+                self._filled = frame.f_code.co_name
+        if not holds_tensors(result):
+            self._reach.add_result(result, f"{frame.f_code.co_name}()")
 
     def _on_new_code(self, frame: FrameType, origin: Origin, names: Names) -> None:
         code, reach = frame.f_code, self._reach
@@ -197,6 +225,8 @@ class Watcher:
         reach.add_tensor_facts(names.attributes)
         if names.assigns_data is not None:
             self._refuse("it assigns to Tensor.data", f"{code.co_filename}:{names.assigns_data}")
+        if names.maps_print:
+            self._refuse("it hands print() to map(), whose calls tgrad cannot see")
         package = frame.f_globals.get("__package__")
         self._imports |= {importlib.util.resolve_name(n, package) for n in names.imports if package or n[0] != "."}
         for chain in names.globals:
@@ -220,10 +250,12 @@ class Watcher:
         elif code is _READS_LOG_LEVEL:
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             self._getters[f"logging at level {level} to {logger.name}"] = functools.partial(logger.isEnabledFor, level)
+        elif code is _WRITES_LOG and self._filling is not None:  # as in `warning_once`
+            frame = frame.f_back or frame
         elif code is torch.nn.Module.__init__.__code__:  # it names every attribute that modules have
             if self.knows(frame.f_locals["self"]):
                 return False
-        elif code.co_name not in _UNWATCHED_FUNCTIONS and not code.co_filename.startswith(_UNWATCHED_FILES):
+        elif not _is_machinery(code):
             return False
         self._unwatched = frame
         return True
@@ -253,7 +285,7 @@ class Watcher:
             self._modes = calls.MODES | calls.AUTOCAST
         elif verdict is Call.ATTENTION:
             self._getters |= calls.ATTENTION
-        elif not _is_checkpointing(caller):
+        elif not (_is_checkpointing(caller) or (function is print and self._filling is not None)):
             self._refuse(f"it calls {label}(), which tgrad cannot follow")
 
     def _on_lookup(self, frame: FrameType, function: Any) -> None:
@@ -297,6 +329,12 @@ class _Profiling:
             outer.enable()  # before Python 3.12, cProfile's hook is a C function that only it can install
 
 
+def _is_machinery(code: CodeType) -> bool:
+    if id(code) in _LAZY_LOOKUPS:
+        return True
+    return code.co_name in _UNWATCHED_FUNCTIONS or code.co_filename.startswith(_UNWATCHED_FILES)
+
+
 def _is_checkpointing(frame: FrameType | None) -> bool:
     """Checkpointing saves and restores the generators, and draws unique ids, to no effect outside itself."""
     while frame is not None and file_origin(frame.f_code.co_filename) is not Origin.USER:
@@ -306,36 +344,6 @@ def _is_checkpointing(frame: FrameType | None) -> bool:
             break
         frame = frame.f_back
     return False
-
-
-def _code_of(fn: Any) -> tuple[CodeType | None, int]:
-    """The code that a call of `fn` ends up in, and how many of its positional parameters are bound already."""
-    bound = 0
-    for _ in range(16):  # wrappers can form a cycle
-        if type(fn) is MethodType:
-            fn, bound = fn.__func__, bound + 1
-        elif isinstance(fn, functools.partial):
-            fn, bound = fn.func, bound + len(fn.args)
-        elif inspect.getattr_static(fn, "__wrapped__", None) is not None:
-            fn = fn.__wrapped__
-        elif type(fn) is FunctionType:
-            return fn.__code__, bound
-        elif isinstance(fn, torch.nn.Module):
-            fn = fn.forward
-        elif callable(fn) and type(type(fn).__call__) is FunctionType:
-            fn = fn.__call__
-    return None, 0
-
-
-def _argument_names(fn: Any, count: int) -> list[str]:
-    code, bound = _code_of(fn)
-    names = list(code.co_varnames[bound : code.co_argcount][:count]) if code else []
-    return names + [f"args[{index}]" for index in range(len(names), count)]
-
-
-def _definition(fn: Any) -> str:
-    code, _ = _code_of(fn)
-    return f"{code.co_filename}:{code.co_firstlineno}" if code else user_line()
 
 
 def _test_arguments(args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]) -> Script:

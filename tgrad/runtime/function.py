@@ -1,0 +1,271 @@
+"""A jitted function: its cache of traces, and the decision between a compiled and an eager call."""
+
+from __future__ import annotations
+
+import functools
+import logging
+import sys
+import threading
+import types
+import warnings
+from collections import Counter
+from collections.abc import Callable, Hashable, Sequence
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+
+from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
+from tgrad.frontend.guards import Guard, Origin, definition_of, file_origin
+from tgrad.frontend.trace import Tracer, active_tracer
+from tgrad.frontend.transcript import Transcript
+from tgrad.ir.calls import ValueChanged
+from tgrad.runtime.backends import Compiler
+from tgrad.runtime.call import CompiledCall
+from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
+from tgrad.runtime.first_call import checked_first_run
+from tgrad.torch_private import foreign_context
+
+Args, Kwargs = tuple[Any, ...], dict[str, Any]
+logger = logging.getLogger("tgrad")
+
+KEPT_TRACES = 256
+TRACES_FOR_VALUES = 8  # of one set of guards, told apart only by values read from tensors
+FAILURES_IN_A_ROW = 32  # after which one failed trace stands for all calls with such arguments
+_KEPT_REASONS = 100
+_PATIENCE_SECONDS = 5.0  # with another thread's trace, which may in turn be waiting for this thread
+
+switched_off: ContextVar[bool] = ContextVar("switched_off", default=False)
+"""While set, jitted functions run as plain ones. The tools take their eager reference under it."""
+
+
+class Options(NamedTuple):
+    backend: str = "auto"
+    strict: bool = False
+    save_inputs: bool = True
+
+
+@dataclass
+class Stats:
+    """What a jitted function has done so far."""
+
+    traces: int = 0
+    kernels_built: int = 0
+    compiled_calls: int = 0
+    eager_calls: int = 0
+    retrace_reasons: list[str] = field(default_factory=list)
+    eager_reasons: Counter[str] = field(default_factory=Counter)
+
+    def count_eager_call(self, reason: str) -> None:
+        self.eager_calls += 1
+        is_listed = reason in self.eager_reasons or len(self.eager_reasons) < _KEPT_REASONS
+        self.eager_reasons[reason if is_listed else "other reasons"] += 1
+
+    def __str__(self) -> str:
+        counts = f"{self.traces} traces, {self.kernels_built} kernels built, "
+        lines = [f"{counts}{self.compiled_calls} compiled calls, {self.eager_calls} eager calls"]
+        lines += [f"  retraced: {reason}" for reason in self.retrace_reasons]
+        lines += [f"  eager ({count}x): {reason}" for reason, count in self.eager_reasons.items()]
+        return "\n".join(lines)
+
+
+@dataclass(eq=False, slots=True)
+class _Entry:
+    guard: Guard
+    call: CompiledCall | Unsupported
+    is_last_resort: bool = False  # its guard is loose, so every other entry is tried first
+
+
+class JitFunction:
+    """What `jit` makes of a function."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, fn: Callable[..., Any], options: Options) -> None:
+        functools.update_wrapper(self, fn, updated=())
+        self.options, self.stats = options, Stats()
+        self.compiler = Compiler(name_of(fn), options.backend, options.strict)
+        self._entries: list[_Entry] = []  # replaced, never changed, so that calls need no lock
+        self._failures: list[Hashable] = []  # the calls whose traces have failed since the last that did not
+        self._tracing = threading.RLock()
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        fn = self.__wrapped__
+        if switched_off.get():
+            return fn(*args, **kwargs)
+        if (context := foreign_context()) is not None:
+            if active_tracer.get() is not None:
+                return fn(*args, **kwargs)  # becomes part of the outer trace
+            return self._run_eagerly(Unsupported(f"it is called under {context}"), args, kwargs)
+        value_misses: tuple[str, ...] = ()
+        entries = self._entries
+        for entry in entries:
+            if (outside := entry.guard.check(fn, args, kwargs)) is None:
+                continue
+            call = entry.call
+            if isinstance(call, Unsupported):
+                return self._run_eagerly(call, args, kwargs)
+            try:
+                output = call.run(outside)
+            except ValueChanged as miss:
+                value_misses += (str(miss),)
+                continue
+            except Unsupported as cause:
+                return self._run_eagerly(cause, args, kwargs)
+            except Exception as error:
+                if is_for_the_caller(error):
+                    raise
+                failure = _without_frames(as_unsupported(error))
+            else:
+                if entry is not entries[0]:
+                    self._remember(entry)
+                self.stats.compiled_calls += 1
+                return output
+            return self._recover(entry, call.trace.transcript, failure, outside, args, kwargs)
+        return self._trace_in_turn(entries, value_misses, args, kwargs)
+
+    def _trace_in_turn(self, tried: list[_Entry], value_misses: Sequence[str], args: Args, kwargs: Kwargs) -> Any:
+        """Threads that miss together wait for one trace."""
+        has_turn = self._tracing.acquire(timeout=_PATIENCE_SECONDS)
+        try:
+            if set(self._entries) <= set(tried):
+                return self._trace(value_misses, args, kwargs)
+        finally:
+            if has_turn:
+                self._tracing.release()
+        return self(*args, **kwargs)
+
+    def _trace(self, value_misses: Sequence[str], args: Args, kwargs: Kwargs) -> Any:
+        fn = self.__wrapped__
+        if self._entries:
+            reason = value_misses[0] if value_misses else self._entries[0].guard.why_not(fn, args, kwargs)
+            self.stats.retrace_reasons[:] = [*self.stats.retrace_reasons, reason][-_KEPT_REASONS:]
+            logger.info("retracing %s: %s", self.compiler.name, reason)
+        tracer = Tracer(fn, args, kwargs)
+        output = tracer.run()
+        self.stats.traces += 1
+        if len(value_misses) >= TRACES_FOR_VALUES and not (tracer.failure or tracer.recorder.out_of_memory):
+            tracer.failure = Unsupported(f"its Python code depends on values that keep changing: {value_misses[0]}")
+        if tracer.failure is not None:
+            self._keep_eager_result(tracer, tracer.failure, _summary(args, kwargs))
+            return output
+        del output
+        self._failures = []
+        return self._run_first(tracer, args, kwargs)
+
+    def _keep_eager_result(self, tracer: Tracer, cause: Unsupported, summary: Hashable) -> None:
+        """What Python code does may be lazy set-up, so it takes two such calls to give up on a function."""
+        is_repeated, is_hopeless = summary in self._failures, len(self._failures) >= FAILURES_IN_A_ROW
+        if not is_hopeless:
+            self._failures.append(summary)
+        if isinstance(cause, Bug):
+            write_script(cause, tracer.transcript, self.options.backend, tracer.inputs)
+        if is_hopeless or (tracer.had_side_effect and is_repeated):
+            self._remember(_Entry(tracer.watcher.argument_guard(), _without_frames(cause), is_last_resort=True))
+        elif tracer.had_side_effect:
+            return self.stats.count_eager_call(f"on one call, {cause.cause}")
+        elif is_repeated or tracer.watcher.problem is None:
+            self._remember(_Entry(tracer.watcher.guard([]), _without_frames(cause)))
+        self._note_eager_call(cause)
+
+    def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs) -> Any:
+        """The traced run is undone first, so that a failure or an interrupt from here on finds nothing changed."""
+        expected, outside = tracer.rewind(), tracer.outside
+        guard = tracer.watcher.guard(outside)
+        try:
+            rescue = BackwardRescue(self.compiler, tracer.transcript)
+            call = CompiledCall(tracer.trace, self.compiler, save_inputs=self.options.save_inputs, rescue=rescue)
+            results = checked_first_run(call, outside, expected)
+        except ValueChanged as miss:
+            cause = Unsupported(f"{miss} between the eager and the compiled run")
+            # If rounding moved the value, the trace may serve later. A random branch would be taken too often.
+            self._remember(_Entry(guard, cause if tracer.trace.generators else call))
+        except Exception as error:
+            if is_for_the_caller(error):
+                raise
+            cause = as_unsupported(error).with_traceback(None)
+            if isinstance(cause, Bug):
+                write_script(cause, tracer.transcript, self.options.backend, tracer.inputs)
+            self._remember(_Entry(guard, _without_frames(cause)))
+        else:
+            self._remember(_Entry(guard, call))
+            self.stats.compiled_calls += 1
+            return call.finish(outside, results)
+        return self._run_eagerly(cause, args, kwargs)
+
+    def _recover(
+        self, entry: _Entry, transcript: Transcript, cause: Unsupported, outside: Args, args: Args, kwargs: Kwargs
+    ) -> Any:
+        """A program raised, before it wrote anything. Usually a value is bad, and eager has the error for it."""
+        try:
+            output = self.__wrapped__(*args, **kwargs)
+        except Exception:
+            self.stats.count_eager_call("it raised an error")
+            raise
+        if isinstance(cause, Bug):
+            write_script(cause, transcript, self.options.backend, outside)
+        entry.call = cause
+        self._note_eager_call(cause)
+        return output
+
+    def _remember(self, entry: _Entry) -> None:
+        """Two threads may lose each other's change, which costs a retrace and no more."""
+        entries = [entry, *(other for other in self._entries if other is not entry)][:KEPT_TRACES]
+        self._entries = sorted(entries, key=lambda each: each.is_last_resort)
+
+    def _run_eagerly(self, cause: Unsupported, args: Args, kwargs: Kwargs) -> Any:
+        self._note_eager_call(cause)
+        return self.__wrapped__(*args, **kwargs)
+
+    def _note_eager_call(self, cause: Unsupported) -> None:
+        where, name = cause.where or definition_of(self.__wrapped__), self.compiler.name
+        if self.options.strict:
+            message = f"{where}: `{name}` cannot be compiled because {cause.cause}.{cause.footnote}"
+            raise NotCompilable(message) from cause.__cause__
+        reason, reasons = f"{where}: {cause.cause}", self.stats.eager_reasons
+        if reason not in reasons and len(reasons) < _KEPT_REASONS:
+            advice = cause.footnote or "\nMove that out of the function, or pass strict=True to make this an error."
+            message = f"{where}: `{name}` runs eagerly because {cause.cause}.{advice}"
+            warnings.warn(message, EagerFallbackWarning, stacklevel=_depth_of_caller())
+        self.stats.count_eager_call(reason)
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __reduce__(self) -> Any:
+        """By name, like a function, if the name leads here. Traces are never kept."""
+        name = getattr(self, "__qualname__", "")
+        named: Any = sys.modules.get(self.__module__)
+        for part in name.split("."):
+            named = getattr(named, part, None)
+        return name if named is self else (JitFunction, (self.__wrapped__, self.options))
+
+    def __repr__(self) -> str:
+        return f"<tgrad.jit of {self.__wrapped__!r}>"
+
+
+def name_of(fn: Any) -> str:
+    name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
+    return "fn" if name == "<lambda>" else str(name)
+
+
+def _summary(args: Args, kwargs: Kwargs) -> Hashable:
+    """Tells apart the calls that may each need set-up of their own: those of other layers, or for other shapes."""
+    values = (*args, *kwargs.values())
+    tensors = [(x.shape, x.dtype, x.device) for x in values if isinstance(x, torch.Tensor) and not x.is_nested]
+    return *tensors, *(id(x) for x in values if isinstance(x, torch.nn.Module))
+
+
+def _without_frames(cause: Unsupported) -> Unsupported:
+    """A copy that is safe to keep: a traceback would hold on to the tensors of its call."""
+    kept = type(cause)(cause.cause, cause.where)
+    kept.script = cause.script
+    return kept
+
+
+def _depth_of_caller() -> int:
+    frame, depth = sys._getframe(1), 1
+    while frame.f_back and file_origin(frame.f_code.co_filename) is not Origin.USER:
+        frame, depth = frame.f_back, depth + 1
+    return depth
