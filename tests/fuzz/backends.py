@@ -22,6 +22,8 @@ SETTINGS = {
     "passes.groups._MOST_BUFFERS_READ": [3, 99],
     "passes.pieces._MOST_PIECES": [1, 3, 6],
     "passes.fuse._HARMLESS_BYTES": [0],
+    "passes.inlining._MOST_OPERANDS_TO_CHOOSE_FROM": [1, 2],
+    "passes.thin_products._WORTH_FUSING": [1],
     "kernels.c.tiling._TILE_WORK": [16, 256],
     "kernels.c.tiling._ELEMENTS_PER_PARTIAL": [1, 4],
     "kernels.c.tiling._FIRST_CACHE": [64],

@@ -97,7 +97,7 @@ def _floats(tree):
 
 
 class _Rounding(TorchDispatchMode):
-    """Notes how coarse eager's values are, and whether all are finite. With a seed, also moves each by an ulp or two."""
+    """Notes how coarse eager's values are and whether all are finite. With a seed, moves each by an ulp or two."""
 
     def __init__(self, seed=None):
         super().__init__()
@@ -118,7 +118,10 @@ class _Rounding(TorchDispatchMode):
             for y in _floats(result):
                 if not may_overlap(y.shape, y.stride()):
                     ulps = torch.randint(-2, 3, y.shape, generator=self.generator).to(y.device, torch.float64)
-                    y.data.copy_(y.double() * (1 + ulps * torch.finfo(y.dtype).eps))
+                    size = y.double().nan_to_num(0, 0, 0).abs()
+                    if torch.Tag.pointwise not in op.tags:  # what cancels inside may have been as large as the rest
+                        size = size + size.mean()
+                    y.data.copy_(y + ulps * torch.finfo(y.dtype).eps * size)
         return result
 
 

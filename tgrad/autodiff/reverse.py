@@ -67,6 +67,8 @@ def _tuple_length(node: Node) -> int:
 
 def total(terms: Sequence[Node]) -> Node:
     """The sum of a value's cotangents. Those of disjoint slices are laid side by side instead of being added."""
+    if len(terms) == 1:
+        return terms[0]
     padded: dict[int, list[Node]] = defaultdict(list)
     summands: list[Node] = []
     for term in terms:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import bisect
 import itertools
 import math
+import weakref
 from collections.abc import Sequence
 from typing import Any
 
@@ -94,16 +96,19 @@ def narrow(x: Node, axis: int, start: int, size: int) -> Node:
     if not 0 <= start <= start + size <= x.shape[axis]:
         raise ValueError(f"cannot take [{start}:{start + size}] along axis {axis} of {x}")
     shape = resized(x.shape, axis, size)
+    while shape != x.shape and x.op in (NARROW, CONCAT) and x.attrs[0] == axis:
+        if x.op is NARROW:
+            x, start = x.inputs[0], x.attrs[1] + start
+            continue
+        offsets = piece_offsets(x)
+        position = bisect.bisect(offsets, start) - 1
+        if start + size > offsets[position] + x.inputs[position].shape[axis]:
+            break
+        x, start = x.inputs[position], start - offsets[position]
     if shape == x.shape:
         return x
     if (folded := _uniform(x, shape)) is not None:
         return folded
-    if x.op is NARROW and x.attrs[0] == axis:
-        return narrow(x.inputs[0], axis, x.attrs[1] + start, size)
-    if x.op is CONCAT and x.attrs[0] == axis:
-        for piece, offset in zip(x.inputs, piece_offsets(x), strict=True):
-            if offset <= start and start + size <= offset + piece.shape[axis]:
-                return narrow(piece, axis, start - offset, size)
     return make(NARROW, (x,), (axis, start, size), shape)
 
 
@@ -154,9 +159,14 @@ def concat(pieces: Sequence[Node], axis: int) -> Node:
     return make(CONCAT, pieces, (axis,), resized(first.shape, axis, starts[-1]))
 
 
-def piece_offsets(joined: Node) -> list[int]:
-    """Where each operand of a concatenation starts."""
-    return list(itertools.accumulate((x.shape[joined.attrs[0]] for x in joined.inputs[:-1]), initial=0))
+_offsets: weakref.WeakKeyDictionary[Node, Sequence[int]] = weakref.WeakKeyDictionary()
+
+
+def piece_offsets(joined: Node) -> Sequence[int]:
+    """Where each operand of a concatenation starts. Remembered, because each operand's slice asks again."""
+    if joined not in _offsets:
+        _offsets[joined] = (0, *itertools.accumulate(x.shape[joined.attrs[0]] for x in joined.inputs[:-1]))
+    return _offsets[joined]
 
 
 def _build_concat(*args: Any) -> Node:

@@ -37,22 +37,23 @@ class Names:
 
     def __init__(self) -> None:
         self._taken: set[str] = set()
+        self._counts: dict[str, int] = {}
 
     def new(self, wish: str) -> str:
         stem = re.sub(r"[^A-Za-z0-9]+", "_", wish).strip("_")[-40:].strip("_") or "value"
         if stem[0].isdigit() or keyword.iskeyword(stem):
             stem = f"v_{stem}"
-        name, count = stem, 1
+        name = stem
         while name in self._taken:
-            count += 1
-            name = f"{stem}_{count}"
+            self._counts[stem] = self._counts.get(stem, 1) + 1
+            name = f"{stem}_{self._counts[stem]}"
         self._taken.add(name)
         return name
 
 
 def as_comment(text: str) -> str:
-    """Text from the user's program, made safe to put on one comment line of Python or C."""
-    return re.sub(r"[^\w .,:;()\[\]<>=+-]", "_", text, flags=re.ASCII)
+    """Text from the user's program, made safe to put on one comment line of Python or C, or of a template."""
+    return re.sub(r"[^\w .,:;()\[\]<>=+-]|<(?=<)", "_", text, flags=re.ASCII)
 
 
 def short_line(line: str) -> str:

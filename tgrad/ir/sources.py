@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any, NoReturn
 
@@ -26,13 +27,18 @@ def _unbound(*args: Any) -> NoReturn:
 INPUT = Primitive("input", Kind.INPUT, _unbound, _unbound)
 
 
+@functools.lru_cache(maxsize=1024)
+def _rounded(value: float, dtype: torch.dtype) -> float:
+    return torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
+
+
 def _representable(value: Scalar, dtype: torch.dtype) -> Scalar:
     if dtype == torch.bool:
         return bool(value)
     if dtype == torch.float64 or (dtype.is_floating_point and value in (0, 1, -1)):
         return float(value)
     if dtype.is_floating_point:
-        return torch.tensor(float(value), dtype=torch.float64, device="cpu").to(dtype).item()
+        return _rounded(float(value), dtype)
     limits = torch.iinfo(dtype)
     return (int(value) - limits.min) % (1 << limits.bits) + limits.min
 

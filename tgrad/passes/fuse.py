@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 import heapq
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -12,7 +13,10 @@ from tgrad.kernels.renderer import Limits
 from tgrad.passes.groups import Group, Member, Refusal, joined
 from tgrad.passes.pieces import Piece
 
-_RECENT_READERS = 6  # keeps the search linear when many kernels read one buffer
+# These three keep the search linear when many kernels touch one buffer.
+_NEAR_SIBLINGS = 6  # that read the same buffer, or write other parts of it
+_NEAR_PRODUCERS = 32
+_LONGEST_DETOUR = 256
 _SMALL_KERNEL = 1 << 18
 _HARMLESS_BYTES = 6 << 20
 
@@ -22,7 +26,8 @@ class Task:
     """One future launch: a group, or the call that computes a node."""
 
     work: Group | Node
-    position: int
+    serial: int
+    position: int  # the least serial of those that it has absorbed
     epoch: int  # how many checks run before it; no kernel straddles one
     before: set[Task] = field(default_factory=set)
     after: set[Task] = field(default_factory=set)
@@ -35,6 +40,11 @@ class Task:
         while task.merged_into:
             task = task.merged_into
         return task
+
+
+def _near(tasks: list[Task], task: Task, count: int) -> list[Task]:
+    middle = bisect.bisect(tasks, task.serial, key=lambda other: other.serial)
+    return tasks[max(middle - count, 0) : middle + count]
 
 
 class Fuser:
@@ -61,7 +71,7 @@ class Fuser:
             self._readers.setdefault(buffer, []).append(task)
 
     def _add(self, work: Group | Node, reads: Iterable[Buffer], writes: Iterable[Buffer]) -> Task:
-        task = Task(work, len(self._tasks), self._epoch)
+        task = Task(work, len(self._tasks), len(self._tasks), self._epoch)
         task.before = {writer.current() for buffer in reads for writer in self._writers.get(buffer, [])}
         task.level = 1 + max((earlier.level for earlier in task.before), default=0)
         for earlier in task.before:
@@ -89,10 +99,11 @@ class Fuser:
     def _partners(self, task: Task) -> list[Task]:
         """Groups that touch the same buffers, the most bytes first."""
         assert isinstance(task.work, Group)
-        traffic = task.work.traffic()
+        traffic, own = task.work.traffic, {member.target.buffer for member in task.work.members}
         shared: dict[Task, int] = {}
         for buffer, nbytes in traffic.items():
-            touching = [*self._writers.get(buffer, []), *self._readers.get(buffer, [])[-_RECENT_READERS:]]
+            touching = _near(self._writers.get(buffer, []), task, _NEAR_SIBLINGS if buffer in own else _NEAR_PRODUCERS)
+            touching += _near(self._readers.get(buffer, []), task, _NEAR_SIBLINGS)
             for other in dict.fromkeys(other.current() for other in touching):
                 if other is not task and other.epoch == task.epoch and isinstance(other.work, Group):
                     shared[other] = shared.get(other, 0) + nbytes
@@ -109,19 +120,19 @@ class Fuser:
         ):
             return False
         assert isinstance(early.work, Group) and isinstance(late.work, Group)
-        shared = early.work.traffic().keys() & late.work.traffic().keys()
+        shared = early.work.traffic.keys() & late.work.traffic.keys()
         read = {access.buffer for member in early.work.members for access in member.reads}
         held = sum(b.span * b.dtype.itemsize for b in read - shared if b in self._writers)
-        return held > max(_HARMLESS_BYTES, sum(late.work.traffic()[buffer] for buffer in shared) // 2)
+        return held > max(_HARMLESS_BYTES, sum(late.work.traffic[buffer] for buffer in shared) // 2)
 
     def _has_detour(self, first: Task, second: Task) -> bool:
-        """Whether one depends on the other through a third, so that joining them would make a cycle."""
+        """Whether one may depend on the other through a third, so that joining them would make a cycle."""
         low, high = sorted((first, second), key=lambda task: task.level)
         stack = [task for task in high.before if task.level > low.level]
         seen = set(stack)
         while stack:
             task = stack.pop()
-            if low in task.before:
+            if low in task.before or len(seen) > _LONGEST_DETOUR:
                 return True
             onward = {earlier for earlier in task.before if earlier.level > low.level} - seen
             seen |= onward
@@ -130,9 +141,11 @@ class Fuser:
 
     def _absorb(self, task: Task, other: Task, group: Group) -> None:
         for earlier in other.before:
-            earlier.after = earlier.after - {other} | {task}
+            earlier.after.remove(other)
+            earlier.after.add(task)
         for later in other.after:
-            later.before = later.before - {other} | {task}
+            later.before.remove(other)
+            later.before.add(task)
         task.before = (task.before | other.before) - {task, other}
         task.after = (task.after | other.after) - {task, other}
         task.work, other.merged_into = group, task

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from tgrad.kernels.index import Axis, Index
 from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, extent
@@ -58,14 +59,14 @@ class Group:
     members: tuple[Member, ...]
     inner: frozenset[Axis] = frozenset()
 
-    def accesses(self) -> Iterator[Access]:
-        for member in self.members:
-            yield member.target
-            yield from member.reads
+    @cached_property
+    def accesses(self) -> list[Access]:
+        return [access for member in self.members for access in (member.target, *member.reads)]
 
+    @cached_property
     def traffic(self) -> dict[Buffer, int]:
         most: dict[Buffer, int] = {}
-        for access in self.accesses():
+        for access in dict.fromkeys(self.accesses):
             most[access.buffer] = max(most.get(access.buffer, 0), access.nbytes)
         return most
 
@@ -74,11 +75,12 @@ def joined(first: Group, second: Group, limits: Limits) -> Group:
     """Raises Refusal if the two cannot share a kernel, or should not."""
     if (extent(second.axes), len(second.members)) > (extent(first.axes), len(first.members)):
         first, second = second, first
+    members = [*first.members, *second.members]
+    read = {access.buffer for member in members for access in member.reads} - {m.target.buffer for m in members}
+    if sum(len(member.piece.values) for member in members) > _MOST_OPERATIONS or len(read) > _MOST_BUFFERS_READ:
+        raise Refusal("the kernel would be too large for the registers")
     pairs = _paired_axes(first, second)
     members = sorted([*first.members, *(member.renamed(pairs) for member in second.members)], key=lambda m: m.position)
-    read = {access.buffer for member in members for access in member.reads} - {m.target.buffer for m in members}
-    if sum(member.piece.size for member in members) > _MOST_OPERATIONS or len(read) > _MOST_BUFFERS_READ:
-        raise Refusal("the kernel would be too large for the registers")
     group = Group(first.axes, tuple(members), _inner_axes(frozenset(first.axes), members))
     _check_shape(group, limits)
     return group
@@ -92,10 +94,10 @@ def _paired_axes(first: Group, second: Group) -> dict[Axis, Axis]:
     """For each axis of the second, the axis of the first that steps alike through the buffers that both touch."""
     written = {member.target.buffer for member in (*first.members, *second.members)}
     known: dict[tuple[Buffer, frozenset[tuple[int, int]]], list[Access]] = {}
-    for access in dict.fromkeys(first.accesses()):
+    for access in dict.fromkeys(first.accesses):
         known.setdefault((access.buffer, frozenset(_steps(access))), []).append(access)
     pairs: dict[Axis, Axis] = {}
-    for access in sorted(dict.fromkeys(second.accesses()), key=lambda a: (a.buffer not in written, -a.elements)):
+    for access in sorted(dict.fromkeys(second.accesses), key=lambda a: (a.buffer not in written, -a.elements)):
         steps = _steps(access)
         for other in known.get((access.buffer, frozenset(steps)), []):
             trial = pairs | {steps[step]: axis for step, axis in _steps(other).items()}
@@ -151,7 +153,7 @@ def _check_shape(group: Group, limits: Limits) -> None:
     if len(reduced) > _MOST_REDUCED_SETS or len(roles) > _MOST_ROLES or math.prod(inner_sizes[:-1]) > 64:
         raise Refusal("it would reduce along too many different axes")
     if group.inner:
-        fastest = _by_stride(group.axes, list(group.accesses()))[-1]
+        fastest = _by_stride(group.axes, group.accesses)[-1]
         together = 1 if fastest in group.inner else min(_LANES, fastest.size)
         row = extent(group.inner) * together
         if row > limits.longest_lone_row and extent(group.axes) // row < limits.enough_rows:

@@ -12,11 +12,14 @@ from tgrad.ir import Kind, Node
 from tgrad.ir.elementwise import REQUIRE
 from tgrad.ir.indexing import GATHER
 from tgrad.ir.movement import BROADCAST, CONCAT, PAD, RESHAPE, VIEWS
+from tgrad.ir.strides import reshape_groups
 
 _CHEAP = {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", "where", "cast", "require", "floor", "ceil"}
 _CHEAP |= {"trunc", "round", "eq", "ne", "lt", "le", "and", "or", "xor", "not", "shl", "shr", "copysign"}
 _MOST_STEPS = 64
-_MOST_STEPS_TO_AVOID_A_LARGE_STORE = 240  # also bounds the depth of recursion in lowering
+_MOST_STEPS_TO_AVOID_A_LARGE_STORE = 240
+_MOST_NESTED_DIVISIONS = 4  # each multiplies the length of an address
+_MOST_OPERANDS_TO_CHOOSE_FROM = 32
 _WORTH_A_LAUNCH = 1 << 16
 
 
@@ -27,6 +30,12 @@ class _Recipe(NamedTuple):
     reads: frozenset[Node]
     costly: bool = False
     asserts: bool = False
+    divisions: int = 0  # nested ones, in coordinates
+
+
+def is_wide_concat(node: Node) -> bool:
+    """It is stored one operand at a time, since no kernel could choose among so many for each element."""
+    return node.op is CONCAT and len(node.inputs) > _MOST_OPERANDS_TO_CHOOSE_FROM
 
 
 def choose_roots(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node]:
@@ -56,12 +65,19 @@ def _recipe(node: Node, operands: Sequence[_Recipe]) -> _Recipe:
         frozenset[Node]().union(*(x.reads for x in operands)),
         any(x.costly for x in operands) or (node.op.kind is Kind.ELEMENTWISE and node.op.name not in _CHEAP),
         any(x.asserts for x in operands) or node.op is REQUIRE,
+        max((x.divisions for x in operands), default=0) + _divides_coordinates(node),
     )
+
+
+def _divides_coordinates(node: Node) -> bool:
+    return node.op is RESHAPE and any(len(old) > 1 for old, _ in reshape_groups(node.inputs[0].shape, node.shape))
 
 
 def _is_better_kept(node: Node, recipe: _Recipe, readers: dict[Node, list[Node]]) -> bool:
     if node.op.kind is Kind.SOURCE:
         return False
+    if is_wide_concat(node) or recipe.divisions > _MOST_NESTED_DIVISIONS:
+        return True
     # Padding evaluates its operand out of bounds too, where an assertion would go off for nothing.
     if recipe.asserts and any(reader.op in (PAD, CONCAT) for reader in readers[node]):
         return True

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 
 from tgrad.ir import Kind, Node, Origin
+from tgrad.ir.movement import piece_offsets
 from tgrad.kernels.index import Axis, Index, Quotient, Remainder, weighted
-from tgrad.kernels.kernel import Access, Buffer, Reduction, Store, expr, walk
-from tgrad.passes.scalarise import Coordinates, Scalariser, moved
+from tgrad.kernels.kernel import Access, Buffer, Expr, Reduction, Store, expr, walk
+from tgrad.passes.inlining import is_wide_concat
+from tgrad.passes.scalarise import Coordinates, Scalariser, lookup, moved
 
 _SHORT = 4  # the components of a point, a box or a complex number
 _MOST_PIECES = 32
@@ -25,12 +27,12 @@ class Piece:
     origins: tuple[Origin, ...]
 
     @cached_property
-    def size(self) -> int:
-        return len(walk(self.store.roots))
+    def values(self) -> list[Expr]:
+        return walk(self.store.roots)
 
     @cached_property
     def reads(self) -> list[Access]:
-        return list(dict.fromkeys(value.attr for value in walk(self.store.roots) if value.op == "load"))
+        return list(dict.fromkeys(value.attr for value in self.values if value.op == "load"))
 
     def with_axes(self, replaced: Mapping[Axis, Index]) -> Piece:
         return replace(self, axes=_replaced_axes(self.axes, replaced), store=self.store.rewritten(replaced))
@@ -66,16 +68,21 @@ class PieceMaker:
             return [*self._cover(node, node.inputs[0]), self._scatter(node)]
         if node.op.kind is Kind.REDUCE:
             self._reductions.add(self._buffers[node])
+        if is_wide_concat(node):
+            stride = self._buffers[node].strides[node.attrs[0]]
+            operands = zip(node.inputs, piece_offsets(node), strict=True)
+            return [piece for x, start in operands for piece in self._cover(node, x, start * stride)]
         return self._cover(node, node)
 
-    def _cover(self, node: Node, content: Node) -> list[Piece]:
-        domain = node.inputs[0] if node.op.kind is Kind.REDUCE else node
+    def _cover(self, node: Node, content: Node, offset: int = 0) -> list[Piece]:
+        """Pieces that store `content` in the node's buffer, from `offset` on."""
+        domain = node.inputs[0] if node.op.kind is Kind.REDUCE else content
         axes = [Axis(size) for size in domain.shape]
         todo = [(tuple(axis for axis in axes if axis.size > 1), tuple(map(Index.of, axes)))]
         done: list[Piece] = []
         while todo:
             live, at = todo.pop()
-            piece, seams = self._piece(node, content, live, at)
+            piece, seams = self._piece(node, content, offset, live, at)
             room = _MOST_PIECES - len(done) - len(todo)
             regions = (
                 self._without_divisions(piece)
@@ -88,7 +95,7 @@ class PieceMaker:
         return done
 
     def _piece(
-        self, node: Node, content: Node, axes: tuple[Axis, ...], at: Coordinates
+        self, node: Node, content: Node, offset: int, axes: tuple[Axis, ...], at: Coordinates
     ) -> tuple[Piece, dict[Axis, set[int]]]:
         scalariser, buffer = Scalariser(self._buffers), self._buffers[node]
         reduced: frozenset[Axis] = frozenset()
@@ -98,14 +105,14 @@ class PieceMaker:
             at = tuple(Index() if axis in node.attrs[0] else index for axis, index in enumerate(at))
         else:
             value = scalariser.compute(node, at) if content is node else scalariser.value(content, at)
-        store = Store(Access(buffer, weighted(at, buffer.strides)), value, frozenset(axes) - reduced)
+        store = Store(Access(buffer, weighted(at, buffer.strides) + offset), value, frozenset(axes) - reduced)
         return Piece(node, axes, store, _origins(node, scalariser)), scalariser.seams
 
     def _scatter(self, node: Node) -> Piece:
         (_, index, source), (axis, combine) = node.inputs, node.attrs
         scalariser, buffer, axes = Scalariser(self._buffers), self._buffers[node], [Axis(n) for n in source.shape]
         at, live = tuple(map(Index.of, axes)), tuple(axis for axis in axes if axis.size > 1)
-        offset = weighted(moved(at, axis, scalariser.lookup(index, at, node.shape[axis])), buffer.strides)
+        offset = weighted(moved(at, axis, lookup(scalariser.value(index, at), node.shape[axis])), buffer.strides)
         store = Store(Access(buffer, offset), scalariser.value(source, at), frozenset(live), combine)
         piece = Piece(node, live, store, _origins(node, scalariser))
         while factorings := self._without_divisions(piece):
@@ -114,7 +121,7 @@ class PieceMaker:
 
     def _without_divisions(self, piece: Piece) -> list[dict[Axis, Index]]:
         """A reshape divides coordinates. Factoring the axis instead keeps addresses affine."""
-        indices = [value.index for value in walk(piece.store.roots) if value.index is not None]
+        indices = [value.index for value in piece.values if value.index is not None]
         for index in (*indices, piece.store.target.offset):
             for atom in index.atoms():
                 if isinstance(atom, Quotient | Remainder):

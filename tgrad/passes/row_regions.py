@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 
 from tgrad.ir import Kind, Node
 from tgrad.ir.calls import MATMUL
+from tgrad.ir.markers import CUSTOM_RESULT
 from tgrad.ir.movement import BROADCAST, PERMUTE, RESHAPE
 
 CHUNK_BYTES = 16 << 20
@@ -66,7 +67,7 @@ def _grown(products: list[Node], nodes: Sequence[Node], outputs: Sequence[Node])
     for node in nodes:
         inside = [x for x in node.inputs if x in region.rows]
         waits = any(x in late or (x.op is MATMUL and x in region.rows and x not in products) for x in node.inputs)
-        if node in products and not waits and node.shape[0] == region.row_count:
+        if node in products and not inside and not waits and node.shape[0] == region.row_count:
             region.rows[node] = range(1)
         elif inside and not waits and (axes := _row_axes(node, region)) is not None:
             region.rows[node] = axes
@@ -85,6 +86,8 @@ def _row_axes(node: Node, region: Region) -> range | None:
     if len(found) != 1:
         return None
     (axes,), source = found, node.inputs[0]
+    if node.op is CUSTOM_RESULT:  # the operands of its rule may have their rows anywhere
+        return region.rows.get(source.inputs[node.attrs[0]])
     if node.op.kind in (Kind.ELEMENTWISE, Kind.MARKER):
         return axes
     if node.op is RESHAPE:

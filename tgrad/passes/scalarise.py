@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Generator, Mapping, Sequence
 
 import torch
 
@@ -14,9 +14,11 @@ from tgrad.ir.movement import BROADCAST, CONCAT, FLIP, NARROW, PAD, PERMUTE, RES
 from tgrad.ir.sources import CONST, IOTA, index_dtype
 from tgrad.ir.strides import dense_strides, is_dense, reshape_groups
 from tgrad.kernels.index import Axis, Index, Lookup, digits, weighted
-from tgrad.kernels.kernel import Access, Buffer, Expr, constant, expr
+from tgrad.kernels.kernel import Access, Buffer, Expr, constant, expr, looked_up, walk
 
 Coordinates = tuple[Index, ...]
+_Work = Generator[tuple[Node, Coordinates], Expr, Expr]
+"""Yields each element that it needs and is sent its value, so that a deep graph takes no deep stack."""
 
 
 def moved(at: Coordinates, axis: int, index: Index) -> Coordinates:
@@ -40,13 +42,22 @@ def _arithmetic_dtype(op: str, dtype: torch.dtype) -> torch.dtype:
     return dtype if is_logic or dtype.itemsize >= 4 else torch.int32
 
 
+def lookup(value: Expr, size: int) -> Index:
+    value = expr("maximum", [value, constant(0, value.dtype)], value.dtype)
+    value = expr("minimum", [value, constant(size - 1, value.dtype)], value.dtype)
+    return Index.of(Lookup(converted(value, index_dtype(size)), size))
+
+
 def _position(index: Index) -> Expr:
     return expr("index", (), index_dtype(max(map(abs, index.bounds)) + 2**20), index)
 
 
 def _within(index: Index, start: int, end: int) -> list[Expr]:
     """The comparisons, of those that bound `index` to range(start, end), that could fail."""
-    (low, high), value = index.bounds, _position(index)
+    low, high = index.bounds
+    if start <= low and high < end:
+        return []
+    value = _position(index)
     tests = [expr("le", [constant(start, value.dtype), value], torch.bool)] if low < start else []
     return tests + ([expr("lt", [value, constant(end, value.dtype)], torch.bool)] if high >= end else [])
 
@@ -68,11 +79,27 @@ class Scalariser:
         self.seams: dict[Axis, set[int]] = {}  # where along an axis a concatenation moves on to its next operand
 
     def value(self, node: Node, at: Coordinates) -> Expr:
-        if (node, at) not in self._known:
-            self._known[node, at] = (
-                self._load(self._buffers[node], at) if node in self._buffers else self.compute(node, at)
-            )
-        return self._known[node, at]
+        return self._load(self._buffers[node], at) if node in self._buffers else self.compute(node, at)
+
+    def compute(self, node: Node, at: Coordinates) -> Expr:
+        """From its operands, even if the node has a buffer."""
+        stack = [((node, at), self._element(node, at))]
+        answer: Expr | None = None
+        while True:
+            element, work = stack[-1]
+            try:
+                wanted = next(work) if answer is None else work.send(answer)
+            except StopIteration as finished:
+                answer = self._known[element] = finished.value
+                stack.pop()
+                if not stack:
+                    return self._known.pop(element)
+            else:
+                answer = self._known.get(wanted)
+                if answer is None and wanted[0] in self._buffers:
+                    answer = self._known[wanted] = self.value(*wanted)
+                elif answer is None:
+                    stack.append((wanted, self._element(*wanted)))
 
     def _load(self, buffer: Buffer, at: Coordinates) -> Expr:
         offset = weighted(at, buffer.strides)
@@ -83,17 +110,33 @@ class Scalariser:
             tests = [test for index, size, stride in dims if stride for test in _within(index, 0, size)]
         return expr("load", [_all(tests)] if tests else [], buffer.dtype, Access(buffer, offset))
 
-    def compute(self, node: Node, at: Coordinates) -> Expr:
+    def _element(self, node: Node, at: Coordinates) -> _Work:
         self.computed[node] = None
         if node.op is CONST:
             return constant(node.attrs[0], node.dtype)
         if node.op is IOTA:
             return expr("index", (), node.dtype, at[0])
         if node.op.kind is Kind.ELEMENTWISE:
-            return self._elementwise(node, [self.value(x, at) for x in node.inputs])
+            operands = []
+            for x in node.inputs:
+                operands.append((yield x, at))
+            return self._elementwise(node, operands)
         if node.op in (PAD, CONCAT):
-            return self._piecewise(node, at)
-        return self.value(node.inputs[0], self._source_coordinates(node, at))
+            return (yield from self._piecewise(node, at))
+        if node.op is GATHER:
+            return (yield from self._gathered(node, at))
+        return (yield node.inputs[0], self._source_coordinates(node, at))
+
+    def _gathered(self, node: Node, at: Coordinates) -> _Work:
+        (source, index), (axis,) = node.inputs, node.attrs
+        position = lookup((yield index, at), source.shape[axis])
+        value = yield source, moved(at, axis, position)
+        (clamped,) = looked_up(position)
+        if clamped in walk([value]):
+            return value
+        # The source is the same all along the axis. Its index is read nonetheless, or a bad one would go unnoticed.
+        is_read = expr("le", [constant(0, clamped.dtype), clamped], torch.bool)
+        return expr("require", [value, is_read], value.dtype, "index out of range")
 
     def _elementwise(self, node: Node, operands: Sequence[Expr]) -> Expr:
         name = node.op.name
@@ -106,12 +149,6 @@ class Scalariser:
         return converted(
             expr(name, [converted(x, dtype) for x in operands], torch.bool if compares else dtype), node.dtype
         )
-
-    def lookup(self, index: Node, at: Coordinates, size: int) -> Index:
-        value = self.value(index, at)
-        value = expr("maximum", [value, constant(0, value.dtype)], value.dtype)
-        value = expr("minimum", [value, constant(size - 1, value.dtype)], value.dtype)
-        return Index.of(Lookup(converted(value, index_dtype(size)), size))
 
     def _source_coordinates(self, node: Node, at: Coordinates) -> Coordinates:
         source = node.inputs[0]
@@ -129,12 +166,10 @@ class Scalariser:
         axis = node.attrs[0]
         if node.op is NARROW:
             return moved(at, axis, at[axis] + node.attrs[1])
-        if node.op is FLIP:
-            return moved(at, axis, at[axis] * -1 + (node.shape[axis] - 1))
-        assert node.op is GATHER, f"{node} cannot be computed inside a kernel"
-        return moved(at, axis, self.lookup(node.inputs[1], at, source.shape[axis]))
+        assert node.op is FLIP, f"{node} cannot be computed inside a kernel"
+        return moved(at, axis, at[axis] * -1 + (node.shape[axis] - 1))
 
-    def _piecewise(self, node: Node, at: Coordinates) -> Expr:
+    def _piecewise(self, node: Node, at: Coordinates) -> _Work:
         axis = node.attrs[0]
         index, (low, high) = at[axis], at[axis].bounds
         starts = [node.attrs[1]] if node.op is PAD else piece_offsets(node)
@@ -145,7 +180,7 @@ class Scalariser:
         ]
         value = constant(0, node.dtype)
         for position, (x, start) in enumerate(reversed(reached)):
-            piece = self.value(x, moved(at, axis, index + -start))
+            piece = yield x, moved(at, axis, index + -start)
             if node.op is PAD:
                 tests = _within(index, start, start + x.shape[axis])
             else:
