@@ -391,6 +391,8 @@ def portability_source(wide):
         source += elementwise(f"math_{t}", lanes, t, f"maximum_{v}({calls}, log_{v}(sqrt_{v}(y)))", t)
     f16, f32 = f"f16x{wide}", f"f32x{wide}"
     source += loop("halves", wide, f"stream_{f16}(out + 2 * i, round_f16_{f32}(load_{f16}(a + 2 * i) * 3.3f)); fence()")
+    records = f"{f32} v[3]; load3_{f32}(a, v, v + 1, v + 2); exps_{f32}(3, v); stream2_{f32}(out, v[0], v[1] + v[2])"
+    source += loop("records", wide, records)
     return source + loop("parts", wide, f"store_part_{f32}(out + 4 * i, load_part_{f32}(a + 4 * i, n % 5), n % 5)")
 
 
@@ -447,3 +449,19 @@ def test_neon_gives_the_bits_of_portable_code(tmp_path):
         outputs.append([single, double, halves.view(torch.float16), parts])
     for portable, neon in zip(*outputs, strict=True):
         assert_same(neon, portable)
+
+
+@pytest.mark.parametrize("t", FLOATS)
+def test_batches_give_the_bits_of_single_vectors(t):
+    lanes, names = NATIVE_LANES[t], ("exp", "sigmoid", "tanh", "log", "log1p")
+    v = f"{t}x{lanes}"
+    source = "".join(
+        elementwise(name, lanes, t, f"({{ {v} all[] = {{y, x, y}}; {name}s_{v}(3, all); all[1]; }})", t)
+        for name in names
+    )
+    library = toolchain.build(prelude([lanes], source) + source)
+    for name in names:
+        x = operands(name, t)[0]
+        for neighbours in (x.flip(0), torch.ones_like(x)):
+            single = run(math_library(t), f"{name}_{t}", x.dtype, x, neighbours)
+            assert_same(run(library, name, x.dtype, x, neighbours), single)

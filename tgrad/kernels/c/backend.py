@@ -18,6 +18,7 @@ from tgrad.kernels.c import toolchain
 from tgrad.kernels.c.loops import Nest
 from tgrad.kernels.c.prelude import prelude
 from tgrad.kernels.c.tiling import Tiling, choose_tiling
+from tgrad.kernels.c.toolchain import vector_bytes
 from tgrad.kernels.kernel import Expr, Kernel, expr
 from tgrad.kernels.renderer import Bind, Limits, Statement, description
 from tgrad.kernels.templates import Number, Specialiser, filled
@@ -65,8 +66,8 @@ def _literal(number: Number) -> str:
     return "-__INT64_MAX__ - 1" if number.value == -(2**63) else repr(number.value)
 
 
-def _launch(kernel: Kernel, tiling: Tiling, name: str) -> CLaunch:
-    nest, written = Nest(kernel, tiling), {store.target.buffer for store in kernel.stores}
+def _launch(kernel: Kernel, tiling: Tiling, name: str, folds_partials: bool) -> CLaunch:
+    nest, written = Nest(kernel, tiling, folds_partials), {store.target.buffer for store in kernel.stores}
     head = [
         f"{'const ' * (buffer not in written)}{_ELEMENT_TYPES[buffer.dtype]} *restrict @{k}@ = args[{k + 1}].p;"
         for k, buffer in enumerate(kernel.buffers)
@@ -121,16 +122,15 @@ _builds: Specialiser[_Build] = Specialiser()
 class CRenderer:
     limits = Limits(enough_rows=16, longest_lone_row=1 << 17)
 
-    def __init__(self, register_bytes: int | None = None) -> None:
-        self._register_bytes = register_bytes or toolchain.vector_bytes()
-
-    def render(self, kernel: Kernel, name: str) -> list[CLaunch]:
+    def render(self, kernel: Kernel, name: str, folds_partials: bool = False) -> list[CLaunch]:
         kernel = coalesced(_without_masks(kernel))
-        tiling = choose_tiling(kernel, self._register_bytes)
+        tiling = choose_tiling(kernel, vector_bytes())
         first, finishers = split(kernel, tiling.counts)
-        launches = [_launch(first, tiling, name)] if first.stores else []
+        launches = [_launch(first, tiling, name, folds_partials)] if first.stores else []
         for count, finisher in enumerate(finishers, start=1):
-            launches += self.render(finisher, f"{name}_finish{count if len(finishers) > 1 else ''}")
+            launches += self.render(
+                finisher, f"{name}_finish{count if len(finishers) > 1 else ''}", folds_partials=True
+            )
         return launches
 
     def build(self, launches: Sequence[CLaunch]) -> tuple[list[Statement], int]:

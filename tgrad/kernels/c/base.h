@@ -68,7 +68,6 @@ f64 rint(f64), floor(f64), ceil(f64), trunc(f64), sqrt(f64), fma(f64, f64, f64),
 #define SAME(i, value) value
 #define LANE(i, v) (v)[i]
 #define PARTNER(i, distance) (i ^ distance)
-#define ALTERNATE(i, first) (2 * i + first)
 
 // Makes this thread's streamed stores visible to others. Call it once, after the last of them.
 INLINE void fence(void) {
@@ -83,3 +82,9 @@ INLINE void copy_bytes(void *to, const void *from, i64 count) {
 }
 
 INLINE i64 smaller(i64 a, i64 b) { return a < b ? a : b; }
+
+// A hint, which is harmless at any address.
+INLINE void prefetch(const void *p, int bytes) {
+#pragma GCC unroll 8
+    for (int line = 0; line < bytes; line += 64) __builtin_prefetch((const char *)p + line);
+}

@@ -21,6 +21,7 @@ from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, walk
 from tgrad.kernels.templates import Number
 from tgrad.kernels.transforms import interleaved
 
+_BATCHED = ("exp", "sigmoid", "tanh", "log", "log1p")  # see batches.h
 _COMPARISONS = ("eq", "ne", "lt", "le")
 _PREFIX = {"neg": "-", "not": "~"}
 _WRAPS = {torch.uint8: "{} & 255", torch.int8: "{} << 24 >> 24", torch.int16: "{} << 16 >> 16"}
@@ -53,7 +54,7 @@ class Writer:
         self.variables |= {part: f"{self.variables[axis]}_tile" for axis, part in kernel.parts.items()}
         self.copies = 1  # vectors in one step of the loop being written
         self.in_tail = False  # if so, only the first `n` lanes are real
-        self._depth = 1
+        self.indent = "    "
         self._holes: dict[Hashable, int] = {}
         self._serial = itertools.count()
         whole = [load for load in kernel.loads if not _may_overrun(load)]
@@ -61,14 +62,15 @@ class Writer:
         self._offset_type = torch.int64 if kernel.needs_wide_offsets else torch.int32
 
     def line(self, text: str) -> None:
-        self.lines.append("    " * self._depth + text)
+        self.lines.append(self.indent + text)
 
     @contextmanager
     def block(self, header: str) -> Iterator[None]:
         self.line(header + " {")
-        outside, self._depth = dict(self.known), self._depth + 1
+        outside = dict(self.known), self.indent
+        self.indent += "    "
         yield
-        self.known, self._depth = outside, self._depth - 1
+        self.known, self.indent = outside
         self.line("}")
 
     def new_name(self, stem: str) -> str:
@@ -134,6 +136,11 @@ class Writer:
             self.known[value] = [self.text(value.args[0], copy) for copy in copies]
         elif value.op == "load" and not value.args and value.attr in self._records and not self.in_tail:
             self._load_records(self._records[value.attr], copies)
+        elif value.op in _BATCHED and len(copies) > 1:
+            name, operands = self.new_name("v"), ", ".join(self.text(value.args[0], copy) for copy in copies)
+            self.line(f"{self.type(value.dtype)} {name}[] = {{{operands}}};")
+            self.line(f"{value.op}s_{self.type(value.dtype)}({len(copies)}, {name});")
+            self.known[value] = [f"{name}[{copy}]" for copy in copies]
         else:
             names = self._names(copies)
             for copy, name in zip(copies, names, strict=True):
@@ -183,7 +190,7 @@ class Writer:
 
     # Addresses
 
-    def _scalar(self, index: Index, copy: int) -> str:
+    def scalar(self, index: Index, copy: int = 0) -> str:
         """The value of an index in the first lane."""
         terms = [self._scaled(self._scalar_atom(atom, copy), atom, factor) for atom, factor in index.terms.items()]
         if index.constant:
@@ -203,14 +210,14 @@ class Writer:
         if isinstance(atom, Lookup):
             return f"(i64){self.text(atom.value)}[0]"
         sign = "/" if isinstance(atom, Quotient) else "%"
-        return f"(({self._scalar(atom.operand, copy)}) {sign} {self.hole('divisor', atom.divisor)})"
+        return f"(({self.scalar(atom.operand, copy)}) {sign} {self.hole('divisor', atom.divisor)})"
 
     def _lanes_of(self, index: Index, copy: int) -> str:
         """The value of an index in every lane."""
         vectors, cast = self.type(self._offset_type), f"({compute_type(self._offset_type)})"
         varying = {atom: factor for atom, factor in index.terms.items() if self.vector in Index.of(atom).axes}
         rest = Index({atom: factor for atom, factor in index.terms.items() if atom not in varying}, index.constant)
-        terms = [f"splat_{vectors}({self._scalar(rest, copy)})"] if rest != Index() or not varying else []
+        terms = [f"splat_{vectors}({self.scalar(rest, copy)})"] if rest != Index() or not varying else []
         for atom, factor in varying.items():
             if isinstance(atom, Axis):
                 text = f"(iota_{vectors}() + {cast}{self._scalar_atom(atom, copy)})"
@@ -226,7 +233,7 @@ class Writer:
         return f"@{self.kernel.buffers.index(buffer)}@"
 
     def address(self, access: Access, copy: int = 0) -> str:
-        return f"&{self.pointer(access.buffer)}[{self._scalar(access.offset, copy)}]"
+        return f"&{self.pointer(access.buffer)}[{self.scalar(access.offset, copy)}]"
 
     def _stored_type(self, buffer: Buffer) -> str:
         return f"{DTYPE_NAMES[buffer.dtype]}x{self.lanes}"
@@ -240,7 +247,7 @@ class Writer:
             # Such a lane is never used, so any element of the buffer will do.
             span = self.hole(buffer, buffer.span)
             if stride is not None:
-                place = f"{self._scalar(offset, copy)}, {self._stride(stride)}, {span}"
+                place = f"{self.scalar(offset, copy)}, {self._stride(stride)}, {span}"
                 return f"load_within_{suffix}({self.pointer(buffer)}, {place})"
             offsets = self._lanes_of(offset, copy)
             inside = f"within_{self.type(self._offset_type)}({offsets}, {span})"
@@ -284,7 +291,7 @@ class Writer:
         (buffer, offset), suffix = store.target, self._stored_type(store.target.buffer)
         stride, count = offset.stride(self.vector), "n" if self.in_tail else self.lanes
         value = self.text(store.value, copy)
-        combine = "or" if buffer.dtype == torch.bool else "add" if store.combine == "sum" else "maximum"
+        combine = "add" if store.combine == "sum" else "maximum"
         if self.vector in store.axes and not stride:  # lanes may collide, so they go one by one
             offsets, address = self.new_name("offsets"), f"{self.pointer(buffer)} + {{}}[lane]"
             self.line(f"{self.type(self._offset_type)} {offsets} = {self._lanes_of(offset, copy)};")

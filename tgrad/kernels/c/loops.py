@@ -6,6 +6,7 @@ reductions are needed along that same loop is written once for each pass.
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -16,14 +17,13 @@ import torch
 from tgrad.ir import HALVES
 from tgrad.ir.reductions import COMBINERS, identity
 from tgrad.kernels.c.expressions import Array, Writer, compute_type
-from tgrad.kernels.c.tiling import RECORD_WIDTHS, WORTH_KEEPING, Tiling, cost, frontier
-from tgrad.kernels.index import Axis
-from tgrad.kernels.kernel import Expr, Kernel, Store
+from tgrad.kernels.c.tiling import RECORD_WIDTHS, WORTH_KEEPING, Tiling, cost, frontier, is_streamed, prefetches
+from tgrad.kernels.index import Axis, weighted
+from tgrad.kernels.kernel import Access, Expr, Kernel, Store
 from tgrad.kernels.transforms import interleaved
 
 _SUM_BLOCK = 16  # steps between carries into a sum's second level
 _MOST_KEPT_BYTES = 1 << 20  # for one value; more would fall out of the cache
-_STREAMED_BYTES = 16 << 20  # a smaller output may still be in the cache when it is next read
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,12 +47,16 @@ class _Accumulator(NamedTuple):
 
 
 class Nest(Writer):
-    def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
+    def __init__(self, kernel: Kernel, tiling: Tiling, folds_partials: bool) -> None:
         super().__init__(kernel, tiling)
+        self._folds_partials = folds_partials
         self.scratch_bytes = 0
-        self._streams = False
-        self._write(self._store_tasks(), tiling.loops)
-        if self._streams:
+        self._passes: list[tuple[int, str, int]] = []  # where each main vector loop starts, its indent and its cost
+        tasks = self._store_tasks()
+        self._write(tasks, tiling.loops)
+        cached = [task.stores[0].target for task in tasks if not is_streamed(task.stores, tiling)]
+        self._insert_prefetches(cached)
+        if len(cached) < len(tasks):
             self.line("fence();")
 
     def _store_tasks(self) -> list[_Task]:
@@ -123,10 +127,15 @@ class Nest(Writer):
         header = f"{name} < {end}; {name}++" if step == 1 else f"{name} + {step} <= {end}; {name} += {step}"
         with self.block(f"for (i64 {name} = {start}; {header})"):
             self.copies = self.tiling.unroll if axis is self.vector else 1
+            if axis is self.vector and any(task.axes >= {*self.tiling.loops} for task in tasks):
+                self._passes.append((len(self.lines), self.indent, cost(self._needs(tasks), axis) + 2 * len(tasks)))
             self._write(tasks, loops[1:])
             self.copies = 1
             if sums := [(running, carried, x) for _, x, running, carried in accumulators if carried]:
-                with self.block(f"if ({name} % {_SUM_BLOCK * step} == {(_SUM_BLOCK - 1) * step})"):
+                # Terms that are sums themselves are few and large, so they are carried more often.
+                plain = not self._folds_partials and any(x.attr.axes.isdisjoint(loops[1:]) for _, _, x in sums)
+                block = step * (_SUM_BLOCK if plain else 2)
+                with self.block(f"if ({name} % {block} == {block - step})"):
                     for running, carried, x in sums:
                         self._for_each(running, f"carry_{self.type(x.dtype)}(&{_each(carried)}, &{_each(running)});")
         if axis.size % step:
@@ -138,9 +147,7 @@ class Nest(Writer):
 
     def _do(self, task: _Task) -> None:
         if task.into is None:
-            streamed = self._is_streamed(task.stores)
-            self._streams |= streamed
-            self.store(task.stores, streamed)
+            self.store(task.stores, is_streamed(task.stores, self.tiling))
             return
         values = [self.text(task.roots[0], copy) for copy in range(self.copies)]
         if task.reduction is None:
@@ -158,17 +165,20 @@ class Nest(Writer):
             for copy, value in enumerate(values):
                 self.line(self._update(task.reduction, self.element(task.into, copy), value))
 
-    def _is_streamed(self, stores: Sequence[Store]) -> bool:
-        """Writing past the cache saves reading each line first. It needs whole, aligned lines."""
-        (buffer, offset), line = stores[0].target, 64 // stores[0].target.buffer.dtype.itemsize
-        steps = [offset.constant, self.vector.size, *(f for atom, f in offset.terms.items() if atom is not self.vector)]
-        return (
-            buffer.span * buffer.dtype.itemsize >= _STREAMED_BYTES
-            and not stores[0].combine
-            and offset.stride(self.vector) == len(stores)
-            and self.tiling.loops[-1] is self.vector
-            and all(step % line == 0 for step in steps)
-        )
+    def _insert_prefetches(self, written: Sequence[Access]) -> None:
+        """The passes over one row fetch the next, each a share (in sixteenths) that goes by its cost."""
+        wanted = prefetches([*self.kernel.loads, *written], self.kernel.inner, self.tiling)
+        costs = [0, *itertools.accumulate(weight for _, _, weight in self._passes)]
+        shares = itertools.pairwise(16 * done // max(costs[-1], 1) for done in costs)
+        for (at, indent, _), (first, last) in reversed(list(zip(self._passes, shares, strict=True))):
+            for (buffer, offset), ahead, row in wanted if first < last else ():
+                start = self.scalar(offset + ahead)
+                nbytes = self.lanes * self.tiling.unroll * offset.terms[self.vector] * buffer.dtype.itemsize
+                if row.terms and last - first < 16:
+                    begun = weighted([offset, row], [1, -1]) + (ahead + (row.bounds[1] + 1) * first // 16)
+                    start = f"{self.scalar(begun)} + (({self.scalar(row)}) * {last - first} >> 4)"
+                    nbytes = max(nbytes * (last - first) // 16, 1)
+                self.lines.insert(at, f"{indent}prefetch(&{self.pointer(buffer)}[{start}], {nbytes});")
 
     # Scratch memory
 
@@ -193,7 +203,7 @@ class Nest(Writer):
     def _keep(self, available: Sequence[Expr], users: Sequence[_Task], loops: Sequence[Axis]) -> list[_Task]:
         """Tasks that put in scratch memory the available values that the users would pay most to compute."""
         roots, chosen = [root for task in users for root in task.roots], []
-        for value in frontier(roots, set(available).__contains__, lambda value: value not in self.known):
+        for value in frontier(roots, set(available).__contains__, lambda x: x not in self.known and x.op != "reduce"):
             axes = [axis for axis in loops if axis in value.axes]
             costly = cost(self.missing([value]), self.vector) >= WORTH_KEEPING
             if axes and costly and self._bytes(value, axes) <= _MOST_KEPT_BYTES:

@@ -7,7 +7,7 @@ Most of the .h files beside this one are templates, repeated for each lane count
     $V  its vector (f32x8)                      $W  the bytes of that
     $B  the bytes of that vector                $F  1 if formats.h converts it
     $I  the integer vector as wide (i32x8)      $H  1 if it is f16
-    $U  the unsigned one (u32x8)
+    $U  the unsigned one (u32x8)                $Q  the lanes that records.h shuffles among
 """
 
 from __future__ import annotations
@@ -72,9 +72,9 @@ def _lane_source(lanes: int) -> str:
         ("integers.h", integers),
         ("floats.h", floats),
         ("functions.h", floats),
+        ("batches.h", floats),
         ("formats.h", ("f32",)),
         ("access.h", tuple(STORED_TYPES)),
-        ("interleave.h", integers + floats),
         ("records.h", tuple(STORED_TYPES)),
     ]
     each = f"#define EACH_{lanes}(F, x) " + ", ".join(f"F({lane}, x)" for lane in range(lanes)) + "\n"
@@ -94,6 +94,7 @@ def _fill(template: str, stored: str, lanes: int) -> str:
         "$T": stored,
         "$E": element,
         "$W": int(element[1:]) // 8,
+        "$Q": lanes // 2 if stored == compute and bits * lanes == 256 else lanes,
         "$F": int(stored in ("f16", "bf16", "bool")),
         "$H": int(stored == "f16"),
     }

@@ -8,9 +8,10 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
-from tgrad.kernels.index import Axis
-from tgrad.kernels.kernel import Access, Expr, Kernel, extent, walk
+from tgrad.kernels.index import Axis, Index
+from tgrad.kernels.kernel import Access, Expr, Kernel, Store, extent, walk
 from tgrad.kernels.transforms import interleaved
 
 RECORD_WIDTHS = (2, 3, 4)
@@ -24,6 +25,10 @@ _MOST_TILES = 128
 _ELEMENTS_PER_PARTIAL = 64
 _FIRST_CACHE = 16 << 10  # the bytes of it that a tile plans on
 _SECOND_CACHE = 256 << 10
+_LINE = 64
+_STREAMED_BYTES = 16 << 20  # a smaller output may still be in the cache when it is next read
+_PREFETCHED_BYTES = 1 << 20
+_BYTES_AHEAD = 1024
 
 
 @dataclass(frozen=True)
@@ -69,7 +74,7 @@ def choose_tiling(kernel: Kernel, register_bytes: int) -> Tiling:
     vector = min(reversed(kernel.axes), key=lambda axis: _cost_per_element(kernel, axis, lanes(axis)))
     loops = _loop_order(kernel, vector)
     work = extent(kernel.axes) * (cost(kernel.values, vector) + len(kernel.stores))
-    unroll = _unroll(kernel, vector, lanes(vector)) if loops[-1] is vector and work > _TILE_WORK else 1
+    unroll = _unroll(kernel, vector, lanes(vector)) if loops[-1] is vector and work > 8 * _TILE_WORK else 1
     tile = _tile(kernel, loops, vector, lanes(vector) * unroll, min(work // _TILE_WORK, _MOST_TILES))
     return Tiling(loops, vector, lanes(vector), unroll, tile)
 
@@ -97,9 +102,12 @@ def _loop_order(kernel: Kernel, vector: Axis) -> tuple[Axis, ...]:
 
 
 def _unroll(kernel: Kernel, vector: Axis, lanes: int) -> int:
-    """Independent vectors hide each other's latency, until they run out of registers."""
-    size = sum(vector in value.axes for value in kernel.values)
-    return 2 if size <= 64 and (vector.size % (2 * lanes) < lanes or vector.size >= 32 * lanes) else 1
+    """Independent vectors hide each other's latency, at a price in registers, build time and the length of tails."""
+    varying = [value for value in kernel.values if vector in value.axes]
+    has_long_chains = any(_COSTS.get(value.op, 0) >= 16 for value in varying)
+    most = 1 if len(varying) > 100 else 4 if has_long_chains and len(varying) <= 50 else 2
+    fits = (n for n in (4, 2, 1) if vector.size % (n * lanes) < lanes or vector.size >= 16 * n * lanes)
+    return min(most, next(fits))
 
 
 def _tile(kernel: Kernel, loops: Sequence[Axis], vector: Axis, step: int, wanted: int) -> dict[Axis, int]:
@@ -165,3 +173,45 @@ def _cache_blocks(kernel: Kernel, loops: Sequence[Axis], vector: Axis) -> dict[A
         if across and abs(access.offset.stride(vector) or 0) >= 16 and not kernel.reduced:
             longest |= {vector: 64, across[0]: 256}
     return longest
+
+
+def is_streamed(stores: Sequence[Store], tiling: Tiling) -> bool:
+    """Writing past the cache saves reading each line first. It needs whole, aligned lines."""
+    (buffer, offset), vector = stores[0].target, tiling.vector
+    steps = [offset.constant, vector.size, *(factor for atom, factor in offset.terms.items() if atom is not vector)]
+    return (
+        stores[0].target.nbytes * len(stores) >= _STREAMED_BYTES
+        and not stores[0].combine
+        and tiling.loops[-1:] == (vector,)
+        and offset.stride(vector) == len(stores)
+        and all(step * buffer.dtype.itemsize % _LINE == 0 for step in steps)
+    )
+
+
+class Prefetch(NamedTuple):
+    access: Access
+    ahead: int  # in elements
+    within_row: Index  # the part of the offset that the passes over a row go through
+
+
+def prefetches(accesses: Iterable[Access], inner: frozenset[Axis], tiling: Tiling) -> list[Prefetch]:
+    """One for each run through a large buffer. Hardware prefetchers stop at every page, and idle between passes."""
+    vector, found = tiling.vector, list[Prefetch]()
+    row = inner if vector in inner else frozenset()
+    outer = [axis for axis in tiling.loops[:-1] if axis not in row]
+    for access in sorted(accesses, key=lambda access: -access.offset.constant):
+        buffer, offset = access
+        stride = offset.stride(vector) or 0
+        runs = offset.is_affine and offset.axes == {*tiling.loops} and tiling.loops[-1:] == (vector,)
+        if not runs or stride not in (1, *RECORD_WIDTHS) or access.nbytes < _PREFETCHED_BYTES:
+            continue
+        run, ahead = stride * tiling.tile.get(vector, extent(row | {vector})), _BYTES_AHEAD // buffer.dtype.itemsize
+        leaders = [
+            x.access.offset for x in found if x.access.buffer is buffer and x.access.offset.terms == offset.terms
+        ]
+        if any(leader.constant - offset.constant < stride * vector.size for leader in leaders):
+            continue
+        if outer and (row or vector in tiling.tile or run < 4 * ahead):
+            ahead = offset.terms[outer[-1]] * _ceil_div(ahead, run)
+        found.append(Prefetch(access, ahead, Index({axis: offset.terms[axis] for axis in tiling.loops if axis in row})))
+    return found
