@@ -57,7 +57,7 @@ class BlindSpots(TorchFunctionMode):
 
     def __exit__(self, *exception: object) -> None:
         if not self._hidden:  # it is only after an interrupt
-            super().__exit__(*exception)
+            super().__exit__(*exception)  # type: ignore[no-untyped-call]
 
     def on_event(self, event: str, function: Any) -> None:
         """Steps aside while torch asks whether any mode is on, so that eager takes the paths that it always takes."""

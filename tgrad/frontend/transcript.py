@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -82,7 +81,7 @@ def _made(like: TensorType, tensor: torch.Tensor | None) -> str:
         values = repr(tensor.detach().as_strided((size,), (1,)).resolve_conj().resolve_neg().tolist())
     elif like.dtype.is_floating_point or like.dtype.is_complex:
         values = f"torch.randn({size})"
-    elif tensor is not None and math.prod(like.shape) and not tensor.is_meta:
+    elif tensor is not None and size and not tensor.is_meta:
         values = f"torch.randint({int(tensor.min())}, {int(tensor.max()) + 1}, [{size}])"
     else:
         values = f"torch.zeros({size})"

@@ -27,7 +27,8 @@ from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
 from tgrad.runtime.first_call import checked_first_run
 from tgrad.torch_private import foreign_context
 
-Args, Kwargs = tuple[Any, ...], dict[str, Any]
+Args = tuple[Any, ...]
+Kwargs = dict[str, Any]
 logger = logging.getLogger("tgrad")
 
 KEPT_TRACES = 256
