@@ -7,12 +7,14 @@ changes a kernel, with its time relative to that. This is how the defaults of `t
 """
 
 import argparse
+import contextlib
 import dataclasses
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
+from triton.runtime.errors import OutOfResources
 
 from benchmarks.problem import converted
 from benchmarks.timing import GpuClock
@@ -56,8 +58,9 @@ def runner(launches: list):
 
 
 def compile_case(case: tuple[str, str, str]) -> None:
-    for launches in passes(*case):
-        runner(launches)()
+    with contextlib.suppress(OutOfResources):
+        for launches in passes(*case):
+            runner(launches)()
 
 
 def main() -> None:
@@ -79,9 +82,9 @@ def main() -> None:
             for times, launches in zip(seen, passes(*problem, setting), strict=True):
                 key = tuple((launch.source, launch.tiling.grid, *launch.options.items()) for launch in launches)
                 if key not in times:
-                    run = runner(launches)
-                    run()
-                    times[key] = (setting, clock.graph_seconds(run), sum(x.kernel.nbytes for x in launches))
+                    with contextlib.suppress(OutOfResources):
+                        (run := runner(launches))()
+                        times[key] = (setting, clock.graph_seconds(run), sum(x.kernel.nbytes for x in launches))
         for phase, times in zip(("forward", "backward"), seen, strict=True):
             (_, base, nbytes), *others = times.values()
             ratios = " ".join(f"{setting} {seconds / base:.2f};" for setting, seconds, _ in others)

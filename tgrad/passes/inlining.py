@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
-from tgrad.ir import Kind, Node
+from tgrad.ir import HALVES, Kind, Node
 from tgrad.ir.elementwise import REQUIRE
 from tgrad.ir.indexing import GATHER
 from tgrad.ir.movement import BROADCAST, CONCAT, PAD, RESHAPE, VIEWS
@@ -83,11 +83,13 @@ def _is_better_kept(node: Node, recipe: _Recipe, readers: dict[Node, list[Node]]
         return True
     read_bytes = sum(x.nbytes for x in recipe.reads)
     is_large = node.nbytes > 4 * read_bytes or node.op in VIEWS
-    if len(recipe.steps) > (_MOST_STEPS_TO_AVOID_A_LARGE_STORE if is_large else _MOST_STEPS):
+    most = _MOST_STEPS * (2 if any(x.dtype in HALVES for x in recipe.reads) else 1)  # casts double the count
+    if len(recipe.steps) > (_MOST_STEPS_TO_AVOID_A_LARGE_STORE if is_large else most):
         return True
     if node.op in VIEWS:
         return False
-    if len(readers[node]) > 1 and read_bytes > 2.25 * node.nbytes:
+    is_trifling = len(recipe.steps) <= 4 and node.numel < _WORTH_A_LAUNCH
+    if len(readers[node]) > 1 and not is_trifling and read_bytes > 2.25 * node.nbytes:
         return True
     return recipe.costly and _is_repeated(node, readers)
 

@@ -45,6 +45,8 @@ def mul(a: Node, b: Operand) -> Node:
 
 @pointwise(aten.div.Tensor, aten.div.Scalar)
 def div(a: Node, b: Operand) -> Node:
+    if a.device.type == "cuda" and not isinstance(b, Node):
+        return a * (1 / ir.full_like(a, b, ()))  # as eager does on a GPU
     return a / b
 
 

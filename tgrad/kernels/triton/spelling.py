@@ -126,4 +126,5 @@ def index_text(index: Index, name_of: Callable[[Axis | Lookup], str], holes: Hol
 
 
 def exponential(dtype: torch.dtype) -> str:
-    return _FLOAT32.get("exp", "libdevice.exp") if dtype == torch.float32 else "libdevice.exp"
+    """For the terms of a softmax's sum. The quick one loses digits only far below 0, where a term hardly counts."""
+    return "tl.exp" if dtype == torch.float32 else "libdevice.exp"

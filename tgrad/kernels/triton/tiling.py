@@ -126,7 +126,8 @@ def choose_tiling(kernel: Kernel, device: Device, *, may_split: bool = True) -> 
     tile = device.threads * vector * (device.heavy_vectors if is_heavy else device.vectors)
     threads = device.threads
     if not may_split:  # few programs, so each takes more at a time
-        threads, tile = 4 * threads, 4 * threads * vector * 2
+        threads = 512
+        tile = threads * vector * 2
     blocks: dict[Axis, int] = {}
     if len(kernel.axes) > 1:
         fast = kernel.axes[-1]
