@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint test-targets test-oldest opinfo bench gpu
+.PHONY: test demo lint test-targets test-oldest opinfo fuzz bench gpu
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -26,6 +26,15 @@ test-oldest: .venv-oldest/installed
 # Every OpInfo sample against eager. Rewrites docs/operators.md, unless ARGS gives other options.
 opinfo: .venv/installed
 	$(BIN)/python -m tests.opinfo_sweep $(or $(ARGS),--page docs/operators.md)
+
+# Random programs against eager, on each back end. ARGS="--seed N --jobs J" gives other programs, or more workers.
+FUZZ = $(BIN)/python -m tests.fuzz --jobs 2
+fuzz: .venv/installed
+	$(FUZZ) --backend interpreter --programs 20000 $(ARGS)
+	$(FUZZ) --backend planner --programs 10000 --steps 20 $(ARGS)
+	$(FUZZ) --backend c --programs 3000 $(ARGS)
+	$(FUZZ) --backend c --programs 300 --asan $(ARGS)
+	$(FUZZ) --backend triton --programs 1000 --target sm_90 $(ARGS)
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.race $(ARGS)

@@ -28,18 +28,20 @@ SETTINGS = {
     "kernels.c.tiling._ELEMENTS_PER_PARTIAL": [1, 4],
     "kernels.c.tiling._FIRST_CACHE": [64],
     "kernels.c.tiling._SECOND_CACHE": [64, 1024],
+    "kernels.c.tiling._PREFETCHED_BYTES": [0],
+    "kernels.c.tiling._STREAMED_BYTES": [0],
     "kernels.triton.tiling._UNSPLIT_STEPS": [0, 2],
     "chunk_bytes": [64, 512],
     "longest_lone_row": [8, 64],
     "register_bytes": [16, 32],  # of the C back end's vectors
-    "registers": [1, 256, 1024],  # of a tiny GPU, on which small tensors take many blocks
+    "registers": [1, 1, 1024, 4096],  # of a tiny GPU, on which small tensors take many blocks
     "wide_offsets": [1],  # as if a tensor had more than 2**31 elements
     "variable_numbers": [1],  # as if every size and coefficient had been seen with another value
 }
 """Values that take small tensors down the paths of large ones. A dotted name is a constant within tgrad."""
 
-_TINY_GPU = {"processors": 2, "warp_size": 4, "threads": 4, "vectors": 1, "row_vectors": 1, "sweeping_threads": 16}
-_TINY_GPU |= {"looped_threads": 4, "column_bytes": 32}
+_TINY_GPU = {"processors": 2, "warp_size": 16, "threads": 16, "vectors": 1, "row_vectors": 1, "sweeping_threads": 64}
+_TINY_GPU |= {"looped_threads": 16, "column_bytes": 32}
 
 
 def owner_of(name):
@@ -49,6 +51,8 @@ def owner_of(name):
 
 def _constants(settings):
     constants = {name: value for name, value in settings.items() if "." in name}
+    if "register_bytes" in settings:
+        constants["kernels.c.backend.vector_bytes"] = lambda: settings["register_bytes"]
     if "chunk_bytes" in settings:
         chunking = {"CHUNK_BYTES": settings["chunk_bytes"], "_FEWEST_CHUNKS": 2, "_MOST_CHUNKS": 3, "_WIDENING": 1}
         constants |= {f"passes.row_regions.{name}": value for name, value in (chunking | {"_SMALL_SHARE": 2}).items()}
@@ -61,8 +65,6 @@ def _adjusted(renderer, backend, settings):
     if "registers" in settings and backend == "triton":
         known = {name: value for name, value in _TINY_GPU.items() if hasattr(renderer.device, name)}
         renderer.device = dataclasses.replace(renderer.device, registers=settings["registers"], **known)
-    if "register_bytes" in settings and backend == "c":
-        renderer = type(renderer)(settings["register_bytes"])
     return renderer
 
 

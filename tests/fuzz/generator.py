@@ -31,6 +31,8 @@ def generate(random, most_steps=10, most_elements=3000):
     used = names_in([*b.lines, *outputs])
     share = b.pick([0.0, 0.3, 0.7]) if most_elements <= 10_000 else 0.0
     settings = {name: b.pick(values) for name, values in SETTINGS.items() if b.chance(share)}
+    if any("cross_entropy" in line for line in b.lines) and b.chance(0.8):
+        settings["chunk_bytes"] = SETTINGS["chunk_bytes"][0]
     inputs = {name: x for name, x in b.inputs.items() if name in used}
     return Program(inputs, b.lines, outputs, b.pick([1, 1, 2]), settings, b.number(0, 999))
 

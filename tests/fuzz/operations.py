@@ -23,6 +23,7 @@ def _resized(shape, axis, size):
 
 _ANY_UNARY = ["{} * 3", "{} + 1", "2 - {}", "-{}", "{}.abs()", "{}.clone()", "{}.contiguous()", "{}.clamp(-1, 2)"]
 _ANY_UNARY += ["{}.detach()", "{} > 0", "{}.square()", "{}.relu()", "{}.sign()", "torch.full_like({}, 2)", "{}.tril()"]
+_ANY_UNARY += ["{} * torch.tensor(1.5)", "{} + torch.arange(3).sum()"]  # on the CPU, wherever the operand is
 _FLOAT_UNARY = ["{}.sin()", "{}.cos()", "{}.tanh()", "{}.sigmoid()", "{}.clamp(max=3).exp()", "{}.erf()", "{}.atan()"]
 _FLOAT_UNARY += ["F.gelu({})", "F.silu({})", "F.softplus({})", "F.leaky_relu({}, 0.2)", "{} * 0.37", "{} / 4", "{} / 3"]
 _FLOAT_UNARY += ["({}.abs() + 0.5).log()", "({}.square() + 0.1).rsqrt()", "({}.abs() + 1).sqrt()", "{}.abs().log1p()"]
@@ -232,13 +233,16 @@ def product(b, x):
         b.let(f"{y} + {b.partner(y.shape, y.dtype, avoid=y)}")
 
 
-@weight(1)
+@weight(3)
 def classify(b, x):
     """A product that widens and then ends in a loss, which is what the planner computes in chunks."""
     b.axis(x)
-    y = _product(b, b.real(x), x.shape[-1] + b.pick([5, 16, 40]))
-    if b.chance(0.5):
-        b.pick([unary, binary, reduce_and_reuse, normalise, permute, reshape])(b, y)
+    x, width = b.real(x), b.pick([x.shape[-1] + 5, x.shape[-1] + 16, math.prod(x.shape[:-1])])
+    y = _product(b, x, width)
+    if b.chance(0.25):  # a teacher's logits
+        y = b.let(f"{y} * {_product(b, b.partner(x.shape, x.dtype, exact=True), width)}.softmax(-1)")
+    for _ in range(b.number(0, 2)):
+        b.pick(OPERATIONS)(b, y)
         y = b.vars[-1]
     b.axis(y)
     target, reduction = b.index([math.prod(y.shape[:-1])], y.shape[-1]), b.pick(["mean", "sum", "none"])

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-
 import torch
 
 from tgrad.ir.node import Kind, Node, Primitive, make

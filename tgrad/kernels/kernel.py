@@ -17,7 +17,7 @@ import torch
 
 from tgrad.ir import Origin, Scalar, Shape
 from tgrad.ir.strides import span
-from tgrad.kernels.index import Axis, Index, Lookup
+from tgrad.kernels.index import Axis, Index, Lookup, Quotient, Remainder
 
 
 @dataclass(eq=False)
@@ -207,7 +207,8 @@ class Kernel:
     @property
     def needs_wide_offsets(self) -> bool:
         """Leaves room for the lanes of a last, partial tile."""
-        reach = max(abs(bound) for index in self.indices() for bound in index.bounds)
+        divided = [a.operand for index in self.indices() for a in index.atoms() if isinstance(a, Quotient | Remainder)]
+        reach = max(abs(bound) for index in (*self.indices(), *divided) for bound in index.bounds)
         return max(reach, extent(self.axes)) >= 2**31 - 2**20
 
     @property

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable
@@ -41,7 +42,7 @@ def _saturate(residual: _Residual, distance: dict[Hashable, int]) -> None:
     while path:
         tail = path[-1]
         if tail == SINK:
-            hops = list(zip(path, path[1:], strict=False))
+            hops = list(itertools.pairwise(path))
             flow = min(residual[a][b] for a, b in hops)
             if math.isinf(flow):
                 raise ValueError("no cut has a finite capacity")

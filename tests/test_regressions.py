@@ -1,0 +1,134 @@
+"""Shrunk cases of the bugs that fuzzing and review have found, and programs that once did not scale."""
+
+import contextlib
+import inspect
+import sys
+
+import pytest
+import torch
+
+import tgrad
+from benchmarks import scaling
+from tests.fuzz import Input, Program, check
+from tests.support import assert_like_eager, leaf
+from tgrad import ir
+from tgrad.kernels.index import Axis, Index
+from tgrad.kernels.kernel import Access, Buffer, Kernel, Store, expr
+from tgrad.passes import fuse
+
+
+def tracked(*shape):
+    return Input(shape, grad=True)
+
+
+def indices(*shape, below):
+    return Input(shape, torch.int64, values=below)
+
+
+CHUNKED = {"chunk_bytes": 64}
+PLANNER_CASES = {
+    "a loss with early gradients is broadcast": Program(
+        {"x": tracked(32, 32), "w": tracked(48, 32), "t": indices(32, below=48), "y": tracked(3)},
+        ["losses = F.cross_entropy(F.linear(x, w), t, reduction='none')", "out = losses[13].unsqueeze(0) - y"],
+        ["out"],
+        settings=CHUNKED,
+    ),
+    "one huge product takes another's rows as its columns": Program(
+        {"x": Input((32, 8)), "w": Input((8, 32)), "y": Input((32, 40))},
+        ["out = ((x @ w).tanh().t() @ y).tanh().sum()"],
+        ["out"],
+        settings=CHUNKED,
+    ),
+    "one huge product is another's right operand": Program(
+        {"x": Input((32, 8)), "w": Input((8, 40)), "y": Input((32, 32))},
+        ["out = (y @ (x @ w).tanh()).tanh().sum()"],
+        ["out"],
+        settings=CHUNKED,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PLANNER_CASES)
+def test_planner_case(name):
+    assert check(PLANNER_CASES[name], "planner") > 0
+
+
+@pytest.mark.parametrize(
+    "source", [lambda x: torch.ones(3), lambda x: x[:1].expand(3), lambda x: x], ids=["constant", "repeated", "plain"]
+)
+def test_a_bad_index_raises_even_if_every_element_is_the_same(backend, source):
+    jitted = tgrad.jit(lambda x, at: source(x)[at], backend=backend, strict=True)
+    jitted(torch.randn(3), torch.tensor([1, 2]))
+    with pytest.raises(IndexError):
+        jitted(torch.randn(3), torch.tensor([1, -4]))
+
+
+def test_a_large_number_that_is_divided_needs_wide_offsets():
+    axis, small = Axis(8), Buffer("x", (8,), (1,), torch.float32, torch.device("cpu"))
+    load = expr("load", (), torch.float32, Access(small, divmod(Index.of(axis) * (2**30 + 1), 7)[1]))
+    assert Kernel((axis,), (Store(Access(small, Index.of(axis)), load, frozenset([axis])),)).needs_wide_offsets
+
+
+@contextlib.contextmanager
+def shallow_stack(frames=120):
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(len(inspect.stack(0)) + frames)
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
+def outer_chain(x, y):
+    """Too large to store, so it is computed in one long expression."""
+    z = x[:, None] * y
+    for _ in range(100):
+        z = (z + 1).sin()
+    return z.sum()
+
+
+def shrinking_corner(x, y):
+    x = x[:, None] * y
+    for _ in range(80):
+        x = x[1:, 1:]
+    return x
+
+
+@pytest.mark.parametrize("function", [outer_chain, shrinking_corner])
+def test_a_deep_graph_takes_no_deep_stack(function):
+    arguments = (leaf(90), leaf(90))
+    tgrad.explain(torch.mul, arguments, target="sm_90")  # imports are deep
+    with shallow_stack():
+        assert tgrad.explain(function, arguments, target="sm_90").kernels
+
+
+def test_a_slice_of_a_growing_concatenation_takes_no_deep_stack():
+    first = cache = ir.placeholder("x", (1,), torch.float32, torch.device("cpu"), tracked=False)
+    for _ in range(2000):
+        cache = ir.concat([cache, -first], 0)
+    assert ir.narrow(cache, 0, 0, 1) is first
+
+
+def test_repeated_reshapes_do_not_make_addresses_explode():
+    report = scaling.compile_only(scaling.shuffles, 40)
+    assert max(len(kernel.source) for kernel in report.kernels) < 5000
+    assert_like_eager(scaling.shuffles(24), (leaf(8, 8), leaf(8, 8)), "c")
+
+
+def test_a_long_stack_is_not_one_kernel_that_reads_everything():
+    def stacked(*rows):
+        return torch.stack([row * 2 for row in rows], 1).sum(0)
+
+    rows = tuple(leaf(6) for _ in range(70))
+    report = tgrad.explain(stacked, rows, target="sm_90")
+    assert max(kernel.source.count("tl.load") for kernel in report.kernels if kernel.phase == "forward") <= 32
+    assert_like_eager(stacked, rows[:34], "c")
+
+
+def test_the_fuser_tries_as_many_partners_for_each_step_of_a_longer_loop(monkeypatch):
+    tries, has_detour = [], fuse.Fuser._has_detour
+    monkeypatch.setattr(fuse.Fuser, "_has_detour", lambda *args: tries.append(None) or has_detour(*args))
+    scaling.compile_only(scaling.recurrence, 105)
+    short = len(tries)
+    scaling.compile_only(scaling.recurrence, 210)
+    assert len(tries) - short < 2.4 * short
