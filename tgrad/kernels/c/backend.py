@@ -24,6 +24,7 @@ from tgrad.kernels.renderer import Bind, Limits, Statement, description
 from tgrad.kernels.templates import Number, Specialiser, filled
 from tgrad.kernels.transforms import coalesced, split
 
+_HUGE_PAGE_BYTES = 4 << 20
 _ELEMENT_TYPES = DTYPE_NAMES | {torch.float16: "u16", torch.bfloat16: "u16", torch.bool: "u8"}
 
 
@@ -81,6 +82,11 @@ def _launch(kernel: Kernel, tiling: Tiling, name: str, folds_partials: bool) -> 
         head.append(f"const i64 {i}_tile = {number}, {i}_start = {i}_tile * {step};")
         head.append(f"const i64 {i}_end = smaller({i}_start + {step}, {size});")
     run = f"run_tiles(@name@_tile, args, {nest.hole('tiles', tiles)}, {nest.hole('scratch', nest.scratch_bytes)})"
+    advice = "".join(
+        f"    use_huge_pages(args[{k + 1}].p, {nest.hole((buffer, 'bytes'), nbytes)});\n"
+        for k, buffer in enumerate(kernel.buffers)
+        if buffer in written and (nbytes := buffer.span * buffer.dtype.itemsize) >= _HUGE_PAGE_BYTES
+    )
     lines = [
         "static i64 @name@_tile(const argument *args, i64 tile, void *scratch) {",
         "@numbers@" + "\n".join(f"    {line}" for line in head),
@@ -89,7 +95,7 @@ def _launch(kernel: Kernel, tiling: Tiling, name: str, folds_partials: bool) -> 
         "}",
         "",
         "i64 @name@(const argument *args) {",
-        f"@numbers@    return {run};",
+        f"@numbers@{advice}    return {run};",
         "}\n",
     ]
     can_fail = bool(nest.messages or nest.scratch_bytes)
@@ -120,7 +126,7 @@ _builds: Specialiser[_Build] = Specialiser()
 
 
 class CRenderer:
-    limits = Limits(enough_rows=16, longest_lone_row=1 << 17)
+    limits = Limits(enough_rows=16, longest_lone_row=1 << 17, scarce_arithmetic=True)
 
     def render(self, kernel: Kernel, name: str, folds_partials: bool = False) -> list[CLaunch]:
         kernel = coalesced(_without_masks(kernel))

@@ -81,3 +81,12 @@ INLINE i64 run_tiles(tile_body body, const argument *args, i64 count, i64 scratc
     parallel(smaller(args[0].i, count), take_tiles, &tiles);
     return tiles.status;
 }
+
+// A fresh output takes a page fault for every 4 KiB, which costs more than most kernels. NumPy gives the same advice.
+INLINE void use_huge_pages(void *output, i64 bytes) {
+#ifdef __linux__
+    int madvise(void *start, __SIZE_TYPE__ bytes, int advice);
+    const u64 page = 2 << 20, start = ((u64)output + page - 1) & -page, end = ((u64)output + bytes) & -page;
+    if (start < end) madvise((void *)start, end - start, 14);  // MADV_HUGEPAGE
+#endif
+}
