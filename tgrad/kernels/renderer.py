@@ -17,6 +17,7 @@ class Limits(NamedTuple):
 
     enough_rows: int
     longest_lone_row: int
+    scarce_arithmetic: bool = False  # a trip to memory is cheaper than computing a costly stencil term three times
 
 
 class Launch(Protocol):

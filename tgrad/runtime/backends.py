@@ -131,7 +131,7 @@ class Compiler:
         statements, built = renderer.build(launches)
         self.kernels_built += built
         by_kernel = {launch.kernel: statement for launch, statement in zip(launches, statements, strict=True)}
-        program = write_program(plan, by_kernel, f"{self.name} {job.phase}")
+        program = write_program(plan, by_kernel, f"{self.name} {job.phase}", {x.kernel: x.name for x in launches})
         if len(launches) < len(plan.steps):
             program = _unobserved(program)
         return _on_gpu(program, job.device) if job.device.type == "cuda" and torch.cuda.device_count() > 1 else program

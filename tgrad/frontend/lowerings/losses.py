@@ -69,12 +69,19 @@ def binary_cross_entropy(p: Node, target: Node, weight: Node | None = None, redu
     return reduced(loss if weight is None else loss * weight, reduction)
 
 
+@ir.differentiated_by(lambda g, y, x, target: (g * (ir.sigmoid(x) - target), -g * x))
+def _cross_entropy_of_logits(x: Node, target: Node) -> Node:
+    return (1 - target) * x - log_sigmoid(x)
+
+
 @pointwise(aten.binary_cross_entropy_with_logits.default)
 def binary_cross_entropy_with_logits(
     x: Node, target: Node, weight: Node | None = None, pos_weight: Node | None = None, reduction: int = MEAN
 ) -> Node:
-    log_p = log_sigmoid(x) if pos_weight is None else log_sigmoid(x) * ((pos_weight - 1) * target + 1)
-    loss = (1 - target) * x - log_p
+    if pos_weight is None:
+        loss = _cross_entropy_of_logits(x, target)
+    else:
+        loss = (1 - target) * x - log_sigmoid(x) * ((pos_weight - 1) * target + 1)
     return reduced(loss if weight is None else loss * weight, reduction)
 
 
