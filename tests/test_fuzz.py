@@ -8,13 +8,13 @@ import sys
 
 import pytest
 import torch
-from hypothesis import HealthCheck, Phase, given, settings, strategies
+from hypothesis import given, strategies
 
 import tgrad
 from tests.fuzz import Input, Mismatch, Program, campaign, check
 from tests.fuzz.__main__ import parse
 from tests.fuzz.backends import SETTINGS, owner_of
-from tests.fuzz.generator import generate, programs
+from tests.fuzz.generator import generate, programs, seeded
 from tests.fuzz.shrinking import shrink
 from tgrad.kernels.c.expressions import Writer
 from tgrad.kernels.index import Axis, Index, Quotient, digits, weighted
@@ -25,17 +25,6 @@ from tgrad.runtime import first_call
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 _EMULATE = triton_backend.emulate
-
-
-def seeded(examples):
-    return settings(
-        max_examples=examples,
-        derandomize=True,
-        database=None,
-        deadline=None,
-        phases=[Phase.generate],
-        suppress_health_check=list(HealthCheck),
-    )
 
 
 def fuzz(backend, device, examples, **limits):

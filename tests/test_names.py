@@ -4,9 +4,10 @@ import keyword
 
 import pytest
 import torch
-from hypothesis import given, settings, strategies
+from hypothesis import given, strategies
 
 import tgrad
+from tests.fuzz.generator import seeded
 from tests.support import assert_like_eager, leaf
 from tgrad.ir.printer import Names, as_comment
 from tgrad.kernels.templates import filled
@@ -94,10 +95,12 @@ def test_a_module_may_name_its_parameters_anything(backend, device):
     torch.testing.assert_close(tgrad.jit(module, backend=backend, strict=True)(x), module(x))
 
 
-_TEXT = strategies.lists(strategies.sampled_from("<<>0_ aé重²/*\\?@'\"\n\r\0\x85")).map("".join) | strategies.sampled_from([*keyword.kwlist, "a", "a_2"])
+_TEXT = strategies.lists(strategies.sampled_from("<<>0_ aé重²/*\\?@'\"\n\r\0\x85")).map(
+    "".join
+) | strategies.sampled_from([*keyword.kwlist, "a", "a_2"])
 
 
-@settings(max_examples=100, derandomize=True, database=None, deadline=None)
+@seeded(100)
 @given(strategies.lists(_TEXT))
 def test_any_text_gives_distinct_identifiers_and_one_inert_comment(wishes):
     names = Names()

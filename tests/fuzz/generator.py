@@ -4,7 +4,8 @@ import contextlib
 import re
 import warnings
 
-from hypothesis import strategies
+from hypothesis import HealthCheck, Phase, settings, strategies
+from hypothesis.internal.conjecture import providers
 
 from tests.fuzz.backends import SETTINGS
 from tests.fuzz.builder import Builder, Rejected
@@ -30,11 +31,26 @@ def generate(random, most_steps=10, most_elements=3000):
     outputs = [x.name for x in (*ends[-3:], *extras) or b.vars[-1:]]
     used = names_in([*b.lines, *outputs])
     share = b.pick([0.0, 0.3, 0.7]) if most_elements <= 10_000 else 0.0
-    settings = {name: b.pick(values) for name, values in SETTINGS.items() if b.chance(share)}
+    chosen = {name: b.pick(values) for name, values in SETTINGS.items() if b.chance(share)}
     if any("cross_entropy" in line for line in b.lines) and b.chance(0.8):
-        settings["chunk_bytes"] = SETTINGS["chunk_bytes"][0]
+        chosen["chunk_bytes"] = SETTINGS["chunk_bytes"][0]
     inputs = {name: x for name, x in b.inputs.items() if name in used}
-    return Program(inputs, b.lines, outputs, b.pick([1, 1, 2]), settings, b.number(0, 999))
+    return Program(inputs, b.lines, outputs, b.pick([1, 1, 2]), chosen, b.number(0, 999))
+
+
+def seeded(examples):
+    """Hypothesis settings that give the same examples on every run."""
+    # Hypothesis also draws the literals of every imported source file, so any edit would change the examples.
+    if hasattr(providers, "_local_constants"):
+        providers._get_local_constants = lambda: providers._local_constants
+    return settings(
+        max_examples=examples,
+        derandomize=True,
+        database=None,
+        deadline=None,
+        phases=[Phase.generate],
+        suppress_health_check=list(HealthCheck),
+    )
 
 
 def programs(**limits):
