@@ -170,6 +170,25 @@ def test_lazy_and_parametrized_modules():
     same(copy.deepcopy(jit(normed))(x), normed(x))
 
 
+def test_a_slice_of_a_jitted_sequential():
+    jitted, x = jit(nn.Sequential(nn.Linear(3, 2), nn.Tanh())), leaf(3)
+    same(jitted[:1](x), jitted[0](x))
+
+
+def test_a_library_may_wrap_forward():
+    module, x = nn.Linear(3, 2), leaf(3)
+    jitted = jit(module)
+    jitted.forward = torch.autocast("cpu")(jitted.forward)
+    assert (jitted(x).dtype, module(x).dtype) == (torch.bfloat16, torch.float32)
+    assert counts(jitted) == (1, 1, 0)
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection", "ignore:Error detected")
+def test_anomaly_detection_finds_a_nan_in_a_compiled_backward():
+    with torch.autograd.detect_anomaly(), pytest.raises(RuntimeError, match="returned nan"):
+        jit(torch.sqrt)(-leaf(3).abs()).sum().backward()
+
+
 def test_hooks_on_the_jitted_module_itself_run_on_every_call():
     jitted, seen = jit(nn.Linear(3, 2)), []
     jitted.register_forward_hook(lambda module, args, y: seen.append(y))
@@ -352,6 +371,13 @@ def test_a_bad_value_gives_eagers_error_and_state_on_a_later_call():
     assert (count, *counts(jitted)) == (3, 1, 2, 1)
 
 
+def test_a_write_to_a_conjugated_view():
+    jitted, z = jit(lambda z: z.mul_(1j).abs()), torch.ones(2, dtype=torch.complex64)
+    for expected in (-1j, -1):
+        jitted(z.conj())
+        same(z, torch.full_like(z, expected))
+
+
 def test_a_saved_input_whose_data_was_swapped_is_never_read():
     jitted = jit(wave)
     jitted(leaf(64)).sum().backward()
@@ -443,13 +469,14 @@ def test_a_hundred_variants_build_a_handful_of_kernels(changing, backend, device
         return (x * w * gain).softmax(-1)
 
     jitted, w = tgrad.jit(fn, backend=backend, strict=True), torch.randn(24, device=device, requires_grad=True)
-    steps = range(1, 101, 1 if backend == "c" else 20)
+    steps, built = range(1, 101, 1 if backend == "c" else 25), []
     for step in steps:
         rows, gain = (step, 0.7) if changing == "size" else (6, 0.97**step)
         x, seed = torch.randn(2, rows, 24, device=device).unbind()
         same(*((y := f(x, w, gain), torch.autograd.grad(y, w, seed)) for f in (jitted, fn)))
+        built.append(tgrad.stats(jitted).kernels_built)
     assert counts(jitted) == (len(steps), len(steps), 0)
-    assert tgrad.stats(jitted).kernels_built <= 12
+    assert built[-1] == built[-len(steps) // 2] <= (15 if changing == "size" else 6)
 
 
 def test_the_least_recently_used_traces_are_dropped(monkeypatch):

@@ -26,11 +26,21 @@ class JitModule:
     __slots__ = ()
     _tgrad_original: torch.nn.Module
     _tgrad_forward: JitFunction
+    _tgrad_assigned: Callable[..., Any] | None  # a wrapper of `forward`, such as a training library installs
+
+    def __new__(cls, *args: Any, **kwargs: Any) -> Any:
+        """`type(self)(...)`, as in slicing a Sequential, makes a plain module."""
+        return cls.__mro__[cls.__mro__.index(JitModule) + 1](*args, **kwargs)
 
     @property
-    def forward(self) -> JitFunction:
-        self._tgrad_forward.__wrapped__ = self._tgrad_original.forward
-        return self._tgrad_forward
+    def forward(self) -> Callable[..., Any]:
+        function = self._tgrad_forward
+        function.__wrapped__ = self._tgrad_original.forward
+        return self._tgrad_assigned or function
+
+    @forward.setter
+    def forward(self, wrapper: Callable[..., Any]) -> None:
+        self._tgrad_assigned = wrapper
 
     def __reduce_ex__(self, protocol: object) -> Any:
         return _jit_module, (self._tgrad_original, self._tgrad_forward.options)
@@ -46,11 +56,12 @@ class JitModule:
 
 
 def _jit_module(module: torch.nn.Module, options: Options) -> torch.nn.Module:
-    namespace = {"__slots__": ("_tgrad_original", "_tgrad_forward"), "__module__": type(module).__module__}
-    jitted: torch.nn.Module = object.__new__(type(type(module).__name__, (JitModule, type(module)), namespace))
     forward = JitFunction(module.forward, options)
     forward.compiler.name = name_of(module)
-    for name, value in (("__dict__", vars(module)), ("_tgrad_original", module), ("_tgrad_forward", forward)):
+    slots = {"_tgrad_original": module, "_tgrad_forward": forward, "_tgrad_assigned": None}
+    namespace = {"__slots__": tuple(slots), "__module__": type(module).__module__}
+    jitted: torch.nn.Module = object.__new__(type(type(module).__name__, (JitModule, type(module)), namespace))
+    for name, value in {"__dict__": vars(module), **slots}.items():
         object.__setattr__(jitted, name, value)
     return jitted
 
@@ -61,6 +72,8 @@ def _is_disabled() -> bool:
 
 def jit_function_of(fn: Any) -> JitFunction | None:
     """The JitFunction behind a jitted function, method or module."""
+    if isinstance(fn, JitModule):
+        return fn._tgrad_forward
     found = fn.forward if isinstance(fn, torch.nn.Module) else fn
     found = getattr(found, "__func__", found)
     return found if isinstance(found, JitFunction) else None

@@ -16,6 +16,8 @@ from tgrad.frontend.recorder import Recorder
 _READ_THEIR_SECOND_ARGUMENT = {"tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _OVERRIDE_TESTS = (torch.overrides.has_torch_function, torch.overrides.has_torch_function_unary,
                    torch.overrides.has_torch_function_variadic)  # fmt: skip
+# A short cut that matters, since every call made here is an event for the watcher.
+_HIDE_NOTHING = {torch.Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype}
 
 
 def _hides_data(value: Any, *, in_list: bool = False) -> bool:
@@ -49,7 +51,8 @@ class BlindSpots(TorchFunctionMode):
         data = [*args, *kwargs.values()]
         if name in ("__getitem__", "__setitem__") and isinstance(second, tuple):
             data[1:2] = second
-        previous, self._recorder.accepts_literals = self._recorder.accepts_literals, not any(map(_hides_data, data))
+        is_open = _HIDE_NOTHING.issuperset(map(type, data)) or not any(map(_hides_data, data))
+        previous, self._recorder.accepts_literals = self._recorder.accepts_literals, is_open
         try:
             return func(*args, **kwargs)
         finally:

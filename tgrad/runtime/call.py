@@ -82,8 +82,13 @@ class CompiledCall:
                     results[position] = torch.view_as_complex(results[position])
         if trace.writes:
             targets = [outside[target] if openly else outside[target].data for target, _, openly in trace.writes]
-            with torch.no_grad():  # in one call, so that an interrupt finds all of them written or none
-                torch_private.copy_all(targets, [results[write.result] for write in trace.writes])
+            values = [results[write.result] for write in trace.writes]
+            with torch.no_grad():
+                if trace.unplain_inputs:  # which torch cannot write to in bulk
+                    for target, value in zip(targets, values, strict=True):
+                        target.copy_(value)
+                else:  # in one call, so that an interrupt finds all of them written or none
+                    torch_private.copy_all(targets, values)
         return trace.build([recipe.make(outside, results) for recipe in trace.recipes])
 
     def check_independence(self, inputs: Sequence[torch.Tensor]) -> None:

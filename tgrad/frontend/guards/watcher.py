@@ -50,7 +50,8 @@ _LAZY_LOOKUPS = {
     id(torch.utils.checkpoint.DefaultDeviceType.get_device_type.__code__),
 }
 _UNWATCHED_FILES = (warnings.__file__, "<frozen importlib", os.path.join(torch.__path__[0], "_library", "simple_reg"))
-_UNWATCHED_FUNCTIONS = ("__del__", "_slotnames", "lazy_load_decompositions")  # caches for `copy` and for vmap
+# Caches for `copy` and for vmap, and the stacks that anomaly detection keeps.
+_UNWATCHED_FUNCTIONS = ("__del__", "_slotnames", "lazy_load_decompositions", "format_stack")
 # These read a tensor's .grad or .grad_fn only to keep autograd's own books.
 _AUTOGRAD_FILES = tuple(os.path.join(torch.__path__[0], part) for part in ("autograd", "_", "utils", "overrides"))
 
