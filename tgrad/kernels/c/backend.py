@@ -126,7 +126,7 @@ _builds: Specialiser[_Build] = Specialiser()
 
 
 class CRenderer:
-    limits = Limits(enough_rows=16, longest_lone_row=1 << 17, scarce_arithmetic=True)
+    limits = Limits(enough_rows=16, longest_lone_row=1 << 17)
 
     def render(self, kernel: Kernel, name: str, folds_partials: bool = False) -> list[CLaunch]:
         kernel = coalesced(_without_masks(kernel))

@@ -168,10 +168,10 @@ def _cache_blocks(kernel: Kernel, loops: Sequence[Axis], vector: Axis) -> dict[A
             if axis is not vector:
                 longest[axis] = min(longest.get(axis, axis.size), max(room, 1))
             room //= _ceil_div(min(axis.size, longest.get(axis, axis.size)), 16 if axis is vector else 1)
-    for access in kernel.accesses:  # a transpose
+    for access in kernel.accesses:  # a transpose takes few rows, since they may all fall in one cache set
         across = [axis for axis in outer if access.offset.stride(axis) == 1]
         if across and abs(access.offset.stride(vector) or 0) >= 16 and not kernel.reduced:
-            longest |= {vector: 64, across[0]: 256}
+            longest |= {vector: max(16, _LINE // access.buffer.dtype.itemsize), across[0]: 1024}
     return longest
 
 
