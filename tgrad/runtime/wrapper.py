@@ -132,19 +132,18 @@ def _is_whole(view: View) -> bool:
 
 
 def write_program(
-    plan: Plan, statements: Mapping[Kernel, Statement], name: str, labels: Mapping[Kernel, str] | None = None
+    plan: Plan, statements: Mapping[Kernel, Statement], name: str, labels: Mapping[Kernel, str]
 ) -> Program:
     """Under torch.profiler a second version runs, written only then, which shows each kernel by its label."""
 
     def labelled(kernel: Kernel, tensors: Sequence[str], bind: Bind) -> str:
-        label = labels[kernel] if labels else name.replace(" ", "_")
-        return f"with {bind(torch.profiler.record_function)}({label!r}):\n        {statements[kernel](tensors, bind)}"
+        scope = f"{bind(torch.profiler.record_function)}({labels[kernel]!r})"
+        return f"with {scope}:\n        {statements[kernel](tensors, bind)}"
 
     @functools.cache
     def profiled() -> Program:
-        return _defined(
-            Writer(plan), plan, {kernel: functools.partial(labelled, kernel) for kernel in statements}, name
-        )
+        in_scopes = {kernel: functools.partial(labelled, kernel) for kernel in statements}
+        return _defined(Writer(plan), plan, in_scopes, name)
 
     writer, (owner, flag) = Writer(plan), torch_private.profiler_flag()
     writer.lines.append(f"if {writer.bind(owner)}.{flag}: return {writer.bind(profiled)}()(inputs)")

@@ -150,7 +150,7 @@ class Invocation(NamedTuple):
             tracer, before = Tracer(self.fn, self.args, self.kwargs), Snapshot(self.tensors)
             try:
                 tracer.run()
-                if tracer.failure is None:
+                if (failure := tracer.failure) is None:
                     tracer.rewind()
                     return tracer.trace, tracer.outside
             finally:
@@ -158,19 +158,23 @@ class Invocation(NamedTuple):
                 before.restore()
             if not (may_retry and tracer.had_side_effect):
                 break
-        where = f"{tracer.failure.where}: " if tracer.failure.where else ""
-        raise NotCompilable(f"{where}`{self.name}` cannot be compiled because {tracer.failure.cause}.")
+        where = f"{failure.where}: " if failure.where else ""
+        raise NotCompilable(f"{where}`{self.name}` cannot be compiled because {failure.cause}.")
 
 
 def traced(fn: Callable[..., Any], inputs: Any, kwargs: Mapping[str, Any] | None) -> Trace:
     return Invocation.of(fn, inputs, kwargs).trace()[0]
 
 
-def batch_guesses(candidates: Sequence[T]) -> Iterator[Sequence[T]]:
-    """Which arguments may share the first one's leading dimension, most first. A weight may have that size by chance."""
+def batch_guesses(candidates: Sequence[T], length: int) -> Iterator[Sequence[T]]:
+    """Which of some arguments of one length may be the batch, with the first among them.
+
+    The fewest come first, since a weight may have that length by chance. A length of 1 broadcasts, so it tells nothing.
+    """
     others = candidates[1:]
-    groups = (group for count in reversed(range(len(candidates))) for group in itertools.combinations(others, count))
-    return ([candidates[0], *group] for group in itertools.islice(groups, _MOST_GUESSES))
+    groups = (group for count in range(len(others)) for group in itertools.combinations(others, count))
+    guesses = [*([candidates[0], *group] for group in itertools.islice(groups, _MOST_GUESSES)), candidates]
+    return filter(None, guesses[::-1] if length == 1 else guesses)
 
 
 def cotangents_for(outputs: Sequence[Tensor]) -> list[Tensor]:

@@ -85,9 +85,10 @@ def _calls(
 
 def _batched(call: Invocation) -> Sequence[Tensor]:
     tensors = [x for x in tensors_of((call.args, call.kwargs)).values() if x.ndim and len(x)]
-    for guess in batch_guesses([x for x in tensors if len(x) == len(tensors[0])]):
+    length = len(tensors[0]) if tensors else 0
+    for guess in batch_guesses([x for x in tensors if len(x) == length], length):
         with contextlib.suppress(RuntimeError, ValueError, IndexError):
-            call.resized(guess, 5 if len(guess[0]) == 3 else 3).trace()
+            call.resized(guess, 5 if length == 3 else 3).trace()
             return guess
     call.trace()  # its own error, if it has one at any size
     raise ValueError(f"`{call.name}` has no leading dimension to sweep; pass a function from a size to its inputs")

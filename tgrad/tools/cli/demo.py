@@ -36,7 +36,7 @@ def demo() -> bool:
 
     torch.manual_seed(0)
     show(text("1. Plain PyTorch, compiled by tgrad.jit\n", "bold"), code(EXAMPLE))
-    jitted = tgrad.jit(example(), backend="triton" if has_triton else "auto", strict=has_triton)
+    jitted = tgrad.jit(example(), backend="triton" if has_triton else "interpreter", strict=True)
     x, weight = inputs(32, 256, torch.float32)
 
     report = tgrad.explain(jitted, (x, weight), target=None if on_gpu else "sm_90")

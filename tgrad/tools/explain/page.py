@@ -29,7 +29,8 @@ def page(report: Report, *, whole: bool, resources: bool) -> str:
         (title, steps, picture(stage, steps), graph)
         for stage, (title, steps), graph in zip(report.stages, report.passes.items(), report.graphs, strict=True)
     ]
-    return jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True).render(
+    template: jinja2.Template = jinja2.Template(source, autoescape=True, trim_blocks=True, lstrip_blocks=True)
+    return template.render(
         report=report,
         passes=passes,
         whole=whole,

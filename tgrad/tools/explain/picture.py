@@ -5,7 +5,7 @@ from __future__ import annotations
 import itertools
 import statistics
 import textwrap
-from collections.abc import Hashable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -66,7 +66,7 @@ def _flow(stage: Stage, steps: Sequence[Step]) -> networkx.DiGraph:
     return graph
 
 
-def _layers(graph: networkx.DiGraph) -> dict[Hashable, int]:
+def _layers(graph: networkx.DiGraph) -> dict[Box, int]:
     """As early as can be, except that an input sits just above its first reader."""
     layers = {box: at for at, boxes in enumerate(networkx.topological_generations(graph)) for box in boxes}
     return layers | {box: min(layers[x] for x in graph[box]) - 1 for box in graph if box.kind == "input"}

@@ -7,7 +7,6 @@ import importlib.util
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -25,11 +24,13 @@ from tgrad.tools.compare import compare_runs
 from tgrad.tools.explain.planning import default_target
 from tgrad.tools.export.formulas import Irregular
 from tgrad.tools.export.function import FunctionWriter
-from tgrad.tools.export.interface import CHECK, expressions_of, public_function, state_name
+from tgrad.tools.export.interface import CHECK, expressions_of, public_function, returned, state_name
 from tgrad.tools.export.probing import check_regular, guess_free, probe, sizes_near
 from tgrad.version import __version__
 
 __all__ = ["export"]
+
+_LEAST_BASE = 131  # past the sizes that the planner treats specially
 
 
 def export(
@@ -73,6 +74,7 @@ def _check_exportable(call: Invocation, trace: Trace, outside: Sequence[Any]) ->
     if trace.graph.checks:
         origin = trace.graph.checks[0].origin
         raise Unsupported("its Python code reads the value of a tensor", origin and origin.line)
+    returned(trace, ["out"] * len(trace.results))
     if not trace.results or not outside:
         raise Unsupported("it computes no tensor from its inputs")
     given = [id(x) for x in expressions_of(call).values() if isinstance(x, Tensor)]
@@ -85,8 +87,8 @@ def _check_exportable(call: Invocation, trace: Trace, outside: Sequence[Any]) ->
 
 class _Exporter:
     def __init__(self, call: Invocation, free: Sequence[str] | None, target: str | None) -> None:
-        self._call, self._name, (self._real, outside) = call, Names().new(call.name), call.trace()
-        _check_exportable(call, self._real, outside)
+        self._call, self._name, (trace, outside) = call, Names().new(call.name), call.trace()
+        _check_exportable(call, trace, outside)
         self._device = outside[0].device
         self._renderer = TritonRenderer(TARGETS[target or default_target(self._device, "triton")])
         state = [id(x) for x in state_of(call.fn).values()]
@@ -103,31 +105,32 @@ class _Exporter:
         if self._free:
             # Blocks are chosen for a batch that fills a GPU, whatever the example's is.
             row = max(self._tensors[text][:1].numel() for text in self._free)
-            self._base = max(lengths[self._free[0]], min(2**25 // max(row, 1), 2**14), 131)
+            self._base = max(lengths[self._free[0]], min(2**25 // max(row, 1), 2**14), _LEAST_BASE)
         self._is_guessed = free is None
 
     def source(self) -> str:
         try:
-            return self._checked_source()
+            if self._free and self._is_guessed:
+                self._free = guess_free(self._call, self._free, sizes_near(self._base)[0])
+            # Sizes may lie on both sides of a planner's threshold, or be too large for float32 to tell n from n - 1.
+            for base in (self._base, self._base * 4 // 3) if self._free else ():
+                with contextlib.suppress(Irregular):
+                    return self._checked_source(base)
+            return self._checked_source(_LEAST_BASE)
         except Unsupported as error:
             if self._free and error.where is None:
                 error.cause += "; free=() exports it for the example's shapes alone"
             raise
 
-    def _checked_source(self) -> str:
-        if self._free and self._is_guessed:
-            self._free = guess_free(self._call, self._free, sizes_near(self._base)[0])
-        try:
-            write = self._planned(self._base)
-        except Irregular:  # the sizes may lie on both sides of one of the planner's thresholds
-            write = self._planned(self._base * 4 // 3)
+    def _checked_source(self, base: int) -> str:
+        write = self._planned(base)
         source = write(1)
         if not self._free:
             return source
         namespace = load(source)
         namespace["INTERPRETED"] = True  # lets CPU tensors through, to tgrad's own emulation
         if problem := self._problem(namespace, 2):
-            raise Unsupported(problem)
+            raise Irregular(problem)
         if problem := self._problem(namespace, 1):
             warnings.warn(f"The exported `{self._name}` needs at least 2 rows, because {problem}", stacklevel=4)
             return write(2)
@@ -137,17 +140,14 @@ class _Exporter:
         first, *sizes = sizes_near(base) if self._free else [0, 0]
         traces, outsides = zip(*(probe(self._call, self._free, size) for size in [first, *sizes]), strict=True)
         function = FunctionWriter(self._name, traces, sizes, self._renderer)
-        if self._free:
-            far = min(function.largest or 64 * base, 2**24) // 2 * 2
-            check_regular([*traces[1:], probe(self._call, self._free, far)[0]], [*sizes, far])
-        if [x.shape for x in traces[0].constants] != [x.shape for x in self._real.constants]:
-            raise Unsupported("it builds a tensor from Python values that depend on its sizes or its device")
-        trace = replace(traces[0], constants=self._real.constants)
+        for size in (self._base, min(function.largest or 64 * self._base, 10**7)) if self._free else ():
+            even = size // 2 * 2
+            check_regular([*traces[1:], probe(self._call, self._free, even)[0]], [*sizes, even])
         imports, stand_ins, kernels = standalone_source(function.kernels)
-        header = f'"""{self._name}, forward and backward, in Triton. Exported by tgrad {__version__}, which it does not need."""'
+        header = f'"""{self._name}, forward and backward, in Triton. Exported by tgrad {__version__}."""'
 
         def write(smallest: int) -> str:
-            public = public_function(self._name, self._call, trace, outsides[0], self._free, function, smallest)
+            public = public_function(self._name, self._call, traces[0], outsides[0], self._free, function, smallest)
             parts = [f"{header}\n\n{imports}", kernels, function.source, public, CHECK, stand_ins]
             return "\n\n\n".join(part.strip("\n") for part in parts if part) + "\n"
 
@@ -167,5 +167,5 @@ class _Exporter:
                 comparison = compare_runs(call, trace, outside, lambda: exported(*call.args, **call.kwargs, **state))
         except Exception as error:
             return f"with a leading dimension of {size}, it fails with {type(error).__name__}: {error}"
-        wrong = next((row for row in comparison.rows if not row.ok), None)
-        return wrong and f"with a leading dimension of {size}, its {wrong.name} would be wrong ({wrong.problem})"
+        wrong = [f"its {row.name} would be wrong ({row.problem})" for row in comparison.rows if not row.ok]
+        return f"with a leading dimension of {size}, {wrong[0]}" if wrong else None

@@ -55,7 +55,7 @@ class Formulas:
         self._lengths: dict[str, Sequence[int]] = {"n": sizes}
 
     def count(self, formula: str, near: int) -> Sequence[int]:
-        """Makes up a number of programs for each plan. Those plans never run, and the values show where the count went."""
+        """Makes up a count of programs for each plan. The plans never run, and these primes show where it went."""
         taken = {*self.sizes, *(value for _, values in self._counts for value in values)}
         values = list(itertools.islice((n for n in primes_from(max(near, 17)) if n not in taken), len(self.sizes)))
         self._counts.append((formula, values))
@@ -78,6 +78,8 @@ class Formulas:
 
     def real(self, values: Sequence[float], dtype: torch.dtype) -> str:
         """A constant times a simple function of some length, as in a mean or a variance."""
+        if all(value.is_integer() for value in values) and polynomial(self.sizes, whole := list(map(int, values))):
+            return f"float({self.integer(whole)})"
         eps = torch.finfo(dtype).eps
         for text, factors in self._functions():
             scales = [value / factor for value, factor in zip(values, factors, strict=True)]

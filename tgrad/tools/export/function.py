@@ -6,7 +6,7 @@ import functools
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -58,7 +58,7 @@ class _ReadableWriter(Writer):
     def name_for(self, buffer: Buffer) -> str:
         return self.names.new(buffer.name.removeprefix("self."))
 
-    def bind(self, value: object) -> str:
+    def bind(self, value: Any) -> str:
         if isinstance(value, torch.device):
             return "device"
         return f"torch.{value.__name__}" if callable(value) else str(value)
@@ -70,6 +70,9 @@ class _ReadableWriter(Writer):
             shape, keys = (len(results), *results[0].shape), self.names.new("keys")
             self.lines.append(f"{keys} = torch.randint(-(2**31), 2**31, {shape}, dtype=torch.int32, device=device)")
             self.lines += [f"{self.define(buffer)} = {keys}[{at}]" for at, buffer in call.results.items()]
+        elif name == "to_device":
+            # Only a constant is on the CPU in these plans. The file makes it on the device, so it need not move.
+            self.lines.append(f"{self.define(call.results[0])} = {self.view(call.operands[0])}")
         elif call.node.op is MATMUL:
             super().call(call, spare)
         else:

@@ -44,7 +44,7 @@ def parameters_of(call: Invocation) -> dict[str, Any]:
         signature = inspect.signature(call.fn.forward if isinstance(call.fn, torch.nn.Module) else call.fn)
     except ValueError:  # a builtin
         signature = inspect.signature(lambda *x, **keywords: None)
-    given, named = signature.bind(*call.args, **call.kwargs).arguments, {}
+    given, named = signature.bind(*call.args, **call.kwargs).arguments, dict[str, Any]()
     for name, parameter in signature.parameters.items():
         if parameter.kind is parameter.VAR_POSITIONAL:
             named |= {f"{name}{at}": value for at, value in enumerate(given.get(name, ()))}

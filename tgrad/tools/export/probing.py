@@ -14,11 +14,25 @@ from tgrad import torch_private
 from tgrad.errors import NotCompilable, Unsupported
 from tgrad.frontend.trace import Trace
 from tgrad.ir import Graph, Node
+from tgrad.ir.markers import CUSTOM
+from tgrad.ir.sources import CONST
 from tgrad.tools.calling import Invocation, batch_guesses, map_leaves
 from tgrad.tools.export.formulas import polynomial, primes_from
 from tgrad.tools.export.interface import expressions_of, returned
 
 _NUMBER = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
+
+
+class _KeepingLiterals(torch.overrides.TorchFunctionMode):
+    """Makes a tensor of Python values on the CPU first, where the trace can read them."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if function is Tensor.new_tensor:
+            function, args, kwargs = torch.tensor, args[1:], {"dtype": args[0].dtype} | kwargs
+        if function in (torch.tensor, torch.as_tensor) and args and not isinstance(args[0], Tensor):
+            return function(*args, **kwargs | {"device": "cpu"}).to("meta")
+        return function(*args, **kwargs)
 
 
 @contextlib.contextmanager
@@ -36,7 +50,7 @@ def _on_meta(call: Invocation, free: Collection[str], size: int) -> Iterator[Inv
     try:
         for table, key, x in held:
             table[key] = new[id(x)]
-        with torch.device("meta"):
+        with torch.device("meta"), _KeepingLiterals():
             yield Invocation(call.fn, *map_leaves(lambda _, x: new.get(id(x), x), (call.args, call.kwargs)))
     finally:
         for table, key, x in held:
@@ -59,7 +73,7 @@ def probe(call: Invocation, free: Collection[str], size: int) -> tuple[Trace, li
 
 def guess_free(call: Invocation, candidates: Sequence[str], size: int) -> Sequence[str]:
     failures = []
-    for guess in batch_guesses(candidates):
+    for guess in batch_guesses(candidates, len(expressions_of(call)[candidates[0]])):
         try:
             probe(call, guess, size)
         except Unsupported as failure:
@@ -81,20 +95,22 @@ def _outline(graph: Graph) -> str:
     queue, lines = list(places), []
     for node in queue:
         for operand in node.inputs:
-            if operand not in places:
+            if operand not in places or operand.op is CONST:  # constants that rounding made equal are one node
                 places[operand] = len(queue)
                 queue.append(operand)
-        attrs = [x for x in node.attrs if isinstance(x, int | float | tuple)]
+        attrs = [x for x in node.attrs if isinstance(x, int | float | tuple) and node.op is not CUSTOM]
         lines.append(f"{node.op.name} {node.dtype} {node.shape} {attrs} {[f'v{places[x]}' for x in node.inputs]}")
     return "\n".join(lines)
 
 
 def check_regular(traces: Sequence[Trace], sizes: Sequence[int]) -> None:
-    """The last trace is of a far larger, even size. It shows a branch or a slice that the others all fell short of."""
+    """The last trace is of an even size, far from the others. It shows a branch or a slice that they all miss."""
     texts = [_outline(x.graph) for x in traces]
     parts = [_NUMBER.split(text) for text in texts]
     if len({returned(x, ["out"] * len(x.results)) for x in traces}) > 1:
         raise Unsupported("it returns a Python value that depends on the leading dimension")
+    if len({repr([constant.tolist() for constant in x.constants]) for x in traces}) > 1:
+        raise Unsupported("it builds a tensor from Python values that depend on the leading dimension")
     regular = all(part[::2] == parts[0][::2] for part in parts)
     for column in zip(*(part[1::2] for part in parts), strict=True) if regular else ():
         if len(set(column[:-1])) == 1:
