@@ -150,9 +150,10 @@ class Invocation(NamedTuple):
             tracer, before = Tracer(self.fn, self.args, self.kwargs), Snapshot(self.tensors)
             try:
                 tracer.run()
-                if (failure := tracer.failure) is None:
+                if tracer.failure is None:
                     tracer.rewind()
                     return tracer.trace, tracer.outside
+                failure = tracer.failure
             finally:
                 tracer.undo()
                 before.restore()

@@ -92,7 +92,12 @@ class Benchmark(Displayed):
                 times.bar(places, medians, yerr=spread)
                 memory.bar(places, peaks)
         for axes, label in ((times, "step, ms"), (memory, "peak memory, MiB")):
-            axes.set(ylabel=label, **{"xlabel": "size", "xscale": "log", "yscale": "log"} if self._is_sweep else {})
+            axes.set_ylabel(label)
+            if self._is_sweep:
+                sizes = sorted({row.size or 0 for row in self.rows})
+                axes.set(xlabel="size", xscale="log", yscale="log")
+                axes.set_xticks(sizes, list(map(str, sizes)))
+                axes.set_xticks([], minor=True)
         if self._is_sweep:
             times.legend()
         figure.suptitle(f"{self.name} on {self.device}")
