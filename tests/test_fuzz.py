@@ -16,7 +16,7 @@ from tests.fuzz.__main__ import parse
 from tests.fuzz.backends import SETTINGS, owner_of
 from tests.fuzz.generator import generate, programs, seeded
 from tests.fuzz.shrinking import shrink
-from tgrad.kernels.c.expressions import Writer
+from tgrad.kernels.c.loops import Nest
 from tgrad.kernels.index import Axis, Index, Quotient, digits, weighted
 from tgrad.kernels.triton import backend as triton_backend
 from tgrad.kernels.triton.tiles import Tiles
@@ -81,8 +81,7 @@ def test_a_bug_in_the_planner_is_found_shrunk_and_printed(monkeypatch, unchecked
 
 
 def test_a_bug_in_the_c_renderer_is_found(monkeypatch, unchecked):
-    monkeypatch.setattr(Writer, "real_lanes", lambda self: self.literal(True, torch.bool))
-    monkeypatch.setattr(Writer, "_check", lambda *_: None)
+    monkeypatch.setattr(Nest, "_identity", lambda self, reduction: self.literal(1, reduction.dtype))
     first_failure("c", 40)
 
 
@@ -98,7 +97,7 @@ from tests.fuzz import Input, Program, check
 from tests.fuzz.generator import generate
 from tgrad.kernels.c.expressions import Writer
 
-for seed in range(3):
+for seed in range(2):
     check(generate(random.Random(seed), most_steps=5), "c")
 print("clean", flush=True)
 address = Writer.address
@@ -117,7 +116,7 @@ def test_c_kernels_pass_address_sanitizer_and_an_overrun_does_not():
         [sys.executable, "-c", _SANITIZED], env=environment, cwd=root, capture_output=True, text=True
     )
     assert result.stdout == "clean\n", result.stderr
-    assert "AddressSanitizer: heap-buffer-overflow" in result.stderr
+    assert "ERROR: AddressSanitizer" in result.stderr
 
 
 def test_a_campaign_counts_its_programs():

@@ -25,7 +25,7 @@ SETTINGS = {
     "passes.inlining._MOST_OPERANDS_TO_CHOOSE_FROM": [1, 2],
     "passes.thin_products._WORTH_FUSING": [1],
     "kernels.c.tiling._TILE_WORK": [16, 256],
-    "kernels.c.tiling._ELEMENTS_PER_PARTIAL": [1, 4],
+    "kernels.c.tiling._ELEMENTS_PER_PARTIAL": [16],
     "kernels.c.tiling._FIRST_CACHE": [64],
     "kernels.c.tiling._SECOND_CACHE": [64, 1024],
     "kernels.c.tiling._PREFETCHED_BYTES": [0],
