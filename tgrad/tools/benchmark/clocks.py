@@ -8,7 +8,6 @@ import time
 from collections.abc import Callable
 
 import torch
-from torch.profiler import ProfilerActivity, profile
 
 Run = Callable[[], object]
 
@@ -32,10 +31,10 @@ class HostClock:
     def peak_bytes(self, run: Run) -> int:
         """The most that torch's allocator holds during a call, beyond what it held before."""
         os.environ.setdefault("KINETO_LOG_LEVEL", "6")  # or the profiler announces each start and stop
-        with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as profiler:
+        with torch.autograd.profiler.profile(profile_memory=True) as profiler:
             run()
-        assert profiler.profiler is not None
-        events = [event for event in profiler.profiler.kineto_results.events() if event.name() == "[memory]"]
+        assert profiler.kineto_results is not None
+        events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
         changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
         return int(max(itertools.accumulate(changes, initial=0)))
 
