@@ -72,9 +72,7 @@ def _is_disabled() -> bool:
 
 def jit_function_of(fn: Any) -> JitFunction | None:
     """The JitFunction behind a jitted function, method or module."""
-    if isinstance(fn, JitModule):
-        return fn._tgrad_forward
-    found = fn.forward if isinstance(fn, torch.nn.Module) else fn
+    found = fn._tgrad_forward if isinstance(fn, JitModule) else fn.forward if isinstance(fn, torch.nn.Module) else fn
     found = getattr(found, "__func__", found)
     return found if isinstance(found, JitFunction) else None
 
