@@ -9,6 +9,7 @@ import re
 import runpy
 import sys
 import threading
+import time
 import warnings
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -285,6 +286,19 @@ def test_profilers_keep_profiling():
         jitted(leaf(4)).sum().backward()
     assert "JittedBackward" in {event.name for event in profile.events()}
     assert tgrad.stats(jitted).compiled_calls == 2
+
+
+def test_the_collectors_callbacks_are_not_taken_for_the_function():
+    def timing(phase, info):
+        time.perf_counter()
+
+    jitted, x = jit(lambda x: x * len([[] for _ in range(5000)])), leaf(3)
+    gc.callbacks.append(timing)
+    try:
+        same(jitted(x), x * 5000)
+    finally:
+        gc.callbacks.remove(timing)
+    assert gc.isenabled()
 
 
 def test_a_debugger_or_coverage_sees_the_traced_lines():

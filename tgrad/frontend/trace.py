@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -66,6 +67,18 @@ def _only_moves_tensors(hooks: Any) -> bool:
     return str(getattr(hooks.pack_hook, "__module__", "")).startswith("torch.")
 
 
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Finalizers and callbacks that the collector runs would be taken for the function's own code."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Tracer:
     """After `run`, either `failure` says why the eager result must stand, or `trace` and `outside` are set."""
 
@@ -93,6 +106,7 @@ class Tracer:
         token = active_tracer.set(self)
         try:
             with (
+                _without_collection(),
                 torch_private.restoring_modes(),
                 torch_private.without_autocast_cache(),
                 torch_private.without_saved_tensor_hooks(),
