@@ -27,8 +27,8 @@ from tgrad.tools.explain.planning import plan_stages
 SETTINGS = [
     *(f"threads={n}" for n in (64, 256, 512)),
     *(f"vectors={n},heavy_vectors={n}" for n in (1, 2, 4)),
-    *(f"row_vectors={n}" for n in (1, 2, 4, 8)),
-    *(f"sweeping_threads={n}" for n in (512, 1024, 2048)),
+    *(f"row_elements={n}" for n in (4, 8, 16, 32)),
+    *(f"sweeping_threads={n},sweeping_row_threads={n}" for n in (512, 1024, 2048)),
     *(f"looped_threads={n}" for n in (256, 512, 1024)),
     *(f"column_bytes={n}" for n in (256, 512, 2048)),
     *(f"stages={n}" for n in (1, 2, 3)),

@@ -463,20 +463,21 @@ def test_random_values_do_not_depend_on_which_trace_was_tried_first():
     same(results[2:], [results[0]] * 2)
 
 
-@pytest.mark.parametrize(("changing", "backend"), [("size", "c"), ("coefficient", "c"), ("coefficient", "triton")])
+@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("changing", ["size", "coefficient"])
 def test_a_hundred_variants_build_a_handful_of_kernels(changing, backend, device):
     def fn(x, w, gain):
         return (x * w * gain).softmax(-1)
 
     jitted, w = tgrad.jit(fn, backend=backend, strict=True), torch.randn(24, device=device, requires_grad=True)
-    steps, built = range(1, 101, 1 if backend == "c" else 10), []
+    steps, built = range(1, 101), []
     for step in steps:
         rows, gain = (step, 0.7) if changing == "size" else (6, 0.97**step)
         x, seed = torch.randn(2, rows, 24, device=device).unbind()
         same(*((y := f(x, w, gain), torch.autograd.grad(y, w, seed)) for f in (jitted, fn)))
         built.append(tgrad.stats(jitted).kernels_built)
     assert counts(jitted) == (len(steps), len(steps), 0)
-    assert built[-1] == built[-len(steps) // 2] <= (15 if changing == "size" else 6)
+    assert built[-1] == built[-len(steps) // 4] <= (8 if changing == "size" else 4)
 
 
 def test_the_least_recently_used_traces_are_dropped(monkeypatch):

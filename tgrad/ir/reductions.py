@@ -82,4 +82,5 @@ def extent(reduction: Node) -> int:
 
 def is_short(reduction: Node) -> bool:
     """Reductions over points and boxes are written out, and then fuse like elementwise work."""
-    return extent(reduction) <= 4
+    is_over_a_small_batch = reduction.attrs[0] == (0,) and 1 < reduction.numel <= 4096
+    return extent(reduction) <= 4 and not is_over_a_small_batch

@@ -21,15 +21,16 @@ _KEPT_TEMPLATES = 4096
 class Number(NamedTuple):
     value: int | float
     dtype: torch.dtype | None  # None for a size, a stride or an offset
+    apart: bool = False
 
 
 class Holes:
     def __init__(self) -> None:
         self.numbers: list[Number] = []
 
-    def __call__(self, value: int | float, dtype: torch.dtype | None = None) -> str:
-        """A mark to write in place of a finite, non-zero number. Equal numbers share a hole."""
-        number = Number(value, dtype)
+    def __call__(self, value: int | float, dtype: torch.dtype | None = None, *, apart: bool = False) -> str:
+        """A mark to write in place of a finite, non-zero number. Equal numbers share a hole, unless `apart`."""
+        number = Number(value, dtype, apart)
         if number not in self.numbers:
             self.numbers.append(number)
         return f"<<{self.numbers.index(number)}>>"

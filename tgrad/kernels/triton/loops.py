@@ -97,7 +97,7 @@ class Loops:
         tiles, programs = self._tiles, self._tiling.programs[axis]
         step = self._tiling.blocks[axis] * programs
         start = tiles.names.new(f"{tiles.axis_names[axis]}_start")
-        bounds = f"{first or 0}, {tiles.holes(axis.size)}, {tiles.holes(step) if programs > 1 else step}"
+        bounds = f"{first or 0}, {tiles.size(axis)}, {tiles.holes(step) if programs > 1 else step}"
         pipelined = axis is self._tiling.sweep and self._tiling.stages > 1
         steps = f"tl.range({bounds}, num_stages={self._tiling.stages})" if pipelined else f"range({bounds})"
         with tiles.loop(axis, f"for {start} in {steps}:"):

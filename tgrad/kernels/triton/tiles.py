@@ -15,7 +15,7 @@ from tgrad.kernels.kernel import Access, Buffer, Expr, Store, walk
 from tgrad.kernels.templates import Holes
 from tgrad.kernels.transforms import interleaved
 from tgrad.kernels.triton import spelling
-from tgrad.kernels.triton.tiling import Tiling
+from tgrad.kernels.triton.tiling import Tiling, batch_axis
 
 _RESERVED = ["tl", "triton", "libdevice", "range", "float", *spelling.HELPERS]
 _INTERLEAVED_WIDTHS = (2, 4)
@@ -86,9 +86,12 @@ class Tiles:
             self.emit(f"{name} = {start}.to(tl.int64)" if self.wide else f"{name} = {start}")
         else:
             self.emit(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
-        if axis.size % block or (axis in self._free and block > 1):
+        if axis.size % block or (block > 1 and (axis in self._free or axis is batch_axis(self.kernel))):
             self.masks[axis] = self.masks.get(axis) or self.names.new(f"{name}_ok")
-            self.emit(f"{self.masks[axis]} = {name} < {self.holes(axis.size)}")
+            self.emit(f"{self.masks[axis]} = {name} < {self.size(axis)}")
+
+    def size(self, axis: Axis) -> str:
+        return self.holes(axis.size, apart=axis is batch_axis(self.kernel))
 
     def shape(self, axes: Collection[Axis]) -> list[int]:
         return (

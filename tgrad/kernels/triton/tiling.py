@@ -17,7 +17,7 @@ from tgrad.kernels.transforms import coalesced, flattened, interleaved
 
 @dataclass(frozen=True)
 class Device:
-    """The defaults describe an H100, and were tuned on one."""
+    """The defaults describe an H100 or an H200. They were chosen with `benchmarks/tune.py` on the latter."""
 
     processors: int = 132
     warp_size: int = 32
@@ -25,10 +25,11 @@ class Device:
     threads: int = 128  # of a program, unless a row needs more
     vectors: int = 2  # 16-byte accesses that each thread makes to each buffer
     heavy_vectors: int = 1  # the same in a kernel of many values, or of 16-bit data
-    row_vectors: int = 2  # the same in a row that is held whole, before more warps are added
+    row_elements: int = 16  # that a thread holds of a row, before more warps are added
     sweeping_threads: int = 1024  # on each processor, in a kernel that keeps partial sums
+    sweeping_row_threads: int = 512  # the same if it also holds rows, which takes more registers
     looped_threads: int = 512  # of a program that loops over its row
-    column_bytes: int = 512  # of a row, in a tile that sums down columns
+    column_bytes: int = 2048  # of a row, in a tile that sums down columns
     stages: int = 1  # of a sweep's loads in flight
 
 
@@ -50,6 +51,8 @@ class Tiling:
 _VECTOR_BYTES = 16
 _OTHER_REGISTERS = 40  # addresses, masks and temporaries
 _MANY_VALUES = 48
+_SMALL_KERNEL = 1 << 18
+_FEW_PARTIAL_BYTES = 3 << 20
 _UNSPLIT_STEPS = 16  # a loop this short is quicker than a second launch
 
 
@@ -110,11 +113,21 @@ def _with_few_axes(kernel: Kernel, small: int) -> tuple[Kernel, Axis | None]:
     return kernel, transposed
 
 
-def _fill(blocks: dict[Axis, int], axes: list[Axis], tile: int) -> None:
-    """Gives blocks to the axes that have none, in this order, until the tile is full."""
+def _fill(blocks: dict[Axis, int], axes: list[Axis], tile: int, batch: Axis | None = None) -> None:
+    """Gives blocks to the axes that have none, in this order, until the tile is full.
+
+    The `batch` axis takes all the room that is left however short it is, so that one build serves every batch size.
+    """
     for axis in axes:
         if axis not in blocks:
-            blocks[axis] = max(min(_power_of_two(axis.size), tile // math.prod(blocks.values())), 1)
+            room = max(tile // math.prod(blocks.values()), 1)
+            blocks[axis] = room if axis is batch else min(_power_of_two(axis.size), room)
+
+
+def batch_axis(kernel: Kernel) -> Axis | None:
+    """The outermost axis of a kernel so small that its launch costs more than a few idle lanes and a mask."""
+    is_small = kernel.axes and extent(kernel.axes) <= _SMALL_KERNEL
+    return kernel.axes[0] if is_small and kernel.axes[0] not in kernel.inner else None
 
 
 def choose_tiling(kernel: Kernel, device: Device, *, may_split: bool = True) -> Tiling:
@@ -122,11 +135,13 @@ def choose_tiling(kernel: Kernel, device: Device, *, may_split: bool = True) -> 
     vector = _vector_length(kernel)
     if kernel.inner:
         return _rows(kernel, device, vector)
-    is_heavy = len(kernel.values) > _MANY_VALUES or len(kernel.accesses) > 8 or vector >= 8
+    is_heavy = (
+        len(kernel.values) > _MANY_VALUES // (2 if kernel.reduced else 1) or len(kernel.accesses) > 8 or vector >= 8
+    )
     tile = device.threads * vector * (device.heavy_vectors if is_heavy else device.vectors)
-    threads = device.threads
+    threads, batch = device.threads, batch_axis(kernel)
     if not may_split:  # few programs, so each takes more at a time
-        threads = 512
+        threads, batch = 512, None
         tile = threads * vector * 2
     blocks: dict[Axis, int] = {}
     if len(kernel.axes) > 1:
@@ -134,9 +149,7 @@ def choose_tiling(kernel: Kernel, device: Device, *, may_split: bool = True) -> 
         most = _widest_fast_block(kernel, device, vector, tile, transposed)
         blocks[fast] = _snug_block(fast.size, most, min(32, most)) or min(_power_of_two(fast.size), most)
     reduced = [axis for axis in kernel.axes if any(axis in axes for axes in kernel.reduced)]
-    _fill(blocks, [*filter(None, [transposed]), *reduced[::-1], *kernel.axes[::-1]], tile)
-    if len(kernel.axes) == 1 and may_split:
-        blocks[kernel.axes[0]] = tile  # one build then serves every length
+    _fill(blocks, [*filter(None, [transposed]), *reduced[::-1], *kernel.axes[::-1]], tile, batch)
     warps = max(min(math.prod(blocks.values()) // vector, threads) // device.warp_size, 1)
     return _swept(Tiling(kernel, blocks, {}, warps), reduced, device, may_split)
 
@@ -165,13 +178,14 @@ def _swept(tiling: Tiling, reduced: list[Axis], device: Device, may_split: bool 
     axis = max(candidates, key=lambda axis: (axis is not tiling.kernel.axes[-1], tiling.programs[axis]))
     steps = tiling.programs[axis]
     others = tiling.grid // steps
-    wanted = device.processors * max(device.sweeping_threads // (tiling.warps * device.warp_size), 1)
-    if tiling.kernel.inner:
+    resident = device.sweeping_row_threads if tiling.kernel.inner else device.sweeping_threads
+    wanted = device.processors * max(resident // (tiling.warps * device.warp_size), 1)
+    if tiling.kernel.inner and (tiling.passes or steps > _UNSPLIT_STEPS // 4):
         programs = min(steps, max(wanted // others, 2))
     elif steps <= _UNSPLIT_STEPS or 2 * others >= wanted or not may_split:
         programs = 1
     else:
-        programs = min(wanted // others, _blocks_in(steps, 8))
+        programs = min(wanted // others, _blocks_in(steps, 8), _affordable_parts(tiling.kernel, axis))
     programs = _blocks_in(steps, _blocks_in(steps, programs))  # as few as finish in the same number of steps
     tiling.programs[axis] = programs
     tiling.sweep = axis if programs < steps else None
@@ -179,11 +193,21 @@ def _swept(tiling: Tiling, reduced: list[Axis], device: Device, may_split: bool 
     return tiling
 
 
+def _affordable_parts(kernel: Kernel, axis: Axis) -> int:
+    """How many sets of partial results add little to the bytes that the kernel moves."""
+    results = [x for x in kernel.values if x.op == "reduce" and axis in x.attr.axes]
+    each = sum(extent(x.axes) * x.dtype.itemsize for x in results)
+    return max(max(_FEW_PARTIAL_BYTES, kernel.nbytes // 32) // max(each, 1), 1)
+
+
+def _registers_per_value(kernel: Kernel) -> int:
+    return 2 if any(x.dtype.itemsize == 8 and x.axes & kernel.inner for x in kernel.values) else 1
+
+
 def _registers_per_element(kernel: Kernel) -> int:
     """What a row holds while it waits for its reductions: its loads, its column sums, and a value in the making."""
     held = [x for x in kernel.values if x.op in ("load", "reduce") and len(x.axes & kernel.inner) > 0]
-    wide = 2 if any(x.dtype.itemsize == 8 and x.axes & kernel.inner for x in kernel.values) else 1
-    return wide * (len(held) + 1)
+    return _registers_per_value(kernel) * (len(held) + 1)
 
 
 def _rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
@@ -194,14 +218,16 @@ def _rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
     blocks = {axis: _power_of_two(axis.size) for axis in inner}
     if fast in outer:  # neighbouring rows are what is contiguous
         blocks[fast] = min(_power_of_two(fast.size), 4 * vector)
-    per_thread = max(vector, 4 * device.row_vectors)
+    per_thread = max(vector, device.row_elements // _registers_per_value(kernel))
     threads = _threads_to_hold(math.prod(blocks.values()), per_thread, _registers_per_element(kernel), device)
     passes = None
     if threads is None:
         passes, threads = max(inner, key=lambda axis: axis.size), device.looped_threads
         del blocks[passes]
-        _fill(blocks, [passes], threads * (vector if len(kernel.values) > _MANY_VALUES else per_thread))
-    _fill(blocks, [*reduced[::-1], *outer[::-1]], threads * per_thread)
+        _fill(
+            blocks, [passes], threads * (vector if len(kernel.values) > _MANY_VALUES else max(vector, per_thread // 2))
+        )
+    _fill(blocks, [*reduced[::-1], *outer[::-1]], 1 if passes else threads * per_thread, batch_axis(kernel))
     threads = min(threads, max(math.prod(blocks.values()) // vector, device.warp_size))
     return _swept(Tiling(kernel, blocks, {}, threads // device.warp_size, passes=passes), reduced, device)
 
