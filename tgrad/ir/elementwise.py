@@ -31,6 +31,8 @@ DTYPES = (
 
 
 def common_shape(shapes: Sequence[Shape]) -> Shape:
+    if len(set(shapes)) == 1:
+        return shapes[0]
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
     return tuple(next((size for size in column if size != 1), 1) for column in columns)

@@ -72,6 +72,8 @@ PERMUTE = Primitive(
 def broadcast(x: Node, shape: Sequence[int]) -> Node:
     """Repeats `x` along its axes of size 1 and along new leading axes."""
     shape = tuple(shape)
+    if shape == x.shape:
+        return x
     if x.op is BROADCAST:
         x = x.inputs[0]
     x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)

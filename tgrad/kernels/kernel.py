@@ -30,9 +30,14 @@ class Buffer:
     dtype: torch.dtype
     device: torch.device
 
-    @property
+    @cached_property
     def span(self) -> int:
         return span(self.shape, self.strides)
+
+    @cached_property
+    def elements(self) -> int:
+        """Distinct ones, however often the strides repeat them."""
+        return min(math.prod(self.shape), self.span)
 
 
 class Access(NamedTuple):
@@ -42,7 +47,7 @@ class Access(NamedTuple):
     @property
     def elements(self) -> int:
         """At most this many distinct elements are touched."""
-        return min(extent(self.offset.axes), math.prod(self.buffer.shape), self.buffer.span)
+        return min(extent(self.offset.axes), self.buffer.elements)
 
     @property
     def nbytes(self) -> int:
@@ -106,16 +111,24 @@ def extent(axes: Iterable[Axis]) -> int:
     return math.prod(axis.size for axis in axes)
 
 
-def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] = lambda _: True) -> list[Expr]:
+def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
     """Each expression once, after its children."""
     done: dict[Expr, None] = {}
-    stack = [(root, False) for root in roots][::-1]
-    while stack:
-        value, expanded = stack.pop()
-        if expanded or not enter(value):
-            done.setdefault(value)
-        elif value not in done:
-            stack += [(value, True), *((child, False) for child in reversed(value.children))]
+    path: list[Expr] = []
+    pending = [iter(roots)]
+    while pending:
+        for value in pending[-1]:
+            if value in done:
+                continue
+            if (enter is None or enter(value)) and value.children:
+                path.append(value)
+                pending.append(iter(value.children))
+                break
+            done[value] = None
+        else:
+            pending.pop()
+            if path:
+                done[path.pop()] = None
     return list(done)
 
 
@@ -140,6 +153,8 @@ class Store:
             return frozenset[Axis]().union(*(axes[axis].axes if axis in axes else {axis} for axis in group))
 
         def relocated(access: Access) -> Access:
+            if access.offset.is_affine and access.offset.axes.isdisjoint(axes):
+                return access
             return Access(access.buffer, access.offset.substitute(axes, new.__getitem__))
 
         for value in walk(self.roots):
@@ -218,7 +233,7 @@ class Kernel:
         for accesses in (self.loads, [store.target for store in self.stores]):
             for buffer in self.buffers:
                 touched = sum(access.elements for access in accesses if access.buffer is buffer)
-                total += min(touched, math.prod(buffer.shape), buffer.span) * buffer.dtype.itemsize
+                total += min(touched, buffer.elements) * buffer.dtype.itemsize
         return total
 
     def with_stores(self, stores: Iterable[Store], **changes: Any) -> Kernel:
