@@ -77,7 +77,7 @@ def _work(seed, options):
     faulthandler.dump_traceback_later(_HUNG_AFTER_SECONDS + options.shrink_seconds, exit=True)
     program = program_for(seed, options)
     outcome = attempt(program, options)
-    if outcome.kind and "CUDA error" not in outcome.details:
+    if outcome.kind and "CUDA" not in outcome.details:
         small = shrink(program, lambda other: attempt(other, options).kind == outcome.kind, options.shrink_seconds)
         if small is not program and (again := attempt(small, options)).kind == outcome.kind:
             program, outcome = small, again
@@ -102,7 +102,7 @@ def run(options):
             except BrokenProcessPool:
                 outcome = Outcome(0, "the process died", "the process died")
                 script = program_for(seed, options).script(options.backend, options.device)
-            if outcome.kind == "the process died" or "CUDA error" in outcome.details:
+            if outcome.kind == "the process died" or "CUDA" in outcome.details:
                 worker = worker.shutdown()
             with lock:
                 totals.update(programs=1, kernels=outcome.kernels)

@@ -5,7 +5,7 @@ import re
 import warnings
 
 from hypothesis import HealthCheck, Phase, settings, strategies
-from hypothesis.internal.conjecture import junkdrawer, providers
+from hypothesis.internal.conjecture import providers
 
 from tests.fuzz.backends import SETTINGS
 from tests.fuzz.builder import Builder, Rejected
@@ -43,8 +43,6 @@ def seeded(examples):
     # Hypothesis also draws the literals of every imported source file, so any edit would change the examples.
     if hasattr(providers, "_local_constants"):
         providers._get_local_constants = lambda: providers._local_constants
-    # Its timer for garbage collections would stay installed, and run inside the traces of every later test.
-    junkdrawer._gc_initialized = True
     return settings(
         max_examples=examples,
         derandomize=True,

@@ -82,7 +82,7 @@ def interleaved(accesses: Iterable[Access], axis: Axis, widths: Sequence[int]) -
     present = dict.fromkeys(accesses)
     groups = []
     for first in sorted(present, key=lambda access: access.offset.constant):
-        width = first.offset.stride(axis)
+        width = first.offset.stride(axis) or 0
         if width in widths and not any(isinstance(atom, Lookup) for atom in first.offset.atoms()):
             group = [Access(first.buffer, first.offset + step) for step in range(width)]
             if all(access in present for access in group):

@@ -18,7 +18,8 @@ def closed_sum(total: Node) -> Node | None:
     (row,), (axes,) = total.inputs, total.attrs
     if len(axes) != 1:
         return None
-    (axis,), size = axes, row.shape[axes[0]]
+    axis = axes[0]
+    size: int = row.shape[axis]
     constants: dict[Node, Node] = {}
     picks: dict[Node, Node] = {}
     stack, steps = [row], 0

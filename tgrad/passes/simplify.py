@@ -34,7 +34,8 @@ def _simpler(node: Node) -> Node:
     if node.op in (STOP, KEPT):
         return node.inputs[0]
     if node.op is CUSTOM_RESULT:
-        return node.inputs[0].inputs[node.attrs[0]]
+        position: int = node.attrs[0]
+        return node.inputs[0].inputs[position]
     if node.op.kind in (Kind.INPUT, Kind.OPAQUE, Kind.MARKER):
         return node
     if node.numel == 0:
