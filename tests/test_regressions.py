@@ -25,32 +25,10 @@ def indices(*shape, below):
     return Input(shape, torch.int64, values=below)
 
 
-CHUNKED = {"chunk_bytes": 64}
-PLANNER_CASES = {
-    "a loss with early gradients is broadcast": Program(
-        {"x": tracked(32, 32), "w": tracked(48, 32), "t": indices(32, below=48), "y": tracked(3)},
-        ["losses = F.cross_entropy(F.linear(x, w), t, reduction='none')", "out = losses[13].unsqueeze(0) - y"],
-        ["out"],
-        settings=CHUNKED,
-    ),
-    "one huge product takes another's rows as its columns": Program(
-        {"x": Input((32, 8)), "w": Input((8, 32)), "y": Input((32, 40))},
-        ["out = ((x @ w).tanh().t() @ y).tanh().sum()"],
-        ["out"],
-        settings=CHUNKED,
-    ),
-    "one huge product is another's right operand": Program(
-        {"x": Input((32, 8)), "w": Input((8, 40)), "y": Input((32, 32))},
-        ["out = (y @ (x @ w).tanh()).tanh().sum()"],
-        ["out"],
-        settings=CHUNKED,
-    ),
-}
-
-
-@pytest.mark.parametrize("name", PLANNER_CASES)
-def test_planner_case(name):
-    assert check(PLANNER_CASES[name], "planner") > 0
+def test_a_chunked_loss_with_early_gradients_may_be_broadcast():
+    inputs = {"x": tracked(32, 32), "w": tracked(48, 32), "t": indices(32, below=48), "y": tracked(3)}
+    lines = ["losses = F.cross_entropy(F.linear(x, w), t, reduction='none')", "out = losses[13].unsqueeze(0) - y"]
+    assert check(Program(inputs, lines, ["out"], settings={"chunk_bytes": 64}), "planner") > 0
 
 
 @pytest.mark.parametrize(

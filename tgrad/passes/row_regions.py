@@ -67,7 +67,7 @@ def _grown(products: list[Node], nodes: Sequence[Node], outputs: Sequence[Node])
     for node in nodes:
         inside = [x for x in node.inputs if x in region.rows]
         waits = any(x in late or (x.op is MATMUL and x in region.rows and x not in products) for x in node.inputs)
-        if node in products and not inside and not waits and node.shape[0] == region.row_count:
+        if node in products and not waits and node.shape[0] == region.row_count:
             region.rows[node] = range(1)
         elif inside and not waits and (axes := _row_axes(node, region)) is not None:
             region.rows[node] = axes

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tgrad.ir.printer import Names
+from tgrad.ir.printer import INFIX, Names
 from tgrad.ir.reductions import identity
 from tgrad.kernels.index import Axis, Index, Lookup
 from tgrad.kernels.kernel import Access, Buffer, Expr, Store, walk
@@ -139,7 +139,7 @@ class Tiles:
 
     def _operands(self, value: Expr) -> list[str]:
         """A constant may be a bare literal, as long as another operand gives the operation its type."""
-        is_call = value.op not in spelling.INFIX and value.op != "where"
+        is_call = value.op not in INFIX and value.op != "where"
         typed = all(x.op == "const" for x in value.args) or (is_call and value.op != "div")
         return [
             spelling.number(x.attr, x.dtype, self.holes) if spelling.is_plain_number(x) and not typed else self.text(x)
