@@ -29,7 +29,7 @@ class Scope:
 
 
 class Tiles:
-    """Axes with a block above 1 are the dimensions of a tile. A value has all of them, some of size 1, or is a scalar."""
+    """Axes with a block above 1 are a tile's dimensions. A value has all of them, some of size 1, or is a scalar."""
 
     def __init__(self, tiling: Tiling, buffer_names: Sequence[str], free: Collection[Axis] = ()) -> None:
         self.tiling, self.kernel, self._free = tiling, tiling.kernel, free
