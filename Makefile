@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint test-targets test-oldest opinfo fuzz bench gpu
+.PHONY: test demo lint test-targets test-oldest test-install opinfo fuzz bench gpu
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -35,6 +35,10 @@ fuzz: .venv/installed
 	$(FUZZ) --backend c --programs 3000 $(ARGS)
 	$(FUZZ) --backend c --programs 300 --asan $(ARGS)
 	$(FUZZ) --backend triton --programs 1000 --target sm_90 $(ARGS)
+
+# Installs from a wheel and from a git URL, and runs each outside the checkout.
+test-install: .venv/installed
+	tests/install_check.sh $(BIN)/python
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.race $(ARGS)
