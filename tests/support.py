@@ -35,7 +35,7 @@ def gradients(outputs, inputs, **options):
 
 
 def assert_like_eager(fn, args, backend, device="cpu", *, order=1, **tolerances):
-    """Outputs, their flags and strides, the arguments afterwards, and gradients up to `order`. Returns the jitted fn."""
+    """Compares outputs, flags, strides, the arguments afterwards and gradients to `order`. Returns the jitted fn."""
     jitted = tgrad.jit(fn, backend=backend, strict=True)
     runs = []
     for function in (jitted, fn):

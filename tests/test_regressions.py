@@ -110,3 +110,7 @@ def test_the_fuser_tries_as_many_partners_for_each_step_of_a_longer_loop(monkeyp
     short = len(tries)
     scaling.compile_only(scaling.recurrence, 210)
     assert len(tries) - short < 2.4 * short
+
+
+def test_a_short_sum_of_negative_zeros_is_positive(backend, device):
+    assert_like_eager(lambda x: 1 / x.sum(1), (torch.full((5, 3), -0.0),), backend, device)

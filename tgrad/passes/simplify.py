@@ -67,4 +67,7 @@ def _written_out(reduction: Node) -> Node:
         for axis, coordinate in zip(axes, coordinates, strict=True):
             term = ir.narrow(term, axis, coordinate, 1)
         terms.append(term)
+    is_square = x.op.name == "mul" and x.inputs[0] is x.inputs[1]
+    if reduction.op.name == "sum" and not is_square:
+        terms[0] = terms[0] + 0  # a sum starts from +0.0
     return functools.reduce(PRIMITIVES[COMBINERS[reduction.op.name]].build, terms)

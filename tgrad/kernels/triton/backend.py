@@ -83,7 +83,7 @@ def module_source(functions: Sequence[str]) -> str:
 class TritonRenderer:
     device: Device
     emulated: bool = False
-    limits: Limits = Limits(enough_rows=48, longest_lone_row=1 << 17)
+    limits = Limits(enough_rows=48, longest_lone_row=1 << 17)
 
     @staticmethod
     def for_device(device: torch.device) -> TritonRenderer:
