@@ -19,20 +19,12 @@ from triton.runtime.errors import OutOfResources
 from benchmarks.problem import converted
 from benchmarks.timing import GpuClock
 from benchmarks.workloads import WORKLOADS
+from tgrad.kernels.triton.autotune import CHANGES, identity, runner
 from tgrad.kernels.triton.backend import TritonRenderer
-from tgrad.kernels.triton.loading import load
 from tgrad.tools.calling import traced
 from tgrad.tools.explain.planning import plan_stages
 
-SETTINGS = [
-    *(f"threads={n}" for n in (64, 256, 512)),
-    *(f"vectors={n},heavy_vectors={n}" for n in (1, 2, 4)),
-    *(f"row_elements={n}" for n in (4, 8, 16, 32)),
-    *(f"sweeping_threads={n},sweeping_row_threads={n}" for n in (512, 1024, 2048)),
-    *(f"looped_threads={n}" for n in (256, 512, 1024)),
-    *(f"column_bytes={n}" for n in (256, 512, 2048)),
-    *(f"stages={n}" for n in (1, 2, 3)),
-]
+SETTINGS = [",".join(f"{name}={value}" for name, value in change.items()) for change in CHANGES]
 
 
 def passes(workload: str, dtype: str, setting: str) -> list[list]:
@@ -44,17 +36,6 @@ def passes(workload: str, dtype: str, setting: str) -> list[list]:
     changes = {name: int(value) for name, _, value in (item.partition("=") for item in setting.split(",") if item)}
     renderer.device = dataclasses.replace(renderer.device, **changes)
     return [stage.launches for stage in plan_stages(traced(fn, args, None), "fn", renderer, 1, save_inputs=True)]
-
-
-def runner(launches: list):
-    tensors, runs = {}, []
-    for launch in launches:
-        for buffer in launch.kernel.buffers:
-            if buffer not in tensors:
-                tensors[buffer] = (torch.rand(buffer.span, device="cuda") + 0.5).to(buffer.dtype)
-        kernel = load(launch.source)[launch.name][(launch.tiling.grid,)]
-        runs.append((kernel, [tensors[buffer] for buffer in launch.kernel.buffers], launch.options))
-    return lambda: [kernel(*args, **options) for kernel, args, options in runs]
 
 
 def compile_case(case: tuple[str, str, str]) -> None:
@@ -80,8 +61,7 @@ def main() -> None:
         seen: list[dict] = [{}, {}]
         for setting in settings:
             for times, launches in zip(seen, passes(*problem, setting), strict=True):
-                key = tuple((launch.source, launch.tiling.grid, *launch.options.items()) for launch in launches)
-                if key not in times:
+                if (key := identity(launches)) not in times:
                     with contextlib.suppress(OutOfResources):
                         (run := runner(launches))()
                         times[key] = (setting, clock.graph_seconds(run), sum(x.kernel.nbytes for x in launches))

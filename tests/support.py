@@ -34,9 +34,9 @@ def gradients(outputs, inputs, **options):
     return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True, **options) if outputs and inputs else ()
 
 
-def assert_like_eager(fn, args, backend, device="cpu", *, order=1, **tolerances):
+def assert_like_eager(fn, args, backend, device="cpu", *, order=1, autotune=False, **tolerances):
     """Compares outputs, flags, strides, the arguments afterwards and gradients to `order`. Returns the jitted fn."""
-    jitted = tgrad.jit(fn, backend=backend, strict=True)
+    jitted = tgrad.jit(fn, backend=backend, strict=True, autotune=autotune)
     runs = []
     for function in (jitted, fn):
         inputs = moved(args, device)

@@ -87,9 +87,24 @@ def test_column_sums_of_long_rows_gather_over_several_steps(device, backend, mon
 
     small = triton_backend.Device(processors=1, sweeping_row_threads=1)
     monkeypatch.setattr(
-        triton_backend.TritonRenderer, "for_device", lambda on: triton_backend.TritonRenderer(small, on.type == "cpu")
+        triton_backend.TritonRenderer,
+        "for_device",
+        lambda on, _: triton_backend.TritonRenderer(small, on.type == "cpu"),
     )
     assert_like_eager(rms_norm, (wide(5, 20_011), wide(20_011)), backend, device)
+
+
+def test_the_variance_of_a_long_row_takes_one_pass_and_is_stable(backend, device):
+    def fn(x):
+        return F.layer_norm(x, x.shape[-1:])
+
+    x = torch.randn(2, 70_001, device=device) + 1000
+    torch.testing.assert_close(
+        tgrad.jit(fn, backend=backend, strict=True)(x), fn(x.double()).float(), atol=2e-4, rtol=0
+    )
+    for length in (70_001, 2**16):
+        (kernel,) = tgrad.explain(fn, torch.empty(64, length, device="meta"), target="sm_90").kernels
+        assert kernel.issued_bytes == 1.5 * kernel.bytes  # two reads and a write
 
 
 @pytest.mark.parametrize("length", [19, 40_000])

@@ -41,6 +41,8 @@ def test_matches_float64_eager(name, backend, device, launches):
         kernels = tgrad.explain(jitted, problem.args).kernels
         counted = [launch.distinct_read + launch.distinct_written for launch in launches]
         assert [kernel.bytes for kernel in kernels] == pytest.approx(counted, rel=0.01, abs=64)
+        issued = [launch.issued_read + launch.issued_written for launch in launches]
+        assert [kernel.issued_bytes for kernel in kernels] == pytest.approx(issued, rel=0.01, abs=64)
 
 
 @pytest.mark.parametrize("name", FUSED)

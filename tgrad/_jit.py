@@ -87,28 +87,36 @@ def unwrap(fn: Any) -> Any:
 
 
 @overload
-def jit(fn: F, /, *, backend: str = "auto", strict: bool = False, save_inputs: bool = True) -> F: ...
+def jit(
+    fn: F, /, *, backend: str = "auto", strict: bool = False, save_inputs: bool = True, autotune: bool = False
+) -> F: ...
 @overload
-def jit(*, backend: str = "auto", strict: bool = False, save_inputs: bool = True) -> Callable[[F], F]: ...
-def jit(fn: Any = None, /, *, backend: str = "auto", strict: bool = False, save_inputs: bool = True) -> Any:
+def jit(
+    *, backend: str = "auto", strict: bool = False, save_inputs: bool = True, autotune: bool = False
+) -> Callable[[F], F]: ...
+def jit(
+    fn: Any = None, /, *, backend: str = "auto", strict: bool = False, save_inputs: bool = True, autotune: bool = False
+) -> Any:
     """Compiles a function, method or module, forward and backward, on its first call.
 
     Args:
         backend: "triton", "c" or "interpreter". "auto" takes Triton for GPU tensors and C for CPU tensors.
         strict: raise NotCompilable instead of warning and running eagerly.
         save_inputs: let the backward pass read the inputs. Pass False if they are changed in place before it runs.
+        autotune: time each large GPU kernel under several launch settings when it is built. Results are kept on disk.
     """
     check_backend(backend)
+    options = Options(backend, strict, save_inputs, autotune)
     if fn is None:
-        return functools.partial(jit, backend=backend, strict=strict, save_inputs=save_inputs)
+        return functools.partial(jit, **options._asdict())
     if not callable(fn) or isinstance(fn, type):
         raise TypeError(f"tgrad.jit takes a function, a method or a module instance, not {fn!r}")
     if _is_disabled():
         return fn
     if isinstance(fn, staticmethod):
-        return staticmethod(jit(fn.__func__, backend=backend, strict=strict, save_inputs=save_inputs))
+        return staticmethod(jit(fn.__func__, **options._asdict()))
     wrap = _jit_module if isinstance(fn, torch.nn.Module) else JitFunction
-    return wrap(unwrap(fn), Options(backend, strict, save_inputs))
+    return wrap(unwrap(fn), options)
 
 
 def stats(jitted: Callable[..., Any]) -> Stats:

@@ -84,10 +84,12 @@ def prepared(backend, settings):
     """Gives the name to pass to tgrad.jit. "planner" is the real planner with the reference evaluation of kernels."""
     choose = backends._renderer
 
-    def renderer(name, device):
+    def renderer(name, device, autotune):
         if name == "interpreter":
             return None
-        return _adjusted(ReferenceRenderer() if backend == "planner" else choose(name, device), backend, settings)
+        return _adjusted(
+            ReferenceRenderer() if backend == "planner" else choose(name, device, autotune), backend, settings
+        )
 
     with contextlib.ExitStack() as stack:
         for name, value in _constants(settings).items():

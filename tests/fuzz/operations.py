@@ -251,10 +251,16 @@ def classify(b, x):
 
 
 @weight(2)
+def scan(b, x):
+    axis = b.axis(x)
+    b.let(b.pick([f"{x}.cumsum({axis})"] * 3 + [f"{x}.cummax({axis})[0]", f"{x}.cummin({axis})[1]"]))
+
+
+@weight(2)
 def library(b, x):
     x, axis = b.real(x), b.axis(x)
     rows = f"{x}.reshape(1, -1, {x.shape[-1]})"
-    text = [f"{x}.cumsum({axis})", f"{x}.sort(dim={axis}, stable=True)[0]", f"{x}.cummax({axis})[0]"]
+    text = [f"{x}.logcumsumexp({axis})", f"{x}.sort(dim={axis}, stable=True)[0]"]
     text += [f"F.avg_pool1d({rows}, 3, 2, 1)", f"F.max_pool1d({rows}, 2)", f"F.interpolate({rows}, scale_factor=2)"]
     if x.dtype.itemsize >= 4:
         text += [f"torch.view_as_real(torch.fft.rfft({x}, dim={axis}, norm='ortho'))"]

@@ -94,6 +94,12 @@ class _Evaluation:
                 return operands[0]
             whole = torch.broadcast_tensors(operands[0], torch.empty(self.shape(value.attr.axes)))[0]
             return PRIMITIVES[value.attr.kind].evaluate(_Attrs((dims,), value.dtype), whole)
+        if value.op == "scan":
+            kind, axis, reverse = value.attr
+            whole = torch.broadcast_tensors(operands[0], torch.empty(self.shape([axis])))[0]
+            return PRIMITIVES["scan"].evaluate(
+                _Attrs((self.kernel.axes.index(axis), kind, reverse), value.dtype), whole
+            )
         if value.op == "require":
             if not operands[1].all():
                 raise RequirementFailed(value.attr)

@@ -15,4 +15,5 @@ from tgrad.ir.movement import (
 )  # fmt: skip
 from tgrad.ir.node import Kind, Node, Operand, Origin, Scalar, Shape, coming_from
 from tgrad.ir.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
+from tgrad.ir.scans import scan
 from tgrad.ir.sources import constant_of, full, full_like, index_dtype, iota, placeholder, placeholder_like

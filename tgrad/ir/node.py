@@ -27,6 +27,7 @@ class Kind(enum.Enum):
     ELEMENTWISE = enum.auto()
     MOVEMENT = enum.auto()  # every element is an element of an operand, or zero
     REDUCE = enum.auto()
+    SCAN = enum.auto()
     SCATTER = enum.auto()
     OPAQUE = enum.auto()  # runs as a call into torch
     MARKER = enum.auto()  # steers differentiation and computes nothing

@@ -59,6 +59,12 @@ class Reduction(NamedTuple):
     axes: frozenset[Axis]
 
 
+class Scan(NamedTuple):
+    kind: str
+    axis: Axis
+    reverse: bool
+
+
 class Expr:
     """An interned scalar expression. `axes` are those that its value varies along.
 
@@ -68,6 +74,7 @@ class Expr:
     "load"    none or a mask  an Access. With a mask it may point outside its buffer, but only where the mask is
                               false, and there the value is never used.
     "reduce"  the operand     a Reduction. The operand need not vary along all the reduced axes.
+    "scan"    the operand     a Scan. Its axis is the kernel's only inner one, and all its scans run the same way.
     "require" value, holds    a message. The value, and an error wherever `holds` is false.
     others    the operands    None: the elementwise primitives of the IR, by name
     """
@@ -81,6 +88,8 @@ class Expr:
         self.axes: frozenset[Axis] = (frozenset() if index is None else index.axes).union(*(x.axes for x in args))
         if op == "reduce":
             self.axes -= attr.axes
+        elif op == "scan":
+            self.axes |= {attr.axis}
 
     @property
     def index(self) -> Index | None:
@@ -165,6 +174,9 @@ class Store:
                 attr = attr.substitute(axes, new.__getitem__)
             elif value.op == "reduce":
                 attr = Reduction(attr.kind, moved(attr.axes))
+            elif value.op == "scan":
+                (axis,) = moved(frozenset([attr.axis]))
+                attr = attr._replace(axis=axis)
             built = expr(value.op, [new[x] for x in value.args], value.dtype, attr)
             new[value] = change(built) if change else built
         return Store(relocated(self.target), new[self.value], moved(self.axes), self.combine)
@@ -175,10 +187,10 @@ class Kernel:
     """Stores that run in one launch. None of them reads what another writes.
 
     `axes` go from the largest stride to the smallest. A store covers all of them, or all but those of a reduction.
-    `inner` are the axes of the reductions whose results are used again along those same axes, as in softmax: one
-    program or thread must see them whole. Results of any other reduction only reach stores without its axes, so
-    those can be split. After a split, `parts` has for each split axis the axis that numbers its parts, and such a
-    reduction covers only the part at hand.
+    `inner` are the axes of the reductions whose results are used again along those same axes, as in softmax, or
+    the axis of a scan: one program or thread must see them whole. Results of any other reduction only reach stores
+    without its axes, so those can be split. After a split, `parts` has for each split axis the axis that numbers its
+    parts, and such a reduction covers only the part at hand.
     """
 
     axes: tuple[Axis, ...]

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from tgrad.ir.strides import dense_strides
 from tgrad.kernels.index import Axis, Index, Lookup, digits, weighted
-from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Reduction, Store, expr, extent, walk
+from tgrad.kernels.kernel import Access, Buffer, Kernel, Reduction, Store, expr, extent, walk
 
 
 def flattened(kernel: Kernel, group: Sequence[Axis]) -> Kernel:
@@ -90,11 +90,3 @@ def interleaved(accesses: Iterable[Access], axis: Axis, widths: Sequence[int]) -
                 for access in group:
                     del present[access]
     return groups
-
-
-def reduction_depths(kernel: Kernel) -> dict[Expr, int]:
-    """For each value, how many passes over the inner axes must end before it is known."""
-    depths: dict[Expr, int] = {}
-    for value in kernel.values:
-        depths[value] = max((depths[child] for child in value.children), default=0) + (value.op == "reduce")
-    return depths

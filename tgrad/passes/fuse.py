@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from tgrad.ir import Node
 from tgrad.kernels.kernel import Buffer
 from tgrad.kernels.renderer import Limits
-from tgrad.passes.groups import Group, Member, Refusal, joined
+from tgrad.passes.groups import Group, Refusal, joined
 from tgrad.passes.pieces import Piece
 
 # These three keep the search linear when many kernels touch one buffer.
@@ -64,7 +64,7 @@ class Fuser:
     def add_piece(self, piece: Piece) -> None:
         target = piece.store.target.buffer
         reads = [read.buffer for read in piece.reads]
-        group = Group(piece.axes, (Member.alone(piece, len(self._tasks)),))
+        group = Group.alone(piece, len(self._tasks))
         task = self._add(group, [*reads, target] if piece.store.combine else reads, [target])
         self._grow(task)
         for buffer in reads:

@@ -59,6 +59,10 @@ class Group:
     members: tuple[Member, ...]
     inner: frozenset[Axis] = frozenset()
 
+    @staticmethod
+    def alone(piece: Piece, position: int) -> Group:
+        return Group(piece.axes, (Member.alone(piece, position),), frozenset([piece.scan.axis] if piece.scan else []))
+
     @cached_property
     def accesses(self) -> list[Access]:
         return [access for member in self.members for access in (member.target, *member.reads)]
@@ -120,12 +124,14 @@ def _inner_axes(domain: frozenset[Axis], members: Sequence[Member]) -> frozenset
         raise Refusal("a scatter needs its destination to be complete")
     reduced = {domain - member.kept for member in members if member.kept != member.axes}
     after_reduction: set[Access] = set()
-    inner: set[frozenset[Axis]] = set()
+    scans = [(member.names[scan.axis], scan.reverse) for member in members if (scan := member.piece.scan)]
+    if len({reverse for _, reverse in scans}) > 1:
+        raise Refusal("they scan in opposite directions")
+    inner = {frozenset([axis]) for axis, _ in scans}
     for member in members:
         whole = member.axes == domain
-        if not whole and (
-            member.kept != member.axes or domain - member.axes not in reduced or member.piece.store.combine
-        ):
+        is_plain = member.kept == member.axes and not (member.piece.store.combine or member.piece.scan)
+        if not whole and not (is_plain and domain - member.axes in reduced):
             raise Refusal("they loop over different shapes")
         for read in member.reads:
             if read.buffer not in written:
@@ -140,7 +146,7 @@ def _inner_axes(domain: frozenset[Axis], members: Sequence[Member]) -> frozenset
         if member.kept != member.axes:
             after_reduction.add(member.target)
     if len(inner) > 1:
-        raise Refusal("it needs finished reductions over two different sets of axes")
+        raise Refusal("it needs finished reductions or scans over two different sets of axes")
     return inner.pop() if inner else frozenset()
 
 
@@ -148,7 +154,7 @@ def _check_shape(group: Group, limits: Limits) -> None:
     reduced = list({member.axes - member.kept for member in group.members} - {frozenset()})
     roles: dict[tuple[bool, ...], list[Axis]] = {}
     for axis in group.axes:
-        roles.setdefault(tuple(axis in axes for axes in reduced), []).append(axis)
+        roles.setdefault(tuple(axis in axes for axes in (*reduced, group.inner)), []).append(axis)
     inner_sizes = sorted(extent(axes) for axes in roles.values() if axes[0] in group.inner)
     if len(reduced) > _MOST_REDUCED_SETS or len(roles) > _MOST_ROLES or math.prod(inner_sizes[:-1]) > 64:
         raise Refusal("it would reduce along too many different axes")

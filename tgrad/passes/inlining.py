@@ -16,6 +16,7 @@ from tgrad.ir.strides import reshape_groups
 
 _CHEAP = {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", "where", "cast", "require", "floor", "ceil"}
 _CHEAP |= {"trunc", "round", "eq", "ne", "lt", "le", "and", "or", "xor", "not", "shl", "shr", "copysign"}
+_ALWAYS_ROOTS = (Kind.REDUCE, Kind.SCAN, Kind.SCATTER)
 _MOST_STEPS = 64
 _MOST_STEPS_TO_AVOID_A_LARGE_STORE = 240
 _MOST_NESTED_DIVISIONS = 4  # each multiplies the length of an address
@@ -50,7 +51,7 @@ def choose_roots(nodes: Sequence[Node], stored: Collection[Node], *, scarce_arit
         if node in roots:
             continue
         recipe = _recipe(node, [recipes[x] for x in node.inputs])
-        if node.op.kind in (Kind.REDUCE, Kind.SCATTER) or node in shifted or _is_better_kept(node, recipe, readers):
+        if node.op.kind in _ALWAYS_ROOTS or node in shifted or _is_better_kept(node, recipe, readers):
             roots.add(node)
             recipe = _Recipe(frozenset(), frozenset([node]))
         recipes[node] = recipe

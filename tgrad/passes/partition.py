@@ -93,7 +93,7 @@ class _Costs:
             return False
         if node.op.kind is Kind.REDUCE:
             return not is_short(node)
-        return node.op.kind in (Kind.OPAQUE, Kind.SCATTER) or node in self._in_memory_twice
+        return node.op.kind in (Kind.OPAQUE, Kind.SCAN, Kind.SCATTER) or node in self._in_memory_twice
 
     def __contains__(self, node: object) -> bool:
         return isinstance(node, Node) and self.must_be_saved(node)

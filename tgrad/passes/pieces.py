@@ -10,7 +10,7 @@ from functools import cached_property
 from tgrad.ir import Kind, Node, Origin
 from tgrad.ir.movement import piece_offsets
 from tgrad.kernels.index import Axis, Index, Quotient, Remainder, weighted
-from tgrad.kernels.kernel import Access, Buffer, Expr, Reduction, Store, expr, walk
+from tgrad.kernels.kernel import Access, Buffer, Expr, Reduction, Scan, Store, expr, walk
 from tgrad.passes.inlining import is_wide_concat
 from tgrad.passes.scalarise import Coordinates, Scalariser, lookup, moved
 
@@ -34,6 +34,13 @@ class Piece:
     def reads(self) -> list[Access]:
         return list(dict.fromkeys(value.attr for value in self.values if value.op == "load"))
 
+    @property
+    def scan(self) -> Scan | None:
+        return self.store.value.attr if self.store.value.op == "scan" else None
+
+    def may_divide(self, axis: Axis) -> bool:
+        return self.scan is None or axis is not self.scan.axis
+
     def with_axes(self, replaced: Mapping[Axis, Index]) -> Piece:
         return replace(self, axes=_replaced_axes(self.axes, replaced), store=self.store.rewritten(replaced))
 
@@ -47,10 +54,10 @@ def _factored(axis: Axis, inner: int) -> dict[Axis, Index]:
     return {axis: Index({Axis(axis.size // inner): inner, Axis(inner): 1})}
 
 
-def _factoring_for(axis: Axis, stride: int, boundary: int) -> dict[Axis, Index]:
+def _factoring_for(piece: Piece, axis: Axis, stride: int, boundary: int) -> dict[Axis, Index]:
     """Splits an axis in two where its steps cross a boundary evenly."""
     inner = boundary // stride if stride > 0 and boundary % stride == 0 else 0
-    return _factored(axis, inner) if 1 < inner < axis.size and axis.size % inner == 0 else {}
+    return _factored(axis, inner) if 1 < inner < axis.size and axis.size % inner == 0 and piece.may_divide(axis) else {}
 
 
 class PieceMaker:
@@ -103,6 +110,10 @@ class PieceMaker:
             reduced = reduced.union(*(at[axis].axes for axis in node.attrs[0]))
             value = expr("reduce", [scalariser.value(node.inputs[0], at)], node.dtype, Reduction(node.op.name, reduced))
             at = tuple(Index() if axis in node.attrs[0] else index for axis, index in enumerate(at))
+        elif node.op.kind is Kind.SCAN:
+            axis, kind, reverse = node.attrs
+            (along,) = at[axis].axes
+            value = expr("scan", [scalariser.value(node.inputs[0], at)], node.dtype, Scan(kind, along, reverse))
         else:
             value = scalariser.compute(node, at) if content is node else scalariser.value(content, at)
         store = Store(Access(buffer, weighted(at, buffer.strides) + offset), value, frozenset(axes) - reduced)
@@ -126,7 +137,7 @@ class PieceMaker:
             for atom in index.atoms():
                 if isinstance(atom, Quotient | Remainder):
                     for axis, stride in atom.operand.terms.items():
-                        if isinstance(axis, Axis) and (factoring := _factoring_for(axis, stride, atom.divisor)):
+                        if isinstance(axis, Axis) and (factoring := _factoring_for(piece, axis, stride, atom.divisor)):
                             return [factoring]
         return []
 
@@ -138,6 +149,7 @@ class PieceMaker:
             if (
                 axis in seams
                 and axis in piece.store.axes
+                and piece.may_divide(axis)
                 and len(seams[axis]) < room
                 and (axis.size <= _SHORT or not normalised)
             ):
@@ -154,7 +166,7 @@ class PieceMaker:
     def _by_components(self, piece: Piece, room: int) -> list[dict[Axis, Index]]:
         """A short innermost axis would leave vectors nearly empty, unless it runs on into the next axis."""
         axis = self._innermost(piece)
-        if axis is None or axis.size > min(_SHORT, room) or len(piece.store.axes) < 2:
+        if axis is None or axis.size > min(_SHORT, room) or len(piece.store.axes) < 2 or not piece.may_divide(axis):
             return []
         if piece.store.value.op == "reduce" and any(
             abs(read.offset.stride(axis) or 0) > 16 * _SHORT for read in piece.reads
@@ -192,7 +204,7 @@ def aligned(pieces: Sequence[Piece]) -> list[Piece]:
         for buffer, _, stride in steps(piece):
             boundaries.setdefault(buffer, set()).add(stride)
         tries = (
-            _factoring_for(axis, stride, at)
+            _factoring_for(piece, axis, stride, at)
             for buffer, axis, stride in steps(piece)
             for at in sorted(boundaries[buffer])
         )

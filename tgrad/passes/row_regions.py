@@ -39,7 +39,9 @@ class Region:
 def rows_per_chunk(product: Node) -> int:
     """Each chunk reads the whole weight again, so it has to be nearly as large."""
     (count, width), depth = product.shape, product.inputs[0].shape[1]
-    return max(CHUNK_BYTES // (width * product.dtype.itemsize) // 16 * 16, depth // 2, -(-count // _MOST_CHUNKS), 1)
+    rows = max(CHUNK_BYTES // (width * product.dtype.itemsize) // 16 * 16, depth // 2, -(-count // _MOST_CHUNKS), 1)
+    # Small products leave much of a GPU idle.
+    return 2 * rows if product.device.type == "cuda" and count >= 4 * _FEWEST_CHUNKS * rows else rows
 
 
 def _is_huge_product(node: Node) -> bool:

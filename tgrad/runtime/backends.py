@@ -72,7 +72,7 @@ def rendered_plan(job: Job, renderer: Renderer[Any], name: str) -> tuple[Plan, l
     return replace(plan, steps=steps, stops=stops), launches
 
 
-def _renderer(backend: str, device: torch.device) -> Renderer[Any] | None:
+def _renderer(backend: str, device: torch.device, autotune: bool) -> Renderer[Any] | None:
     """None for the interpreter."""
     if backend == "auto":
         backend = {"cuda": "triton", "cpu": "c"}.get(device.type, "interpreter")
@@ -90,7 +90,7 @@ def _renderer(backend: str, device: torch.device) -> Renderer[Any] | None:
         raise BackendUnavailable(f"the Triton back end does not support tensors on {device}")
     from tgrad.kernels.triton.backend import TritonRenderer
 
-    return TritonRenderer.for_device(device)
+    return TritonRenderer.for_device(device, autotune)
 
 
 _warned: set[str] = set()
@@ -103,6 +103,7 @@ class Compiler:
     name: str
     backend: str
     strict: bool = False
+    autotune: bool = False
     kernels_built: int = 0
 
     def build(
@@ -115,7 +116,7 @@ class Compiler:
     ) -> Program:
         job = Job(graph, input_strides, requests, volatile_inputs, phase)
         try:
-            if (renderer := _renderer(self.backend, job.device)) is not None:
+            if (renderer := _renderer(self.backend, job.device, self.autotune)) is not None:
                 return self._generate(job, renderer)
         except BackendUnavailable as error:
             if self.strict:

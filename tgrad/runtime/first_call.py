@@ -97,7 +97,7 @@ def _rounding_differently(seed: int) -> Callable[..., Any]:
 
     def noisily(node: Node, *operands: Any) -> Any:
         value = evaluate(node, *operands)
-        rounds = node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCE) or node.op is MATMUL
+        rounds = node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCE, Kind.SCAN) or node.op is MATMUL
         if rounds and node.dtype.is_floating_point:
             dtype = torch.promote_types(node.dtype, torch.float32)
             noise = torch.randn(node.shape, generator=generator, dtype=dtype, device="cpu").to(node.device)

@@ -45,6 +45,7 @@ class Options(NamedTuple):
     backend: str = "auto"
     strict: bool = False
     save_inputs: bool = True
+    autotune: bool = False
 
 
 @dataclass
@@ -86,7 +87,7 @@ class JitFunction:
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.options, self.stats = options, Stats()
-        self.compiler = Compiler(name_of(fn), options.backend, options.strict)
+        self.compiler = Compiler(name_of(fn), options.backend, options.strict, options.autotune)
         self._entries: list[_Entry] = []  # replaced, never changed, so that calls need no lock
         self._failures: list[Hashable] = []  # the calls whose traces have failed since the last that did not
         self._tracing = threading.RLock()

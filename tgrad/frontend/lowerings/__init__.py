@@ -17,6 +17,7 @@ from tgrad.frontend.lowerings import (  # noqa: F401
     rearranging,
     reductions,
     rounding,
+    scans,
     scatters,
     special,
     upsampling,

@@ -1,7 +1,7 @@
 """Writes the loop nest that runs one tile of a kernel.
 
 The nest is built from the outside in. Each value is computed in the outermost loop that it varies in. A loop whose
-reductions are needed along that same loop is written once for each pass.
+reductions or scans are needed along that same loop is written once for each pass.
 """
 
 from __future__ import annotations
@@ -17,7 +17,7 @@ import torch
 from tgrad.ir import HALVES
 from tgrad.ir.reductions import COMBINERS, identity
 from tgrad.kernels.c.expressions import Array, Writer, compute_type
-from tgrad.kernels.c.tiling import RECORD_WIDTHS, WORTH_KEEPING, Tiling, cost, frontier, is_streamed, prefetches
+from tgrad.kernels.c.tiling import FOLDS, RECORD_WIDTHS, WORTH_KEEPING, Tiling, cost, frontier, is_streamed, prefetches
 from tgrad.kernels.index import Axis, weighted
 from tgrad.kernels.kernel import Access, Expr, Kernel, Store
 from tgrad.kernels.transforms import interleaved
@@ -35,6 +35,7 @@ class _Task:
     stores: Sequence[Store] = ()
     reduction: Expr | None = None
     into: Array | None = None  # None for a reduction outside all its loops
+    scan: Expr | None = None  # its operand is kept, and then scanned in place
 
 
 class _Accumulator(NamedTuple):
@@ -79,8 +80,8 @@ class Nest(Writer):
                 self._do(task)
             return
         axis, rest = loops[0], loops[1:]
-        starting = [x for x in self._needs(tasks) if x.op == "reduce" and self._first_loop(x) is axis]
-        pending = [*(_Task(x.axes | x.attr.axes, x.args, reduction=x) for x in starting), *tasks]
+        starting = [x for x in self._needs(tasks) if x.op in FOLDS and self._first_loop(x) is axis]
+        pending = [*(self._fold_task(x, loops) for x in starting), *tasks]
         while pending:
             self._hoist(pending, loops)
             ready = [task for task in pending if {*starting}.isdisjoint(self._needs([task]))]
@@ -90,15 +91,21 @@ class Nest(Writer):
             if inside := [task for task in ready if axis in task.axes]:
                 self._pass(inside, pending, loops)
 
-    def _first_loop(self, reduction: Expr) -> Axis:
-        return next(axis for axis in self.tiling.loops if axis in reduction.attr.axes)
+    def _first_loop(self, fold: Expr) -> Axis:
+        axes = [fold.attr.axis] if fold.op == "scan" else fold.attr.axes
+        return next(axis for axis in self.tiling.loops if axis in axes)
+
+    def _fold_task(self, fold: Expr, loops: Sequence[Axis]) -> _Task:
+        if fold.op == "scan":
+            return _Task(fold.axes, fold.args, into=self._array("scanned", fold, loops), scan=fold)
+        return _Task(fold.axes | fold.attr.axes, fold.args, reduction=fold)
 
     def _computable(self, tasks: Sequence[_Task], excluded: Sequence[Axis]) -> list[Expr]:
         """What the tasks need that waits for no reduction and varies along none of the excluded axes."""
         blocked: set[Expr] = set()
         needs = self._needs(tasks)
         for value in needs:
-            if value.op == "reduce" or not value.axes.isdisjoint(excluded) or not blocked.isdisjoint(value.children):
+            if value.op in FOLDS or not value.axes.isdisjoint(excluded) or not blocked.isdisjoint(value.children):
                 blocked.add(value)
         return [value for value in needs if value not in blocked]
 
@@ -119,6 +126,9 @@ class Nest(Writer):
         self._remember(kept)
         for accumulator in opened.values():
             self._close(accumulator)
+        for task in tasks:
+            if task.scan and task.into and task.scan.attr.axis is axis:
+                self._scan(task.scan, task.into)
 
     def _loop(self, tasks: Sequence[_Task], loops: Sequence[Axis], accumulators: Sequence[_Accumulator]) -> None:
         axis, name = loops[0], self.variables[loops[0]]
@@ -150,13 +160,13 @@ class Nest(Writer):
             self.store(task.stores, is_streamed(task.stores, self.tiling))
             return
         values = [self.text(task.roots[0], copy) for copy in range(self.copies)]
+        fold = task.reduction or task.scan
+        if self.in_tail and fold and self.vector in (fold.attr.axes if task.reduction else [fold.attr.axis]):
+            values = [self.operation("where", fold.dtype, self.real_lanes(), values[0], self._identity(fold))]
         if task.reduction is None:
             for copy, value in enumerate(values):
                 self.line(f"{self.element(task.into, copy)} = {value};")
         elif self.vector in task.reduction.attr.axes:
-            if self.in_tail:
-                masked = (self.real_lanes(), values[0], self._identity(task.reduction))
-                values = [self.operation("where", task.reduction.dtype, *masked)]
             while len(values) > 1:
                 pairs = zip(values[::2], values[1::2], strict=True)
                 values = [f"({self._combined(task.reduction, a, b)})" for a, b in pairs]
@@ -203,7 +213,7 @@ class Nest(Writer):
     def _keep(self, available: Sequence[Expr], users: Sequence[_Task], loops: Sequence[Axis]) -> list[_Task]:
         """Tasks that put in scratch memory the available values that the users would pay most to compute."""
         roots, chosen = [root for task in users for root in task.roots], []
-        for value in frontier(roots, set(available).__contains__, lambda x: x not in self.known and x.op != "reduce"):
+        for value in frontier(roots, set(available).__contains__, lambda x: x not in self.known and x.op not in FOLDS):
             axes = [axis for axis in loops if axis in value.axes]
             costly = cost(self.missing([value]), self.vector) >= WORTH_KEEPING
             if axes and costly and self._bytes(value, axes) <= _MOST_KEPT_BYTES:
@@ -213,7 +223,7 @@ class Nest(Writer):
     def _remember(self, kept: Sequence[_Task]) -> None:
         self.known |= {task.roots[0]: task.into for task in kept if task.into}
 
-    # Reductions
+    # Reductions and scans
 
     def _identity(self, reduction: Expr) -> str:
         return self.literal(identity(reduction.attr.kind, reduction.dtype), reduction.dtype)
@@ -250,6 +260,23 @@ class Nest(Writer):
         if result != _each(running):
             self._for_each(running, f"{_each(running)} = {result};")
         self.known[reduction] = running
+
+    def _scan(self, scan: Expr, array: Array) -> None:
+        """The scanned axis is the array's first. Each of its other elements has a chain of its own."""
+        (kind, axis, reverse), vectors = scan.attr, self.type(scan.dtype)
+        steps, chains, neutral = self.steps([axis]), self.steps(array.axes[1:]), self._identity(scan)
+        with self.block(f"for (i64 e = 0; e < {chains}; e++)"):
+            self.line(f"{vectors} so_far = {neutral};")
+            with self.block(f"for (i64 s = {f'{steps} - 1; s >= 0; s--' if reverse else f'0; s < {steps}; s++'})"):
+                self.line(f"{vectors} *at = &{array.name}[s * {chains} + e], v = *at;")
+                if axis is not self.vector:
+                    self.line(f"*at = so_far = {self._combined(scan, 'so_far', 'v')};")
+                else:
+                    self.line(f"SCAN_{vectors}({COMBINERS[kind]}_{vectors}, v, {neutral}, {-1 if reverse else 1})")
+                    total = f"splat_{vectors}(v[{0 if reverse else self.lanes - 1}])"
+                    self.line(f"*at = {self._combined(scan, 'so_far', 'v')};")
+                    self.line(f"so_far = {self._combined(scan, 'so_far', total)};")
+        self.known[scan] = array
 
 
 def _each(array: Array) -> str:

@@ -15,6 +15,7 @@ from tgrad.kernels.kernel import Access, Expr, Kernel, Store, extent, walk
 from tgrad.kernels.transforms import interleaved
 
 RECORD_WIDTHS = (2, 3, 4)
+FOLDS = ("reduce", "scan")  # values that take a pass of their own
 WORTH_KEEPING = 3  # the cost above which a value is read back from scratch memory instead of being computed again
 
 _COSTS = {"const": 0, "reduce": 0, "div": 5, "sqrt": 8, "rsqrt": 12, "pow": 50, "idiv": 20, "fmod": 20}
@@ -133,8 +134,8 @@ def _tile(kernel: Kernel, loops: Sequence[Axis], vector: Axis, step: int, wanted
 def _invariants(kernel: Kernel, axis: Axis, vector: Axis) -> list[Expr]:
     """Costly vectors that stay the same along an outer axis, which a tile computes only once."""
     roots = [root for store in kernel.stores if axis in store.axes for root in store.roots]
-    roots += [value.args[0] for value in kernel.values if value.op == "reduce"]
-    found = frontier(roots, lambda value: axis not in value.axes and value.op != "reduce", lambda _: True)
+    roots += [value.args[0] for value in kernel.values if value.op in FOLDS]
+    found = frontier(roots, lambda value: axis not in value.axes and value.op not in FOLDS, lambda _: True)
     return [value for value in found if vector in value.axes and cost(walk([value]), vector) >= WORTH_KEEPING]
 
 

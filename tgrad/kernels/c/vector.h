@@ -30,3 +30,10 @@ INLINE $S sum_$V($V v) { FOLD_$V(add_$V, v) return v[0]; }
 INLINE $S prod_$V($V v) { FOLD_$V(mul_$V, v) return v[0]; }
 INLINE $S max_$V($V v) { FOLD_$V(maximum_$V, v) return v[0]; }
 INLINE $S min_$V($V v) { FOLD_$V(minimum_$V, v) return v[0]; }
+
+// Combines each lane with all those below it, or above it if `way` is -1. `neutral` is the identity of `op`.
+#define SCAN_STEP_$V(op, v, neutral, way, distance) \
+    if (distance < $L) v = op(SHUFFLE($I, v, neutral, EACH_$L(BEHIND_$L, way * distance)), v);
+#define SCAN_$V(op, v, neutral, way) \
+    SCAN_STEP_$V(op, v, neutral, way, 1) SCAN_STEP_$V(op, v, neutral, way, 2) \
+    SCAN_STEP_$V(op, v, neutral, way, 4) SCAN_STEP_$V(op, v, neutral, way, 8)

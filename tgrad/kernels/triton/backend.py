@@ -16,6 +16,8 @@ from tgrad.kernels.renderer import Bind, Limits, Statement, description
 from tgrad.kernels.templates import Number, Specialiser, filled
 from tgrad.kernels.transforms import split
 from tgrad.kernels.triton import spelling
+from tgrad.kernels.triton.autotune import tuned
+from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.loops import Loops
 from tgrad.kernels.triton.tiles import Tiles
 from tgrad.kernels.triton.tiling import Device, Tiling, choose_tiling
@@ -66,6 +68,10 @@ class TritonLaunch:
         return module_source([self.function()])
 
     @property
+    def issued_bytes(self) -> int:
+        return self._tiles([buffer.name for buffer in self.kernel.buffers]).issued_bytes
+
+    @property
     def options(self) -> dict[str, Any]:
         """A value must get the same bits in every kernel that computes it, so products and sums are not contracted."""
         options = {"num_warps": self.tiling.warps, "enable_fp_fusion": False}
@@ -79,33 +85,39 @@ def module_source(functions: Sequence[str]) -> str:
     return "\n\n".join([spelling.HEADER, *helpers, *functions])
 
 
+def launches_of(kernel: Kernel, model: Device, name: str = "kernel", *, may_split: bool = True) -> list[TritonLaunch]:
+    tiling = choose_tiling(kernel, model, may_split=may_split)
+    main, finishers = split(tiling.kernel, tiling.programs)
+    launches = [TritonLaunch(name, replace(tiling, kernel=main))] if main.stores else []
+    for position, finisher in enumerate(finishers):
+        launches += launches_of(finisher, model, f"{name}_finish{position + 1 if position else ''}", may_split=False)
+    return launches
+
+
 @dataclass
 class TritonRenderer:
     device: Device
     emulated: bool = False
+    tuned_on: torch.device | None = None
     limits = Limits(enough_rows=48, longest_lone_row=1 << 17)
 
     @staticmethod
-    def for_device(device: torch.device) -> TritonRenderer:
+    def for_device(device: torch.device, autotune: bool = False) -> TritonRenderer:
         if device.type == "cpu":
             return TritonRenderer(TARGETS["sm_90"], emulated=True)
         properties = torch.cuda.get_device_properties(device)
         model = TARGETS["gfx942" if torch.version.hip else "sm_90"]
-        return TritonRenderer(
-            replace(model, processors=properties.multi_processor_count, warp_size=properties.warp_size)
-        )
+        model = replace(model, processors=properties.multi_processor_count, warp_size=properties.warp_size)
+        return TritonRenderer(model, tuned_on=device if autotune else None)
 
-    def render(self, kernel: Kernel, name: str, *, may_split: bool = True) -> list[TritonLaunch]:
-        tiling = choose_tiling(kernel, self.device, may_split=may_split)
-        main, finishers = split(tiling.kernel, tiling.programs)
-        launches = [TritonLaunch(name, replace(tiling, kernel=main))] if main.stores else []
-        for position, finisher in enumerate(finishers):
-            launches += self.render(finisher, f"{name}_finish{position + 1 if position else ''}", may_split=False)
-        return launches
+    def render(self, kernel: Kernel, name: str) -> list[TritonLaunch]:
+        model = self.device
+        if self.tuned_on is not None and not torch.cuda.is_current_stream_capturing():
+            with torch.cuda.device(self.tuned_on):
+                model = tuned(kernel, model, torch.cuda.get_device_name(), launches_of)
+        return launches_of(kernel, model, name)
 
     def build(self, launches: Sequence[TritonLaunch]) -> tuple[list[Statement], int]:
-        from tgrad.kernels.triton.loading import load
-
         built = []
 
         def define(launch: TritonLaunch, variable: list[int]) -> Any:

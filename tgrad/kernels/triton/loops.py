@@ -20,6 +20,18 @@ def _shift_of(total: Expr) -> Expr | None:
     return None
 
 
+def _total_of_mean(squares: Expr) -> Expr | None:
+    """For sum((x - sum(x) / n) ** 2), that sum of x. The two can then be found in one pass."""
+    square = squares.args[0]
+    if squares.attr.kind == "sum" and square.op == "mul" and square.args[0] is square.args[1]:
+        deviation = square.args[0]
+        if deviation.op == "sub" and deviation.args[1].op == "div":
+            x, (total, count) = deviation.args[0], deviation.args[1].args
+            if total.op == "reduce" and total.attr == squares.attr and total.args[0] is x and count.op == "const":
+                return total
+    return None
+
+
 def _roots(groups: Sequence[list[Store]]) -> list[Expr]:
     return [root for group in groups for store in group for root in store.roots]
 
@@ -31,13 +43,17 @@ class Loops:
         reductions = [value for value in self._kernel.values if value.op == "reduce"]
         self._along_row = [r for r in reductions if passes in r.attr.axes and sweep not in r.attr.axes]
         self._online = {shift: r for r in self._along_row if (shift := _shift_of(r)) is not None}
+        self._spreads = {total: r for r in self._along_row if (total := _total_of_mean(r)) is not None}
+        self._riders = {*self._online.values(), *self._spreads.values()}  # found in the pass of another reduction
+        self._moments: dict[Expr, tuple[str, str, str]] = {}
+        self._runs_backwards = any(value.op == "scan" and value.attr.reverse for value in self._kernel.values)
         self._swept = [r for r in reductions if sweep in r.attr.axes]
         # Column sums of a row that is not held have nowhere to wait but in their partial results.
         self._in_memory = [r for r in self._swept if passes is not None and passes not in r.attr.axes]
         self._accumulators: dict[Expr, str] = {}
         self._ready: dict[Expr, int] = {}  # after how many passes
         for value in self._kernel.values:
-            waits = value in self._along_row and value not in self._online.values()
+            waits = value in self._along_row and value not in self._riders
             self._ready[value] = max((self._ready[child] for child in value.children), default=0) + waits
         self._first_step = ""
 
@@ -101,7 +117,9 @@ class Loops:
         pipelined = axis is self._tiling.sweep and self._tiling.stages > 1
         steps = f"tl.range({bounds}, num_stages={self._tiling.stages})" if pipelined else f"range({bounds})"
         with tiles.loop(axis, f"for {start} in {steps}:"):
-            tiles.open_axis(axis, start)
+            last = f"({tiles.size(axis)} - 1) // {step} * {step}"
+            backwards = self._runs_backwards and axis is self._tiling.passes
+            tiles.open_axis(axis, f"({last} - {start})" if backwards else start)
             yield start
 
     def _step(self, stores: Sequence[list[Store]]) -> None:
@@ -121,7 +139,7 @@ class Loops:
     def _passes(self, axis: Axis, stores: Sequence[list[Store]]) -> None:
         tiles = self._tiles
         reductions = [r for r in self._swept if r not in self._in_memory]
-        reductions += [r for r in self._along_row if r not in self._online.values()]
+        reductions += [r for r in self._along_row if r not in self._riders]
         store_turns = [max(self._ready[root] for root in _roots([group])) for group in stores]
         last = max([*store_turns, *(self._ready[r.args[0]] for r in reductions)])
         for turn in range(last + 1):
@@ -152,6 +170,10 @@ class Loops:
             self._accumulators[one] = tiles.assign(
                 f"tl.full({shape}, {tiles.neutral(one)}, {dtype})", f"running_{one.attr.kind}"
             )
+        if reduction in self._spreads:
+            zeros = f"tl.full({shape}, 0.0, {dtype})"
+            count, mean, squares = (tiles.assign(zeros, f"lane_{stem}") for stem in ("count", "mean", "squares"))
+            self._moments[reduction] = count, mean, squares
 
     def _accumulate(self, reduction: Expr) -> None:
         tiles, running = self._tiles, self._accumulators[reduction]
@@ -162,6 +184,14 @@ class Loops:
             gap = f"tl.where({value} == {running}, 0.0, -tl.abs({value} - {running}))"
             scale = tiles.assign(f"{spelling.exponential(reduction.dtype)}({gap})", "scale")
             tiles.emit(f"{total} = tl.where({value} > {running}, {total} * {scale} + 1, {total} + {scale})")
+        if reduction in self._spreads:
+            # Welford's update, in each lane.
+            (count, mean, squares), value = self._moments[reduction], tiles.assign(value, "term")
+            mask = tiles.mask(reduction.attr.axes)
+            tiles.emit(f"{count} += {f'tl.where({mask}, 1.0, 0.0)' if mask else 1.0}")
+            gap = tiles.assign(f"tl.where({mask}, {value} - {mean}, 0.0)" if mask else f"{value} - {mean}", "gap")
+            tiles.emit(f"{mean} += {gap} / tl.maximum({count}, 1.0)")
+            tiles.emit(f"{squares} += {gap} * ({value} - {mean})")
         tiles.emit(f"{running} = {spelling.combination(reduction.attr.kind, reduction.dtype, running, value)}")
 
     def _accumulate_in_memory(self, store: Store) -> None:
@@ -174,6 +204,7 @@ class Loops:
         earlier = tiles.mask(store.axes, f"~({self._first_step})")
         so_far = tiles.assign(f"tl.load({address}, mask={earlier}, other={tiles.neutral(reduction)})", "so_far")
         total = spelling.combination(reduction.attr.kind, reduction.dtype, so_far, value)
+        tiles.count_issued(store.target, store.axes, 2)
         tiles.emit(f"tl.store({address}, {total}{mask and f', mask={mask}'})")
 
     def _finish(self, reduction: Expr) -> None:
@@ -182,3 +213,7 @@ class Loops:
         if (total := self._online.get(reduction)) is not None:
             rescaled = f"{self._accumulators[total]} * {spelling.exponential(total.dtype)}({running} - {result})"
             tiles.scopes[-1].known[total] = tiles.assign(tiles.reduced(total, rescaled))
+        if (spread := self._spreads.get(reduction)) is not None:
+            (count, mean, squares), centre = self._moments[reduction], spread.args[0].args[0].args[1]
+            gap = tiles.assign(f"{mean} - {tiles.text(centre)}", "gap")
+            tiles.scopes[-1].known[spread] = tiles.assign(tiles.reduced(spread, f"{squares} + {count} * {gap} * {gap}"))

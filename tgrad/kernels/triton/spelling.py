@@ -20,6 +20,8 @@ HELPERS = {
     "nan_max": "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "nan_min": "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "product": "return a * b",
+    "int_max": "return tl.maximum(a, b)",
+    "int_min": "return tl.minimum(a, b)",
 }
 """Functions of two arguments. Triton's own maximum and minimum drop NaN, where torch keeps it."""
 
@@ -97,6 +99,13 @@ def reduction(kind: str, dtype: torch.dtype, text: str, axis: int | None) -> str
         return f"tl.{kind}({text}, {place})"
     helper = {"max": "nan_max", "min": "nan_min", "prod": "product"}[kind]
     return f"tl.reduce({text}, {axis}, {helper}{'' if axis is None else ', keep_dims=True'})"
+
+
+def scan(kind: str, dtype: torch.dtype, text: str, axis: int, reverse: bool) -> str:
+    if kind == "sum":
+        return f"tl.cumsum({text}, {axis}{', reverse=True' * reverse})"
+    helper = f"{'nan' if dtype.is_floating_point else 'int'}_{kind}"
+    return f"tl.associative_scan({text}, {axis}, {helper}{', reverse=True' * reverse})"
 
 
 def combination(kind: str, dtype: torch.dtype, a: str, b: str) -> str:

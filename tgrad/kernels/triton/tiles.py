@@ -47,6 +47,7 @@ class Tiles:
         self.masks: dict[Axis, str] = {}
         self.wide = self.kernel.needs_wide_offsets
         self.load_hint = ""
+        self.issued_bytes = 0  # by all programs, counting an element each time that it is loaded or stored
         self._count = 0
         unmasked = {value.attr: value for value in self.kernel.values if value.op == "load" and not value.args}
         self._siblings = {
@@ -157,6 +158,8 @@ class Tiles:
                 text = f"tl.cast({text}, {spelling.type_name(value.dtype)})"
         elif value.op == "reduce":
             text = self.reduced(value, self.masked_operand(value))
+        elif value.op == "scan":
+            return self._scan(value, level)
         elif value.op == "require":
             holds, mask = self.text(value.args[1]), self.mask(value.axes)
             self.emit(f"tl.device_assert({f'{holds} | ~({mask})' if mask else holds}, {value.attr!r})", level)
@@ -165,7 +168,27 @@ class Tiles:
             text = spelling.operation(value, self._operands(value))
         return text if text.isidentifier() else self.assign(text, level=level)
 
+    def _scan(self, value: Expr, level: int) -> str:
+        """In a row that is looped over, each block starts from the total of those before it."""
+        (kind, axis, reverse), dtype = value.attr, value.dtype
+        terms = self.spread(value.args[0], [axis])
+        if mask := self.mask([axis]):
+            terms = self.assign(f"tl.where({mask}, {terms}, {self.neutral(value)})", "terms", level)
+        scanned = total = terms
+        if axis in self.dims:
+            scanned = spelling.scan(kind, dtype, terms, self.dims.index(axis), reverse)
+            total = spelling.reduction(kind, dtype, terms, self.dims.index(axis))
+        if axis is not self.tiling.passes:
+            return self.assign(scanned, level=level)
+        shape = [1 if dim is axis else size for dim, size in zip(self.dims, self.shape(value.axes), strict=False)]
+        start = f"tl.full({shape}, {self.neutral(value)}, {spelling.type_name(dtype)})"
+        so_far = self.assign(start, f"running_{kind}", level - 1)
+        result = self.assign(spelling.combination(kind, dtype, so_far, scanned), level=level)
+        self.emit(f"{so_far} = {spelling.combination(kind, dtype, so_far, total)}", level)
+        return result
+
     def _load(self, value: Expr, level: int) -> str:
+        self.count_issued(value.attr, value.axes, len(self._siblings.get(value, [value])), level)
         stem, mask = self.stems[value.attr.buffer], self.mask(value.axes, *map(self.text, value.args))
         hint = self.load_hint if self.scopes[level].axis is self.tiling.passes else ""
         if value not in self._siblings:
@@ -184,6 +207,15 @@ class Tiles:
             self.emit(f"{names[1]}, {names[3]} = tl.split({odd})", level)
         self.scopes[level].known.update(zip(siblings, names, strict=True))
         return names[siblings.index(value)]
+
+    def count_issued(self, access: Access, axes: Collection[Axis], times: int, level: int | None = None) -> None:
+        """Along the axes that an access does not vary in, each program and each step of a loop repeats it."""
+        looped = [scope.axis for scope in self.scopes[: None if level is None else level + 1]]
+        count = times * access.buffer.dtype.itemsize
+        for axis in self.kernel.axes:
+            blocks = -(-axis.size // self.tiling.blocks[axis])
+            count *= axis.size if axis in axes else blocks if axis in looped else self.tiling.programs[axis]
+        self.issued_bytes += count
 
     def _widened(self, first: Access, width: int, mask: str) -> tuple[str, str]:
         address = (
@@ -216,6 +248,7 @@ class Tiles:
     def store(self, stores: Sequence[Store]) -> None:
         """One store, or the components of an interleaved group."""
         first, mask = stores[0], self.mask(stores[0].axes)
+        self.count_issued(first.target, first.axes, len(stores))
         if len(stores) > 1:
             parts = [self.spread(store.value, first.axes) for store in stores]
             tile = f"tl.join({parts[0]}, {parts[1]})"

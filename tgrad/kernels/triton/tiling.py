@@ -206,7 +206,7 @@ def _registers_per_value(kernel: Kernel) -> int:
 
 def _registers_per_element(kernel: Kernel) -> int:
     """What a row holds while it waits for its reductions: its loads, its column sums, and a value in the making."""
-    held = [x for x in kernel.values if x.op in ("load", "reduce") and len(x.axes & kernel.inner) > 0]
+    held = [x for x in kernel.values if x.op in ("load", "reduce", "scan") and len(x.axes & kernel.inner) > 0]
     return _registers_per_value(kernel) * (len(held) + 1)
 
 

@@ -34,7 +34,7 @@ def compare(
     if any(x.is_meta for x in call.tensors):
         raise ValueError("compare needs values, and meta tensors have none")
     trace, outside = call.trace()
-    compiler = Compiler(call.name, options.backend, strict=options.backend != "auto")
+    compiler = Compiler(call.name, options.backend, strict=options.backend != "auto", autotune=options.autotune)
     compiled = CompiledCall(trace, compiler, save_inputs=options.save_inputs)
     return compare_runs(call, trace, outside, lambda: compiled(outside))
 

@@ -19,7 +19,7 @@ from tgrad.tools.explain.steps import KernelStep, Step, steps_of
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-_WORK = (Kind.ELEMENTWISE, Kind.REDUCE, Kind.SCATTER, Kind.OPAQUE)
+_WORK = (Kind.ELEMENTWISE, Kind.REDUCE, Kind.SCAN, Kind.SCATTER, Kind.OPAQUE)
 
 
 class SavedValue(NamedTuple):

@@ -59,6 +59,11 @@ class KernelStep(Step):
     def language(self) -> str:
         return "c" if self.target == "cpu" else "python"
 
+    @property
+    def issued_bytes(self) -> int | None:
+        """Like `bytes`, but counting every load and store, so that re-reads show. None for the CPU."""
+        return self.launch.issued_bytes if isinstance(self.launch, TritonLaunch) else None
+
     @cached_property
     def resources(self) -> Resources | None:
         """Registers, spills and shared memory, from compiling for the GPU now. None for the CPU, or without Triton."""
@@ -78,6 +83,8 @@ class KernelStep(Step):
         if resources and (used := self.resources):
             memory = f"{size_text(used.spill_bytes)} spilled, {size_text(used.shared_bytes)} shared"
             notes.append(f"{used.grid[0]} programs of {used.num_warps} warps, {used.registers} registers, {memory}")
+        if resources and self.issued_bytes is not None:
+            notes.append(f"{size_text(self.issued_bytes)} issued")
         return notes
 
 

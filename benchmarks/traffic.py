@@ -1,0 +1,43 @@
+"""The bytes that each workload's kernels move on a GPU, forward plus backward at full size. It needs no GPU.
+
+    python -m benchmarks.traffic [--target sm_90] [--dtype bfloat16] [WORKLOAD_OR_GROUP ...]
+
+`moved` counts each element once for each launch. `issued` counts every load and store, so that re-reads show, most of
+which hit a cache.
+"""
+
+import argparse
+
+import torch
+
+import tgrad
+from benchmarks.problem import converted
+from benchmarks.workloads import WORKLOADS
+from tgrad.kernels.triton.backend import TARGETS
+
+
+def row(name: str, dtype: torch.dtype, target: str) -> str:
+    with torch.device("meta"):
+        fn, args = WORKLOADS[name](1)
+    args = converted(args, lambda arg: arg.to(dtype) if arg.is_floating_point() else arg)
+    kernels = tgrad.explain(fn, args, target=target).kernels
+    moved, issued = sum(x.bytes for x in kernels), sum(x.issued_bytes or 0 for x in kernels)
+    return f"| {name} | {moved / 2**20:.1f} | {issued / 2**20:.1f} | {len(kernels)} |"
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("names", nargs="*", default=["fused"])
+    parser.add_argument("--target", default="sm_90", choices=TARGETS)
+    parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
+    options = parser.parse_args(arguments)
+    names = [name for name, make in WORKLOADS.items() if {name, make.group} & set(options.names)]
+    if not names:
+        parser.error(f"no such workload; choose from {', '.join(WORKLOADS)}")
+    print("| workload | MiB moved | MiB issued | launches |\n| --- | ---: | ---: | ---: |")
+    for name in names:
+        print(row(name, getattr(torch, options.dtype), options.target))
+
+
+if __name__ == "__main__":
+    main()

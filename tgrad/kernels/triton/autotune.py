@@ -1,0 +1,99 @@
+"""Times a kernel under changes to the device model, on made-up data, and keeps the winner on disk."""
+
+from __future__ import annotations
+
+import functools
+import importlib.metadata
+import json
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import torch
+
+from tgrad.kernels import cache
+from tgrad.kernels.kernel import Buffer, Kernel
+from tgrad.kernels.triton.loading import load
+from tgrad.kernels.triton.tiling import Device
+from tgrad.version import __version__
+
+if TYPE_CHECKING:
+    from tgrad.kernels.triton.backend import TritonLaunch
+
+Render = Callable[[Kernel, Device], Sequence["TritonLaunch"]]
+
+CHANGES: list[dict[str, int]] = [
+    *({"threads": n} for n in (64, 256, 512)),
+    *({"vectors": n, "heavy_vectors": n} for n in (1, 2, 4)),
+    *({"row_elements": n} for n in (4, 8, 32)),
+    *({"sweeping_threads": n, "sweeping_row_threads": n} for n in (512, 1024, 2048)),
+    *({"looped_threads": n} for n in (256, 1024)),
+    *({"column_bytes": n} for n in (256, 512)),
+    *({"stages": n} for n in (2, 3)),
+]
+_FEWEST_BYTES = 4 << 20  # a smaller kernel takes about as long as its launch
+_CLEAR_WIN = 0.97
+
+
+def tuned(kernel: Kernel, model: Device, card: str, render: Render) -> Device:
+    """Sizes within a factor of two share a result. `card` names the hardware."""
+    if kernel.nbytes < _FEWEST_BYTES:
+        return model
+    sizes = [axis.size.bit_length() for axis in kernel.axes]
+    dtypes = [buffer.dtype for buffer in kernel.buffers]
+    templates = [launch.template()[0] for launch in render(kernel, model)]
+    key = cache.key(__version__, importlib.metadata.version("triton"), card, str((model, sizes, dtypes)), *templates)
+
+    def search(path: Path) -> None:
+        path.write_text(json.dumps(_best_change(kernel, model, render)))
+
+    try:
+        return replace(model, **cache.fetch(f"{key}.json", search, lambda path: json.loads(path.read_text())))
+    except (OSError, torch.OutOfMemoryError):  # tuning must never cost the user a call
+        return model
+
+
+def _best_change(kernel: Kernel, model: Device, render: Render) -> dict[str, int]:
+    # Made-up data need not pass the kernel's assertions, and its indices are clamped in any case.
+    stores = (store.rewritten({}, lambda x: x.args[0] if x.op == "require" else x) for store in kernel.stores)
+    kernel = kernel.with_stores(stores)
+    best, least, seen = dict[str, int](), math.inf, set()
+    for change in ({}, *CHANGES):
+        launches = render(kernel, replace(model, **change))
+        if (code := identity(launches)) not in seen:
+            seen.add(code)
+            if (time := seconds(launches)) < _CLEAR_WIN * least:
+                best, least = change, time
+    return best
+
+
+def identity(launches: Sequence[TritonLaunch]) -> tuple[object, ...]:
+    """Equal for launches that do just the same."""
+    return tuple((launch.source, launch.tiling.grid, launch.tiling.warps) for launch in launches)
+
+
+def runner(launches: Sequence[TritonLaunch]) -> Callable[[], object]:
+    """Runs the launches on tensors of its own. It draws no random numbers, which would move the user's generator."""
+
+    @functools.cache
+    def tensor(buffer: Buffer) -> torch.Tensor:
+        return torch.ones(buffer.span, dtype=buffer.dtype, device="cuda")
+
+    runs = [
+        functools.partial(load(x.source)[x.name][(x.tiling.grid,)], *map(tensor, x.kernel.buffers), **x.options)
+        for x in launches
+    ]
+    return lambda: [run() for run in runs]
+
+
+def seconds(launches: Sequence[TritonLaunch]) -> float:
+    """On the current GPU, from a cold L2."""
+    from triton.runtime.errors import OutOfResources
+    from triton.testing import do_bench
+
+    try:
+        return float(do_bench(runner(launches), warmup=2, rep=10, return_mode="median")) / 1e3
+    except OutOfResources:
+        return math.inf
