@@ -12,7 +12,7 @@ import torch
 from tgrad.ir.elementwise import RequirementFailed
 from tgrad.kernels.index import Axis
 from tgrad.kernels.kernel import Kernel
-from tgrad.kernels.renderer import Bind, Limits, Statement, description
+from tgrad.kernels.renderer import Bind, Limits, Renderer, Statement, description
 from tgrad.kernels.templates import Number, Specialiser, filled
 from tgrad.kernels.transforms import split
 from tgrad.kernels.triton import spelling
@@ -95,7 +95,7 @@ def launches_of(kernel: Kernel, model: Device, name: str = "kernel", *, may_spli
 
 
 @dataclass
-class TritonRenderer:
+class TritonRenderer(Renderer[TritonLaunch]):
     device: Device
     emulated: bool = False
     tuned_on: torch.device | None = None

@@ -46,7 +46,6 @@ class Loops:
         self._spreads = {total: r for r in self._along_row if (total := _total_of_mean(r)) is not None}
         self._riders = {*self._online.values(), *self._spreads.values()}  # found in the pass of another reduction
         self._moments: dict[Expr, tuple[str, str, str]] = {}
-        self._runs_backwards = any(value.op == "scan" and value.attr.reverse for value in self._kernel.values)
         self._swept = [r for r in reductions if sweep in r.attr.axes]
         # Column sums of a row that is not held have nowhere to wait but in their partial results.
         self._in_memory = [r for r in self._swept if passes is not None and passes not in r.attr.axes]
@@ -117,9 +116,7 @@ class Loops:
         pipelined = axis is self._tiling.sweep and self._tiling.stages > 1
         steps = f"tl.range({bounds}, num_stages={self._tiling.stages})" if pipelined else f"range({bounds})"
         with tiles.loop(axis, f"for {start} in {steps}:"):
-            last = f"({tiles.size(axis)} - 1) // {step} * {step}"
-            backwards = self._runs_backwards and axis is self._tiling.passes
-            tiles.open_axis(axis, f"({last} - {start})" if backwards else start)
+            tiles.open_axis(axis, start)
             yield start
 
     def _step(self, stores: Sequence[list[Store]]) -> None:

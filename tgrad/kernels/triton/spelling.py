@@ -101,11 +101,11 @@ def reduction(kind: str, dtype: torch.dtype, text: str, axis: int | None) -> str
     return f"tl.reduce({text}, {axis}, {helper}{'' if axis is None else ', keep_dims=True'})"
 
 
-def scan(kind: str, dtype: torch.dtype, text: str, axis: int, reverse: bool) -> str:
+def scan(kind: str, dtype: torch.dtype, text: str, axis: int) -> str:
     if kind == "sum":
-        return f"tl.cumsum({text}, {axis}{', reverse=True' * reverse})"
+        return f"tl.cumsum({text}, {axis})"
     helper = f"{'nan' if dtype.is_floating_point else 'int'}_{kind}"
-    return f"tl.associative_scan({text}, {axis}, {helper}{', reverse=True' * reverse})"
+    return f"tl.associative_scan({text}, {axis}, {helper})"
 
 
 def combination(kind: str, dtype: torch.dtype, a: str, b: str) -> str:

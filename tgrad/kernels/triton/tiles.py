@@ -49,6 +49,8 @@ class Tiles:
         self.load_hint = ""
         self.issued_bytes = 0  # by all programs, counting an element each time that it is loaded or stored
         self._count = 0
+        # Triton's own reverse scans have been reported wrong on short rows, so such an axis is counted down instead.
+        self._descending = {x.attr.axis for x in self.kernel.values if x.op == "scan" and x.attr.reverse}
         unmasked = {value.attr: value for value in self.kernel.values if value.op == "load" and not value.args}
         self._siblings = {
             unmasked[access]: [unmasked[other] for other in group]
@@ -87,9 +89,11 @@ class Tiles:
             self.emit(f"{name} = {start}.to(tl.int64)" if self.wide else f"{name} = {start}")
         else:
             self.emit(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
+        if axis in self._descending:
+            self.emit(f"{name} = {self.size(axis)} - 1 - {name}")
         if axis.size % block or (block > 1 and (axis in self._free or axis is batch_axis(self.kernel))):
             self.masks[axis] = self.masks.get(axis) or self.names.new(f"{name}_ok")
-            self.emit(f"{self.masks[axis]} = {name} < {self.size(axis)}")
+            self.emit(f"{self.masks[axis]} = {name} {'>= 0' if axis in self._descending else f'< {self.size(axis)}'}")
 
     def size(self, axis: Axis) -> str:
         return self.holes(axis.size, apart=axis is batch_axis(self.kernel))
@@ -170,13 +174,13 @@ class Tiles:
 
     def _scan(self, value: Expr, level: int) -> str:
         """In a row that is looped over, each block starts from the total of those before it."""
-        (kind, axis, reverse), dtype = value.attr, value.dtype
+        (kind, axis, _), dtype = value.attr, value.dtype
         terms = self.spread(value.args[0], [axis])
         if mask := self.mask([axis]):
             terms = self.assign(f"tl.where({mask}, {terms}, {self.neutral(value)})", "terms", level)
         scanned = total = terms
         if axis in self.dims:
-            scanned = spelling.scan(kind, dtype, terms, self.dims.index(axis), reverse)
+            scanned = spelling.scan(kind, dtype, terms, self.dims.index(axis))
             total = spelling.reduction(kind, dtype, terms, self.dims.index(axis))
         if axis is not self.tiling.passes:
             return self.assign(scanned, level=level)
