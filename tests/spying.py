@@ -12,10 +12,10 @@ def spy_on_calls(jitted):
     compiler, names = jit_function_of(jitted).compiler, []
     build = compiler.build
 
-    def spy(graph, *args, **kwargs):
-        nodes = simplify(graph).nodes
+    def spy(job):
+        nodes = simplify(job.graph).nodes
         names.extend(x.attrs[0].name if x.op is LIBRARY else "matmul" for x in nodes if x.op in (LIBRARY, MATMUL))
-        return build(graph, *args, **kwargs)
+        return build(job)
 
     compiler.build = spy
     return names

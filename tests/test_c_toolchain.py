@@ -70,7 +70,7 @@ def test_one_compiler_run_then_none(fresh):
     assert library.dll.answer() == 42
     assert build(ANSWER) is library
     toolchain._libraries.clear()
-    toolchain._cpu.cache_clear()
+    toolchain.cpu.cache_clear()
     assert build(ANSWER).dll.answer() == 42
     assert len(fresh) == 1
 
@@ -83,7 +83,7 @@ def test_the_key_covers_all_that_changes_the_code(fresh, tmp_path, monkeypatch):
     for n in (3, 40):  # An upgrade in place.
         monkeypatch.setenv("CC", script(tmp_path / "cc", f'{real} -DN={n} "$@"'))
         assert build(source).dll.answer() == n
-    monkeypatch.setattr(toolchain, "_cpu", lambda: "another CPU")
+    monkeypatch.setattr(toolchain, "cpu", lambda: "another CPU")
     build(source)
     monkeypatch.setattr(toolchain, "__version__", "another version")
     build(source)

@@ -139,3 +139,15 @@ def test_linear_cross_entropy_runs_under_a_cap_that_eager_exceeds():
     assert done.returncode == 0, done.stderr
     peak, eager_peak = map(int, done.stdout.split())
     assert peak <= eager_peak / 8
+
+
+@pytest.mark.parametrize("order", [1, 2])
+def test_a_recomputed_product_is_cut_as_before_even_where_it_is_needed_whole(order, small_chunks, monkeypatch):
+    def fn(h, w, offsets):
+        return (F.linear(h, w) * offsets).amax(1).square()
+
+    def rounds_by_size(a, b, mm=torch.mm):
+        return mm(a, b) * (1 + 1e-14 * len(a))
+
+    monkeypatch.setattr(torch, "mm", rounds_by_size)
+    assert_like_eager(fn, (*arguments()[:2], leaf(ROWS, CLASSES, dtype=torch.float64)), "interpreter", order=order)

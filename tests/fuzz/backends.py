@@ -31,6 +31,7 @@ SETTINGS = {
     "kernels.c.tiling._PREFETCHED_BYTES": [0],
     "kernels.c.tiling._STREAMED_BYTES": [0],
     "kernels.triton.tiling._UNSPLIT_STEPS": [0, 2],
+    "own_products": [1],  # the C back end multiplies matrices itself, whatever their size and the CPU
     "chunk_bytes": [64, 512],
     "longest_lone_row": [8, 64],
     "register_bytes": [16, 32],  # of the C back end's vectors
@@ -54,6 +55,9 @@ def _constants(settings):
     constants = {name: value for name, value in settings.items() if "." in name}
     if "register_bytes" in settings:
         constants["kernels.c.backend.vector_bytes"] = lambda: settings["register_bytes"]
+    if "own_products" in settings:
+        products = {"_FEWEST_MULTIPLICATIONS": 1, "_SHORTEST_SIDE": 1, "library_is_slow": lambda: True}
+        constants |= {f"kernels.c.products.{name}": value for name, value in products.items()}
     if "chunk_bytes" in settings:
         chunking = {"CHUNK_BYTES": settings["chunk_bytes"], "_FEWEST_CHUNKS": 2, "_MOST_CHUNKS": 3, "_WIDENING": 1}
         constants |= {f"passes.row_regions.{name}": value for name, value in (chunking | {"_SMALL_SHARE": 2}).items()}

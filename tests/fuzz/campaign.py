@@ -72,6 +72,7 @@ def _work(seed, options):
     torch.set_num_threads(options.threads)
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False
     torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = False
+    torch.backends.mkldnn.enabled = False  # its gelu(inf) is NaN, unlike the rest of torch's
     warnings.simplefilter("ignore")
     faulthandler.enable()
     faulthandler.dump_traceback_later(_HUNG_AFTER_SECONDS + options.shrink_seconds, exit=True)

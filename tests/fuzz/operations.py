@@ -279,6 +279,8 @@ def write(b, x):
     if may_overlap(x.shape, x.tensor.stride()):
         raise Rejected
     source = b.partner(target.shape, target.dtype)
+    if source.tensor.requires_grad and any(target.shares_memory(y) for y in b.vars if y.name in b.inputs):
+        raise Rejected  # giving an input a history runs eagerly
     source = f"{source}.clone()" if source.shares_memory(target) else source
     change = [f"add_({source})", f"copy_({source})", "mul_(2)", "zero_()", f"masked_fill_({source} > 0, 1)", "relu_()"]
     b.do(f"{target}.{b.pick(change)}")

@@ -9,7 +9,7 @@ from tgrad.ir.elementwise import RequirementFailed
 from tgrad.ir.node import PRIMITIVES
 from tgrad.kernels.index import Axis, Lookup, Quotient
 from tgrad.kernels.kernel import Kernel
-from tgrad.kernels.renderer import Limits
+from tgrad.kernels.renderer import Limits, Renderer
 from tgrad.kernels.transforms import coalesced, flattened
 
 
@@ -18,7 +18,7 @@ class Launch(NamedTuple):
     kernel: Kernel
 
 
-class ReferenceRenderer:
+class ReferenceRenderer(Renderer):
     limits = Limits(enough_rows=48, longest_lone_row=1 << 17)
 
     def render(self, kernel, name):

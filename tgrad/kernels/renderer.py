@@ -5,6 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import NamedTuple, Protocol, TypeVar
 
+import torch
+
+from tgrad.ir import Node
 from tgrad.ir.printer import as_comment, short_line
 from tgrad.kernels.kernel import Kernel
 
@@ -17,7 +20,6 @@ class Limits(NamedTuple):
 
     enough_rows: int
     longest_lone_row: int
-    scarce_arithmetic: bool = False  # a trip to memory is cheaper than computing a costly stencil term three times
 
 
 class Launch(Protocol):
@@ -36,6 +38,9 @@ class Launch(Protocol):
 Statement = Callable[[Sequence[str], Bind], str]
 """One line of Python that runs a launch, given the names of the tensors for its `kernel.buffers`."""
 
+Product = Callable[..., torch.Tensor]
+"""`a @ b + bias` from `(a, b, bias=None, in_place=False)`. With `in_place`, the bias may be overwritten."""
+
 L = TypeVar("L", bound=Launch)
 
 
@@ -47,6 +52,10 @@ class Renderer(Protocol[L]):
 
     def build(self, launches: Sequence[L]) -> tuple[list[Statement], int]:
         """Readies the launches of one program. Also says how many kernels were new."""
+
+    def product(self, node: Node) -> Product | None:
+        """The back end's own code for this matrix product, if that is faster than torch's."""
+        return None
 
 
 def description(kernel: Kernel) -> list[str]:

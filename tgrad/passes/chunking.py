@@ -6,27 +6,36 @@ The loop is written out in the graph. Its rounds differ only in offsets, so they
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from tgrad import ir
-from tgrad.ir import Graph, Kind, Node
+from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import MATMUL
 from tgrad.ir.markers import copy
 from tgrad.ir.movement import BROADCAST, RESHAPE
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.reductions import COMBINERS
-from tgrad.passes.row_regions import Region, find_regions, rows_per_chunk
+from tgrad.passes.row_regions import Region, dimensions, find_regions, rows_per_chunk
 
 
-def in_chunks(graph: Graph) -> Graph:
-    """For a simplified graph."""
+def in_chunks(graph: Graph, repeated: Collection[Shape] = ()) -> Graph:
+    """For a simplified graph.
+
+    `repeated` has the dimensions of products that several passes compute. Those go in chunks even where they are needed
+    whole: a library may round a chunk otherwise, and a saved maximum would then be none of the new values.
+    """
     while regions := find_regions(graph.nodes, [*graph.checks, *graph.outputs]):
-        roots = [*graph.checks, *graph.outputs]
-        roots = ir.rebuild(roots, _chunked(regions[0]))
-        graph = Graph(graph.inputs, roots[len(graph.checks) :], roots[: len(graph.checks)])
-        if len(find_regions(graph.nodes, roots)) >= len(regions):  # so many rows that even a chunk is huge
-            break
+        graph = _with_chunked(graph, regions[0])
+        if len(find_regions(graph.nodes, [*graph.checks, *graph.outputs])) >= len(regions):
+            break  # so many rows that even a chunk is huge
+    while whole := [x for x in graph.nodes if x.op is MATMUL and dimensions(x) in repeated]:
+        graph = _with_chunked(graph, Region(whole[:1], {whole[0]: range(1)}, escaping={whole[0]: None}))
     return graph
+
+
+def _with_chunked(graph: Graph, region: Region) -> Graph:
+    roots = ir.rebuild([*graph.checks, *graph.outputs], _chunked(region))
+    return Graph(graph.inputs, roots[len(graph.checks) :], roots[: len(graph.checks)])
 
 
 def _with_rows(shape: Sequence[int], axes: range, count: int) -> tuple[int, ...]:

@@ -39,39 +39,22 @@ def is_wide_concat(node: Node) -> bool:
     return node.op is CONCAT and len(node.inputs) > _MOST_OPERANDS_TO_CHOOSE_FROM
 
 
-def choose_roots(nodes: Sequence[Node], stored: Collection[Node], *, scarce_arithmetic: bool) -> set[Node]:
+def choose_roots(nodes: Sequence[Node], stored: Collection[Node]) -> set[Node]:
     readers: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
         for x in dict.fromkeys(node.inputs):
             readers.setdefault(x, []).append(node)
     roots = set(stored)
-    shifted = _costly_at_many_offsets(nodes, readers, stored) if scarce_arithmetic else set()
     recipes = {node: _Recipe(frozenset(), frozenset([node])) for node in stored}
     for node in nodes:
         if node in roots:
             continue
         recipe = _recipe(node, [recipes[x] for x in node.inputs])
-        if node.op.kind in _ALWAYS_ROOTS or node in shifted or _is_better_kept(node, recipe, readers):
+        if node.op.kind in _ALWAYS_ROOTS or _is_better_kept(node, recipe, readers):
             roots.add(node)
             recipe = _Recipe(frozenset(), frozenset([node]))
         recipes[node] = recipe
     return roots
-
-
-def _costly_at_many_offsets(
-    nodes: Sequence[Node], readers: dict[Node, list[Node]], stored: Collection[Node]
-) -> set[Node]:
-    """As in the gradient of a stencil, which adds up padded copies of one value."""
-    found: set[Node] = set()
-    offsets: dict[Node, set[int]] = {}
-    for node in reversed(nodes):
-        paths = {hash((r.serial, path)) if r.op is PAD else path for r in readers[node] for path in offsets.get(r, ())}
-        is_costly = node.op.kind is Kind.ELEMENTWISE and node.op.name not in _CHEAP
-        if is_costly and len(paths) >= 3 and node.numel >= _WORTH_A_LAUNCH:
-            found.add(node)
-        is_root = node in stored or node in found or node.op.kind is Kind.REDUCE
-        offsets[node] = {0} if is_root else set(sorted(paths)[:3])
-    return found
 
 
 def _recipe(node: Node, operands: Sequence[_Recipe]) -> _Recipe:

@@ -13,7 +13,7 @@ from tgrad.ir.movement import VIEWS
 from tgrad.ir.reductions import is_short
 from tgrad.passes.min_cut import SINK, SOURCE, sink_side
 from tgrad.passes.ownership import viewed_base
-from tgrad.passes.row_regions import find_regions
+from tgrad.passes.row_regions import loss_regions
 
 
 def choose_saved(
@@ -57,10 +57,7 @@ class _Costs:
         self._forward, self._differentiated = set(forward.nodes), differentiated
         self._needs_copy = {viewed_base(x) for x in needs_copy}
         self._in_memory = _operands_of_calls(forward.nodes) | {viewed_base(x) for x in forward.outputs}
-        regions = find_regions(forward.nodes, [*forward.checks, *forward.outputs])
-        # A region without a reduction is a layer of the model, whose products are not worth repeating.
-        losses = [r for r in regions if any(x.op.kind is Kind.REDUCE for x in (*r.rows, *r.folds))]
-        self._never_whole = {x for region in losses for x in region.rows if region.is_large(x)}
+        self._never_whole = {x for region in loss_regions(forward) for x in region.rows if region.is_large(x)}
         self._in_memory_twice = self._in_memory & _operands_of_calls(backward_only) - self._needs_copy
 
     def of_saving(self, node: Node) -> float:

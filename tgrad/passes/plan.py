@@ -54,7 +54,7 @@ def make_plan(
     layout = Layout(graph, input_strides, requests, device)
     nodes = [x for node in dict.fromkeys([*graph.inputs, *graph.nodes]) for x in (node, *layout.copies.get(node, ()))]
     nodes = _reaching_memory(nodes, layout)
-    roots = choose_roots(nodes, layout.stored, scarce_arithmetic=limits.scarce_arithmetic)
+    roots = choose_roots(nodes, layout.stored)
     names = {view.base: name for view, name in zip(layout.outputs, output_names, strict=False)}
     names |= {node: node.attrs[0] for node in graph.inputs}
     buffers = {

@@ -7,7 +7,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
-from tgrad.ir import Kind, Node
+from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import MATMUL
 from tgrad.ir.markers import CUSTOM_RESULT
 from tgrad.ir.movement import BROADCAST, PERMUTE, RESHAPE
@@ -61,6 +61,16 @@ def find_regions(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Region]
             region = _grown([*other.products, *region.products], nodes, outputs)
         regions.append(region)
     return [region for region in regions if not any(map(region.is_large, region.escaping))]
+
+
+def loss_regions(graph: Graph) -> list[Region]:
+    """Those that a backward pass computes again. One without a reduction is a layer, whose products are worth keeping."""
+    regions = find_regions(graph.nodes, [*graph.checks, *graph.outputs])
+    return [r for r in regions if any(x.op.kind is Kind.REDUCE for x in (*r.rows, *r.folds))]
+
+
+def dimensions(product: Node) -> Shape:
+    return (*product.shape, product.inputs[0].shape[-1])
 
 
 def _grown(products: list[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> Region:

@@ -13,6 +13,7 @@ import torch
 from tgrad import torch_private
 from tgrad.errors import BackendUnavailable, EagerFallbackWarning, NotCompilable
 from tgrad.ir import Graph, Shape
+from tgrad.ir.calls import MATMUL
 from tgrad.ir.printer import Names
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import Launch, Renderer
@@ -41,6 +42,7 @@ class Job(NamedTuple):
     requests: Sequence[Request]
     volatile_inputs: Collection[int] = ()
     phase: str = "forward"
+    repeated_products: Collection[Shape] = ()  # see in_chunks
     for_these_sizes: bool = True  # False keeps the steps of the plan the same at every batch size
 
     @property
@@ -52,7 +54,7 @@ class Job(NamedTuple):
     def simplified(self) -> Graph:
         graph = simplify(self.graph)
         if self.for_these_sizes:
-            graph = in_chunks(fold_products(write_out_thin_products(graph)))
+            graph = in_chunks(fold_products(write_out_thin_products(graph)), self.repeated_products)
         return separate(graph, self.requests, self.volatile_inputs)
 
 
@@ -106,15 +108,7 @@ class Compiler:
     autotune: bool = False
     kernels_built: int = 0
 
-    def build(
-        self,
-        graph: Graph,
-        input_strides: Sequence[Shape],
-        requests: Sequence[Request],
-        volatile_inputs: Collection[int] = (),
-        phase: str = "forward",
-    ) -> Program:
-        job = Job(graph, input_strides, requests, volatile_inputs, phase)
+    def build(self, job: Job) -> Program:
         try:
             if (renderer := _renderer(self.backend, job.device, self.autotune)) is not None:
                 return self._generate(job, renderer)
@@ -125,14 +119,17 @@ class Compiler:
                 _warned.add(reason)
                 message = f"`{self.name}` runs on tgrad's interpreter, without fused kernels, because {error}"
                 warnings.warn(message, EagerFallbackWarning, stacklevel=1)
-        return Interpreted(job.simplified(), requests)
+        return Interpreted(job.simplified(), job.requests)
 
     def _generate(self, job: Job, renderer: Renderer[Any]) -> Program:
         plan, launches = rendered_plan(job, renderer, self.name)
         statements, built = renderer.build(launches)
         self.kernels_built += built
         by_kernel = {launch.kernel: statement for launch, statement in zip(launches, statements, strict=True)}
-        program = write_program(plan, by_kernel, f"{self.name} {job.phase}", {x.kernel: x.name for x in launches})
+        calls = (step.node for step in plan.steps if isinstance(step, Call))
+        products = {x: own for x in calls if x.op is MATMUL and (own := renderer.product(x))}
+        labels = {launch.kernel: launch.name for launch in launches}
+        program = write_program(plan, by_kernel, products, f"{self.name} {job.phase}", labels)
         if len(launches) < len(plan.steps):
             program = _unobserved(program)
         return _on_gpu(program, job.device) if job.device.type == "cuda" and torch.cuda.device_count() > 1 else program

@@ -18,8 +18,9 @@ from tgrad.ir.markers import STOP
 from tgrad.ir.strides import dense_strides
 from tgrad.passes.ownership import Request, Sharing, separate, viewed_base
 from tgrad.passes.partition import choose_saved
+from tgrad.passes.row_regions import dimensions, loss_regions
 from tgrad.passes.simplify import simplify
-from tgrad.runtime.backends import Compiler
+from tgrad.runtime.backends import Compiler, Job
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.interpreter import Interpreted, evaluate
 from tgrad.runtime.shortcut import Gradients, Shortcut, write_shortcut
@@ -44,14 +45,16 @@ class Differentiable:
         results: Sequence[Result],
         compiler: Compiler,
         volatile_inputs: Collection[int] = (),
-        order: int = 0,
         rescue: BackwardRescue | None = None,
+        gradient_of: Differentiable | None = None,
     ) -> None:
         self.graph, self.input_strides, self.results = graph, input_strides, results
-        self.compiler, self.volatile_inputs, self.order = compiler, volatile_inputs, order
-        self.rescue = rescue
+        self.compiler, self.volatile_inputs, self.rescue = compiler, volatile_inputs, rescue
+        self.order: int = gradient_of.order + 1 if gradient_of else 0
+        self.repeated_products: set[Shape] = {dimensions(x) for r in loss_regions(graph) for x in r.products}
+        self.repeated_products |= gradient_of.repeated_products if gradient_of else set()
         self.shortcut: Shortcut = lambda ctx, given: None  # for cotangents like the latest
-        self.phase = "backward" if order else "forward"
+        self.phase = "backward" if self.order else "forward"
         self.needs_grad = any(result.requires_grad for result in results)
         self._backwards: dict[tuple[Shape | None, ...], Backward] = {}
 
@@ -67,7 +70,8 @@ class Differentiable:
     def build(
         self, graph: Graph, requests: Sequence[Request], volatile: Collection[int], install: Callable[[Program], None]
     ) -> Program:
-        build = partial(self.compiler.build, graph, self.input_strides, requests, volatile, self.phase)
+        job = Job(graph, self.input_strides, requests, volatile, self.phase, self.repeated_products)
+        build = partial(self.compiler.build, job)
         if not (self.order and self.rescue):
             return build()
         return self.rescue(build, lambda: Interpreted(separate(simplify(graph), requests, volatile), requests), install)
@@ -169,7 +173,8 @@ class Backward:
             for at, node in zip(gradients, nodes, strict=True)
         ]
         strides = [layout for layout in layouts if layout is not None]
-        self.run = Differentiable(graph, strides, results, forward.compiler, (), forward.order + 1, forward.rescue)
+        self.run = Differentiable(graph, strides, results, forward.compiler, (), forward.rescue, forward)
+        self._forward = forward
         self.targets = [1 + at for at in gradients]
         self.arity = 1 + len(inputs) + len(forward.saving.anchor)
         self._gradients, self._cotangents = list(gradients.values()), cotangents
@@ -198,7 +203,7 @@ class Backward:
                 for result, node, gradient in zip(run.results, graph.outputs, self._gradients, strict=True)
             ]
             self._differentiables[flags] = Differentiable(
-                graph, run.input_strides, results, run.compiler, (), run.order, run.rescue
+                graph, run.input_strides, results, run.compiler, (), run.rescue, self._forward
             )
             self._differentiables[flags].plain_requests = run.plain_requests
         return self._differentiables[flags]

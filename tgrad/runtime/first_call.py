@@ -9,7 +9,7 @@ import torch
 
 from tgrad.errors import Bug
 from tgrad.frontend.undo import bookmark
-from tgrad.ir import Graph, Kind, Node
+from tgrad.ir import HALVES, Graph, Kind, Node
 from tgrad.ir.calls import MATMUL
 from tgrad.passes.ownership import Request, Sharing
 from tgrad.passes.simplify import simplify
@@ -50,14 +50,16 @@ def checked_first_run(call: CompiledCall, outside: Sequence[Any], expected: Sequ
             expected = interpreted(evaluate, with_checks=True) if is_small else ()
         results = call.forward(list(inputs))
         with torch.no_grad():
-            _compare(results, expected, interpreted)
+            _compare(results, expected, interpreted, _coarsest_rounding(graph))
     except BaseException:
         rewind()
         raise
     return results
 
 
-def _compare(got: Tensors, expected: Sequence[torch.Tensor | None], interpreted: Callable[..., Tensors]) -> None:
+def _compare(
+    got: Tensors, expected: Sequence[torch.Tensor | None], interpreted: Callable[..., Tensors], coarsest: float
+) -> None:
     """Cancellation and steps make some results very sensitive.
 
     A result that also moves when the interpreter's rounding is disturbed is such a one, and is let through.
@@ -67,7 +69,7 @@ def _compare(got: Tensors, expected: Sequence[torch.Tensor | None], interpreted:
     if wrong:
         exact = interpreted(evaluate, with_checks=True)
         for seed in range(_NOISY_RUNS):
-            noisy = interpreted(_rounding_differently(seed), with_checks=False)
+            noisy = interpreted(_rounding_differently(seed, coarsest), with_checks=False)
             wrong = {at: count for at, count in wrong.items() if 10 * _wrong_elements(noisy[at], exact[at]) < count}
     for at, count in wrong.items():
         raise Bug(f"its compiled result {at} differed from eager's in {count} of {got[at].numel()} elements")
@@ -92,7 +94,12 @@ def _wrong_elements(got: torch.Tensor, expected: torch.Tensor) -> int:
     return got.numel() - int(torch.stack(right).sum())
 
 
-def _rounding_differently(seed: int) -> Callable[..., Any]:
+def _coarsest_rounding(graph: Graph) -> float:
+    """Given halves, eager's kernels may round to them inside too, where tgrad's keep float32."""
+    return max((torch.finfo(dtype).eps for dtype in {x.dtype for x in graph.nodes} if dtype in HALVES), default=0)
+
+
+def _rounding_differently(seed: int, coarsest: float) -> Callable[..., Any]:
     generator = torch.Generator().manual_seed(seed)
 
     def noisily(node: Node, *operands: Any) -> Any:
@@ -101,7 +108,8 @@ def _rounding_differently(seed: int) -> Callable[..., Any]:
         if rounds and node.dtype.is_floating_point:
             dtype = torch.promote_types(node.dtype, torch.float32)
             noise = torch.randn(node.shape, generator=generator, dtype=dtype, device="cpu").to(node.device)
-            return noise.mul_(_NOISE_IN_ULPS * torch.finfo(node.dtype).eps).add_(1).mul_(value).to(node.dtype)
+            size = max(_NOISE_IN_ULPS * torch.finfo(node.dtype).eps, coarsest)
+            return noise.mul_(size).add_(1).mul_(value).to(node.dtype)
         return value
 
     return noisily

@@ -10,10 +10,10 @@ from typing import Any
 import torch
 
 from tgrad import torch_private
-from tgrad.ir import TensorType
+from tgrad.ir import Node, TensorType
 from tgrad.ir.calls import EXPECT, LIBRARY, MATMUL, matmul_function
 from tgrad.kernels.kernel import Buffer, Kernel
-from tgrad.kernels.renderer import Bind, Statement
+from tgrad.kernels.renderer import Bind, Product, Statement
 from tgrad.passes.plan import Call, Plan, View
 from tgrad.runtime.interpreter import conformed
 
@@ -30,7 +30,8 @@ def _buffers(step: Kernel | Call) -> list[Buffer]:
 
 
 class Writer:
-    def __init__(self, plan: Plan) -> None:
+    def __init__(self, plan: Plan, products: Mapping[Node, Product] | None = None) -> None:
+        self._products = products or {}
         self._plan, self.kept = plan, {view.buffer for view in plan.outputs}
         self.lines: list[str] = []
         self.namespace: dict[str, Any] = {}
@@ -99,13 +100,9 @@ class Writer:
     def call(self, call: Call, spare: Collection[Buffer]) -> None:
         """`spare` are the program's own buffers that nothing reads after this call."""
         node, operands = call.node, [self.view(operand) for operand in call.operands]
-        if node.op is MATMUL and _can_accumulate(call, spare):
-            method = f"{matmul_function(node).__name__}_"
-            self.lines.append(f"{self.define(call.results[0])} = {operands[2]}.{method}({operands[0]}, {operands[1]})")
-            return
         if node.op is MATMUL:
-            arguments = ", ".join([*operands[2:], *operands[:2]])
-            self.lines.append(f"{self.define(call.results[0])} = {self.bind(matmul_function(node))}({arguments})")
+            product = self._product(node, operands, in_place=_can_accumulate(call, spare))
+            self.lines.append(f"{self.define(call.results[0])} = {product}")
             return
         if node.op is LIBRARY:
             value = f"{self.bind(node.attrs[0].function)}({', '.join(operands)})"
@@ -117,6 +114,14 @@ class Writer:
             self.lines.append(f"{self.define(buffer)} = {self.bind(conformed)}(results[{position}], {expected})")
         if node.op is not EXPECT:
             self.lines.append("del results")
+
+    def _product(self, node: Node, operands: Sequence[str], *, in_place: bool) -> str:
+        a, b, *bias = operands
+        if node in self._products:
+            return f"{self.bind(self._products[node])}({', '.join(operands)}, in_place={in_place})"
+        if in_place:
+            return f"{bias[0]}.{matmul_function(node).__name__}_({a}, {b})"
+        return f"{self.bind(matmul_function(node))}({', '.join([*bias, a, b])})"
 
 
 def _can_accumulate(call: Call, spare: Collection[Buffer]) -> bool:
@@ -132,7 +137,11 @@ def _is_whole(view: View) -> bool:
 
 
 def write_program(
-    plan: Plan, statements: Mapping[Kernel, Statement], name: str, labels: Mapping[Kernel, str]
+    plan: Plan,
+    statements: Mapping[Kernel, Statement],
+    products: Mapping[Node, Product],
+    name: str,
+    labels: Mapping[Kernel, str],
 ) -> Program:
     """Under torch.profiler a second version runs, written only then, which shows each kernel by its label."""
 
@@ -143,9 +152,10 @@ def write_program(
     @functools.cache
     def profiled() -> Program:
         in_scopes = {kernel: functools.partial(labelled, kernel) for kernel in statements}
-        return _defined(Writer(plan), plan, in_scopes, name)
+        named = {node: torch.profiler.record_function("tgrad_matmul")(own) for node, own in products.items()}
+        return _defined(Writer(plan, named), plan, in_scopes, name)
 
-    writer, (owner, flag) = Writer(plan), torch_private.profiler_flag()
+    writer, (owner, flag) = Writer(plan, products), torch_private.profiler_flag()
     writer.lines.append(f"if {writer.bind(owner)}.{flag}: return {writer.bind(profiled)}()(inputs)")
     logger.info("compiled %s: %d kernels, %d library calls", name, len(statements), len(plan.steps) - len(statements))
     return _defined(writer, plan, statements, name)

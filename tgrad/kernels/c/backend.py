@@ -12,15 +12,17 @@ from typing import NoReturn
 import torch
 
 from tgrad.errors import BackendUnavailable
+from tgrad.ir import Node
 from tgrad.ir.elementwise import RequirementFailed
 from tgrad.ir.printer import DTYPE_NAMES, Names
 from tgrad.kernels.c import toolchain
 from tgrad.kernels.c.loops import Nest
 from tgrad.kernels.c.prelude import prelude
+from tgrad.kernels.c.products import product_for
 from tgrad.kernels.c.tiling import Tiling, choose_tiling
 from tgrad.kernels.c.toolchain import vector_bytes
 from tgrad.kernels.kernel import Expr, Kernel, expr
-from tgrad.kernels.renderer import Bind, Limits, Statement, description
+from tgrad.kernels.renderer import Bind, Limits, Product, Renderer, Statement, description
 from tgrad.kernels.templates import Number, Specialiser, filled
 from tgrad.kernels.transforms import coalesced, split
 
@@ -125,7 +127,7 @@ class _Build:
 _builds: Specialiser[_Build] = Specialiser()
 
 
-class CRenderer:
+class CRenderer(Renderer[CLaunch]):
     limits = Limits(enough_rows=16, longest_lone_row=1 << 17)
 
     def render(self, kernel: Kernel, name: str, folds_partials: bool = False) -> list[CLaunch]:
@@ -145,6 +147,12 @@ class CRenderer:
         if new:
             _compile(new)
         return [functools.partial(_statement, *pair) for pair in zip(launches, builds, strict=True)], len(new)
+
+    def product(self, node: Node) -> Product | None:
+        try:
+            return product_for(node)
+        except toolchain.ToolchainError as error:
+            raise BackendUnavailable(str(error)) from error
 
 
 def _compile(builds: Sequence[_Build]) -> None:

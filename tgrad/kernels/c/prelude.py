@@ -78,10 +78,12 @@ def _lane_source(lanes: int) -> str:
         ("records.h", tuple(STORED_TYPES)),
     ]
     each = f"#define EACH_{lanes}(F, x) " + ", ".join(f"F({lane}, x)" for lane in range(lanes)) + "\n"
-    return each + "".join(_fill(_read(name), stored, lanes) for name, types in templates for stored in types)
+    return each + "".join(instantiated(name, stored, lanes) for name, types in templates for stored in types)
 
 
-def _fill(template: str, stored: str, lanes: int) -> str:
+def instantiated(name: str, stored: str, lanes: int) -> str:
+    """The template of that name, for one stored type."""
+    template = _read(name)
     compute, element = STORED_TYPES[stored]
     bits = int(compute[1:])
     values = {

@@ -84,7 +84,7 @@ def build(source: str, extra_flags: Sequence[str] = ()) -> Library:
     """Compiles and loads `source`. Runs the compiler once, or not at all if the result is in memory or on disk."""
     program = compiler()
     command = [*program, *FLAGS, *_target_flags(), *_LIBRARY_FLAGS, *extra_flags]
-    key = cache.key(__version__, source, *command, *_identity(program), _cpu())
+    key = cache.key(__version__, source, *command, *_identity(program), cpu())
     if key not in _libraries:
         try:
             library = cache.fetch(f"{key}.so", functools.partial(_compile, command, source), Library)
@@ -133,7 +133,7 @@ def _identity(program: Sequence[str]) -> list[str]:
 
 
 @functools.cache
-def _cpu() -> str:
+def cpu() -> str:
     """What -march=native depends on, for a cache that several machines share."""
     try:
         first = Path("/proc/cpuinfo").read_text().partition("\n\n")[0]

@@ -58,8 +58,8 @@ class _Planner(Compiler):
 
     jobs: list[Job] = field(default_factory=list)
 
-    def build(self, *fields: Any, **more: Any) -> Program:
-        self.jobs.append(Job(*fields, **more))
+    def build(self, job: Job) -> Program:
+        self.jobs.append(job)
         return list
 
 

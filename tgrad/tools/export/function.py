@@ -16,7 +16,7 @@ from tgrad.ir.calls import LIBRARY, MATMUL
 from tgrad.ir.printer import Names
 from tgrad.ir.strides import dense_strides
 from tgrad.kernels.kernel import Buffer, Kernel, extent
-from tgrad.kernels.renderer import Bind, Statement
+from tgrad.kernels.renderer import Bind, Renderer, Statement
 from tgrad.kernels.triton.backend import TritonRenderer
 from tgrad.passes.plan import Call, Plan
 from tgrad.runtime.wrapper import Writer
@@ -34,7 +34,7 @@ class _Unrendered(NamedTuple):
     source: str = ""
 
 
-class _KernelsOnly:
+class _KernelsOnly(Renderer[_Unrendered]):
     """A renderer that leaves the kernels as they were planned."""
 
     def __init__(self, real: TritonRenderer) -> None:

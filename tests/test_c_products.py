@@ -1,0 +1,63 @@
+"""The C back end's own matrix product."""
+
+import itertools
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+from tests.support import assert_like_eager, leaf
+from tgrad.kernels.c import products, toolchain
+
+SIZES = [(1, 1, 1), (7, 5, 33), (16, 32, 16), (97, 259, 65), (200, 17, 700), (18, 2500, 40)]
+LAYOUTS = {
+    "rows": lambda x: x,
+    "columns": lambda x: x.mT.contiguous().mT,
+    "spaced": lambda x: x.repeat_interleave(2, -1)[..., ::2],
+    "repeated": lambda x: x[..., :1, :].expand(x.shape),
+}
+
+
+def whole_numbers(*shape, dtype):
+    """Their sums are exact in any order."""
+    return torch.randint(-4, 5, shape).to(dtype)
+
+
+@pytest.fixture
+def threads():
+    yield torch.set_num_threads
+    torch.set_num_threads(1)
+
+
+@pytest.mark.parametrize("register_bytes", sorted({32, toolchain.vector_bytes()}))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_every_size_layout_and_bias(dtype, register_bytes, threads):
+    multiply = products.compiled_product(dtype, register_bytes)
+    for at, ((m, k, n), left, right) in enumerate(itertools.product(SIZES, LAYOUTS.values(), LAYOUTS.values())):
+        threads(1 + at % 2)
+        batch = [(), (), (3,)][at % 3]
+        a, b = left(whole_numbers(*batch, m, k, dtype=dtype)), right(whole_numbers(*batch, k, n, dtype=dtype))
+        assert torch.equal(multiply(a, b), a @ b)
+        for shape in ((1, n), (m, 1), (*batch, m, n)):
+            bias = whole_numbers(*shape, dtype=dtype)
+            assert torch.equal(multiply(a, b, bias), a @ b + bias)
+        assert torch.equal(multiply(a, b, bias.clone(), in_place=True), a @ b + bias)
+
+
+@pytest.mark.parametrize("size", [(300, 600, 300), (32, 9000, 32)])
+def test_the_bits_do_not_depend_on_the_threads(size, threads):
+    multiply = products.compiled_product(torch.float32, toolchain.vector_bytes())
+    a, b = torch.randn(size[:2]), torch.randn(size[1:])
+    alone = multiply(a, b)
+    threads(3)
+    assert torch.equal(multiply(a, b), alone)
+
+
+@pytest.mark.parametrize("is_slow", [False, True])
+def test_only_large_products_leave_a_slow_library(is_slow, monkeypatch):
+    taken, multiply = [], products._multiply
+    monkeypatch.setattr(products, "library_is_slow", lambda: is_slow)
+    monkeypatch.setattr(products, "_multiply", lambda *args, **kwargs: taken.append(1) or multiply(*args, **kwargs))
+    args = [leaf(*shape, dtype=torch.float64) for shape in ((256, 256), (256, 256), (256,), (256, 20))]
+    assert_like_eager(lambda x, w, b, small: F.linear(x, w, b) @ small, args, "c")
+    assert len(taken) == 3 * is_slow

@@ -1,0 +1,95 @@
+"""Large matrix products, on CPUs where torch's own are slow.
+
+Torch's x86 builds multiply with MKL, which uses its best kernels only on Intel's processors.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Callable
+
+import torch
+
+from tgrad.ir import Node
+from tgrad.ir.printer import DTYPE_NAMES
+from tgrad.kernels.c import toolchain
+from tgrad.kernels.c.prelude import instantiated, prelude
+from tgrad.kernels.renderer import Product
+
+_FEWEST_MULTIPLICATIONS = 1 << 24
+_SHORTEST_SIDE = 16
+_DEPTH, _ROWS = 256, 6  # as in products.h
+_TILES_PER_THREAD = 4
+_SMALL_RESULT = 1 << 16  # too few elements to share out among threads, so the depth is cut instead
+_MOST_PARTS = 32
+
+
+@functools.cache
+def library_is_slow() -> bool:
+    return torch.backends.mkl.is_available() and toolchain.vector_bytes() >= 32 and "AuthenticAMD" in toolchain.cpu()
+
+
+def product_for(node: Node) -> Product | None:
+    """None leaves the product to torch."""
+    sides = (*node.shape[-2:], node.inputs[0].shape[-1])
+    is_large = node.numel * sides[2] >= _FEWEST_MULTIPLICATIONS and min(sides) >= _SHORTEST_SIDE
+    if not (is_large and node.dtype in (torch.float32, torch.float64) and library_is_slow()):
+        return None
+    return compiled_product(node.dtype, toolchain.vector_bytes())
+
+
+def compiled_product(dtype: torch.dtype, register_bytes: int) -> Product:
+    lanes = register_bytes // dtype.itemsize
+    source = instantiated("products.h", DTYPE_NAMES[dtype], lanes)
+    function = toolchain.build(prelude([lanes], used_by=source) + source).function("multiply")
+    panel_bytes = register_bytes << 13  # half of the second cache that comes with such registers
+    return functools.partial(_multiply, function, panel_bytes // (_DEPTH * dtype.itemsize))
+
+
+def _even_piece(size: int, pieces: int, grain: int) -> int:
+    return math.ceil(size / (pieces * grain)) * grain
+
+
+@functools.lru_cache(maxsize=1024)
+def _tile(batch: int, rows: int, columns: int, depth: int, widest: int, threads: int) -> tuple[int, int, int]:
+    """Only cutting the depth changes a result's bits, so that does not depend on the threads."""
+    parts = min(depth // (4 * _DEPTH), _MOST_PARTS) if batch * rows * columns <= _SMALL_RESULT else 1
+    length = _even_piece(depth, max(parts, 1), _DEPTH)
+    down, across = 1, math.ceil(columns / widest)
+    while threads > 1 and batch * math.ceil(depth / length) * down * across < _TILES_PER_THREAD * threads:
+        if rows // down < 8 * _ROWS and columns // across < 128:
+            break
+        if rows // down >= columns // across or columns // across < 128:
+            down *= 2
+        else:
+            across *= 2
+    return _even_piece(rows, down, _ROWS), _even_piece(columns, across, 64), length
+
+
+def _operand(x: torch.Tensor) -> tuple[int, ...]:
+    return x.data_ptr(), *(0, *x.stride())[-3:]
+
+
+def _multiply(
+    function: Callable[..., int],
+    widest: int,
+    a: torch.Tensor,
+    b: torch.Tensor,
+    bias: torch.Tensor | None = None,
+    in_place: bool = False,
+) -> torch.Tensor:
+    shape, depth, threads = (*a.shape[:-1], b.shape[-1]), a.shape[-1], torch.get_num_threads()
+    batch, rows, columns = (1, *shape)[-3:]
+    tile = _tile(batch, rows, columns, depth, widest, threads)
+    parts = math.ceil(depth / tile[2])
+    if parts > 1:
+        c, added = a.new_empty((*shape[:-2], parts, rows, columns)), None
+    else:
+        c, added = bias if bias is not None and in_place else a.new_empty(shape), bias
+    operands = (*_operand(a), *_operand(b), *((0, 0, 0, 0) if added is None else _operand(added.expand(shape))))
+    if function(threads, *operands, c.data_ptr(), rows * columns, columns, 1, batch, rows, columns, depth, *tile):
+        raise MemoryError("a matrix product could not allocate its scratch memory")
+    if parts == 1:
+        return c
+    return c.sum(-3) if bias is None else c.sum(-3).add_(bias)
