@@ -25,7 +25,7 @@ test-oldest: .venv-oldest/installed
 
 # Every OpInfo sample against eager. Rewrites docs/operators.md, unless ARGS gives other options.
 opinfo: .venv/installed
-	$(BIN)/python -m tests.opinfo_sweep $(or $(ARGS),--page docs/operators.md)
+	$(BIN)/python -m tests.opinfo_sweep --jobs 2 $(or $(ARGS),--page docs/operators.md)
 
 # Random programs against eager, on each back end. ARGS="--seed N --jobs J" gives other programs, or more workers.
 FUZZ = $(BIN)/python -m tests.fuzz --jobs 2

@@ -7,11 +7,13 @@ import argparse
 import collections
 import contextlib
 import fnmatch
+import functools
 import math
 import random
 import sys
 import textwrap
 import warnings
+from concurrent.futures import ProcessPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
 from unittest import mock
@@ -268,6 +270,11 @@ def sweep(
     return verdict if verdict.causes else None
 
 
+def _sweep_entry(patterns, options, position):
+    torch.set_num_threads(1)
+    return sweep(entries(patterns)[position], **options)
+
+
 def counts(verdicts):
     return collections.Counter(verdict.outcome for verdict in verdicts)
 
@@ -325,17 +332,18 @@ def main(argv):
         "--show", default=EAGER, choices=OUTCOMES, help="print entries with this outcome or a worse one"
     )
     parser.add_argument("--no-variants", dest="variants", action="store_false", help="skip in-place, out= and edges")
+    parser.add_argument("--jobs", type=int, default=1)
     parser.add_argument("--page", type=Path, help="write the results there, as Markdown")
     options = vars(parser.parse_args(argv))
-    names, show, path = (options.pop(name) for name in ("names", "show", "page"))
+    names, show, jobs, path = (options.pop(name) for name in ("names", "show", "jobs", "page"))
     if not (chosen := entries(names)):
         parser.error(f"no OpInfo entry matches {' '.join(names)}")
-    torch.set_num_threads(1)
     verdicts = []
-    for verdict in filter(None, (sweep(op, **options) for op in chosen)):
-        verdicts.append(verdict)
-        if OUTCOMES.index(verdict.outcome) <= OUTCOMES.index(show):
-            print(verdict, flush=True)
+    with ProcessPoolExecutor(jobs) as pool:
+        for verdict in filter(None, pool.map(functools.partial(_sweep_entry, names, options), range(len(chosen)))):
+            verdicts.append(verdict)
+            if OUTCOMES.index(verdict.outcome) <= OUTCOMES.index(show):
+                print(verdict, flush=True)
     differentiable = counts(v for v in verdicts if v.differentiable)
     print(f"all entries: {dict(counts(verdicts))}\ndifferentiable: {dict(differentiable)}")
     if path:

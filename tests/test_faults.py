@@ -56,8 +56,8 @@ def plant_in_lowering(monkeypatch, lowering):
 def plant_in_programs(monkeypatch, phase, spoil):
     build = Compiler.build
 
-    def spoiled(self, *job):
-        return spoil(build(self, *job)) if job[-1] == phase else build(self, *job)
+    def spoiled(self, job):
+        return spoil(build(self, job)) if job.phase == phase else build(self, job)
 
     monkeypatch.setattr(Compiler, "build", spoiled)
 

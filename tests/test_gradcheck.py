@@ -326,9 +326,9 @@ def test_a_harmless_detach_is_not_blamed_for_a_harmful_one():
 def test_wrong_kernels_are_told_from_wrong_rules(monkeypatch):
     build = Compiler.build
 
-    def miscompile(self, *args, **kwargs):
-        program = build(self, *args, **kwargs)
-        return (lambda inputs: [g * 1.5 for g in program(inputs)]) if "backward" in args else program
+    def miscompile(self, job):
+        program = build(self, job)
+        return (lambda inputs: [g * 1.5 for g in program(inputs)]) if job.phase == "backward" else program
 
     monkeypatch.setattr(Compiler, "build", miscompile)
     assert "Every derivative rule is right here; only the kernels differ" in failure(torch.sin, leaf(3))
