@@ -41,6 +41,17 @@ def test_a_bad_index_raises_even_if_every_element_is_the_same(backend, source):
         jitted(torch.randn(3), torch.tensor([1, -4]))
 
 
+@pytest.mark.parametrize("length", [3, 130, 70_001])
+def test_a_constant_row_has_no_spread_at_all(length, backend, device):
+    def fn(x):
+        return *torch.var_mean(x, 1), x.std(1), torch.nn.functional.layer_norm(x, x.shape[1:], eps=1e-12)
+
+    values = torch.randn(3 if length > 1000 else 40, device=device)
+    var, mean, std, normalised = tgrad.jit(fn, backend=backend, strict=True)(values[:, None].repeat(1, length))
+    assert torch.equal(mean, values)
+    assert not var.any() and not std.any() and not normalised.any()
+
+
 def test_a_large_number_that_is_divided_needs_wide_offsets():
     axis, small = Axis(8), Buffer("x", (8,), (1,), torch.float32, torch.device("cpu"))
     load = expr("load", (), torch.float32, Access(small, divmod(Index.of(axis) * (2**30 + 1), 7)[1]))

@@ -10,6 +10,7 @@ from tgrad.frontend.lowerings import (  # noqa: F401
     indexing,
     logic,
     losses,
+    moments,
     norms,
     pooling,
     products,

@@ -10,8 +10,9 @@ from typing import Any
 
 from tgrad import ir
 from tgrad.frontend.lowerings import activations, indexing, losses, views
+from tgrad.frontend.lowerings.moments import squared_deviations
 from tgrad.frontend.lowerings.norms import batch_axes, per_channel
-from tgrad.frontend.lowerings.reductions import count, mean_over, squared_deviations
+from tgrad.frontend.lowerings.reductions import count, mean_over
 from tgrad.frontend.lowerings.registry import lowers, pointwise
 from tgrad.frontend.lowerings.slopes import pulled_back
 from tgrad.frontend.schemas import aten

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 
 from tgrad import ir
-from tgrad.frontend.lowerings.reductions import count, mean_over, squared_deviations
+from tgrad.frontend.lowerings.moments import centre, squared_deviations
+from tgrad.frontend.lowerings.reductions import count, mean_over
 from tgrad.frontend.lowerings.registry import Site, along, axes_of, lowers
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
@@ -66,7 +67,7 @@ def log_softmax(x: Node, dim: int, half_to_float: bool) -> Node:
 
 def _standardised(x: Node, axes: Sequence[int], eps: float) -> tuple[Node, Node, Node]:
     x = ir.widen(x)
-    mean = mean_over(x, axes)
+    mean = centre(x, tuple(axes))
     rstd = ir.rsqrt(squared_deviations(x, mean, tuple(axes)) / count(x, axes) + eps)
     return (x - mean) * rstd, mean, rstd
 

@@ -1,4 +1,4 @@
-"""Sums, means, extremes and moments."""
+"""Sums, means and extremes."""
 
 from __future__ import annotations
 
@@ -9,9 +9,9 @@ import torch
 
 from tgrad import ir
 from tgrad.frontend.lowerings.logic import isinf, truth
-from tgrad.frontend.lowerings.registry import Site, at_least_1d, axes_of, axis_of, lowers, precise_dtype
+from tgrad.frontend.lowerings.registry import Site, at_least_1d, axes_of, axis_of, lowers
 from tgrad.frontend.schemas import aten
-from tgrad.ir import Node, Scalar
+from tgrad.ir import Node
 
 Dims = int | Sequence[int] | None
 Reduce = Callable[[Node, Sequence[int]], Node]
@@ -134,44 +134,3 @@ _register_extreme("min", ir.reduce_min)
 @lowers(aten.aminmax.default)
 def aminmax(x: Node, dim: int | None = None, keepdim: bool = False) -> tuple[Node, Node]:
     return amin(x, dim), amax(x, dim)
-
-
-def _spread_slope(g: Node, y: Node, x: Node, mean: Node, axes: tuple[int, ...]) -> tuple[Node, None]:
-    """Deviations sum to zero, so the mean gets no gradient, and a backward pass needs one round of sums, not two."""
-    return 2 * g * (x - mean), None
-
-
-@ir.differentiated_by(_spread_slope)
-def squared_deviations(x: Node, mean: Node, axes: tuple[int, ...]) -> Node:
-    """The sum of squares about `mean`, which must be the mean of `x` over `axes`."""
-    return ir.reduce_sum((x - mean) * (x - mean), axes)
-
-
-@lowers(aten.var_mean.correction, on_empty=True)
-def var_mean(x: Node, dims: Dims = None, correction: Scalar | None = None, keepdim: bool = False) -> tuple[Node, Node]:
-    x, axes = ir.widen(x), axes_of(x, dims)
-    freedom, mean = count(x, axes) - (1 if correction is None else correction), mean_over(x, axes)
-    if freedom <= 0:
-        return _undefined_variance(x, mean, tuple(axes)), mean
-    return squared_deviations(x, mean, tuple(axes)) / freedom, mean
-
-
-@ir.differentiated_by(lambda g, y, x, mean, axes: (g * (ir.absolute(x - mean) * math.inf), None))
-def _undefined_variance(x: Node, mean: Node, axes: tuple[int, ...]) -> Node:
-    return squared_deviations(x, mean, axes) / 0
-
-
-@ir.differentiated_by(lambda g, y, x: ir.where(ir.eq(y, 0), 0, g / (2 * y)))
-def root_flat_at_zero(x: Node) -> Node:
-    return ir.sqrt(x)
-
-
-@lowers(aten.std_mean.correction, on_empty=True)
-def std_mean(x: Node, dims: Dims = None, correction: Scalar | None = None, keepdim: bool = False) -> tuple[Node, Node]:
-    # The variance of a float32 tensor may be beyond float32's range when its root is not.
-    variance, mean = var_mean(ir.cast(x, precise_dtype(x.dtype, x.device)), dims, correction)
-    return root_flat_at_zero(variance), mean
-
-
-lowers(aten.var.correction, on_empty=True)(lambda *args, **kwargs: var_mean(*args, **kwargs)[0])
-lowers(aten.std.correction, on_empty=True)(lambda *args, **kwargs: std_mean(*args, **kwargs)[0])

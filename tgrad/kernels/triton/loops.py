@@ -20,15 +20,18 @@ def _shift_of(total: Expr) -> Expr | None:
     return None
 
 
-def _total_of_mean(squares: Expr) -> Expr | None:
-    """For sum((x - sum(x) / n) ** 2), that sum of x. The two can then be found in one pass."""
-    square = squares.args[0]
-    if squares.attr.kind == "sum" and square.op == "mul" and square.args[0] is square.args[1]:
-        deviation = square.args[0]
-        if deviation.op == "sub" and deviation.args[1].op == "div":
-            x, (total, count) = deviation.args[0], deviation.args[1].args
-            if total.op == "reduce" and total.attr == squares.attr and total.args[0] is x and count.op == "const":
-                return total
+def _deviation_in(moment: Expr) -> Expr:
+    term = moment.args[0]
+    return term.args[0] if term.op == "mul" and term.args[0] is term.args[1] else term
+
+
+def _total_of_mean(moment: Expr) -> Expr | None:
+    """For the sum of x - sum(x) / n, or of its square, that sum of x. They can then all be found in one pass."""
+    deviation = _deviation_in(moment)
+    if moment.attr.kind == "sum" and deviation.op == "sub" and deviation.args[1].op == "div":
+        x, (total, count) = deviation.args[0], deviation.args[1].args
+        if total.op == "reduce" and total.attr == moment.attr and total.args[0] is x and count.op == "const":
+            return total
     return None
 
 
@@ -43,9 +46,9 @@ class Loops:
         reductions = [value for value in self._kernel.values if value.op == "reduce"]
         self._along_row = [r for r in reductions if passes in r.attr.axes and sweep not in r.attr.axes]
         self._online = {shift: r for r in self._along_row if (shift := _shift_of(r)) is not None}
-        self._spreads = {total: r for r in self._along_row if (total := _total_of_mean(r)) is not None}
-        self._riders = {*self._online.values(), *self._spreads.values()}  # found in the pass of another reduction
-        self._moments: dict[Expr, tuple[str, str, str]] = {}
+        self._moments = {r: total for r in self._along_row if (total := _total_of_mean(r)) is not None}
+        self._riders = {*self._online.values(), *self._moments}  # found in the pass of another reduction
+        self._lane_moments: dict[Expr, tuple[str, str, str]] = {}
         self._swept = [r for r in reductions if sweep in r.attr.axes]
         # Column sums of a row that is not held have nowhere to wait but in their partial results.
         self._in_memory = [r for r in self._swept if passes is not None and passes not in r.attr.axes]
@@ -167,10 +170,10 @@ class Loops:
             self._accumulators[one] = tiles.assign(
                 f"tl.full({shape}, {tiles.neutral(one)}, {dtype})", f"running_{one.attr.kind}"
             )
-        if reduction in self._spreads:
+        if reduction in self._moments.values():
             zeros = f"tl.full({shape}, 0.0, {dtype})"
             count, mean, squares = (tiles.assign(zeros, f"lane_{stem}") for stem in ("count", "mean", "squares"))
-            self._moments[reduction] = count, mean, squares
+            self._lane_moments[reduction] = count, mean, squares
 
     def _accumulate(self, reduction: Expr) -> None:
         tiles, running = self._tiles, self._accumulators[reduction]
@@ -181,9 +184,9 @@ class Loops:
             gap = f"tl.where({value} == {running}, 0.0, -tl.abs({value} - {running}))"
             scale = tiles.assign(f"{spelling.exponential(reduction.dtype)}({gap})", "scale")
             tiles.emit(f"{total} = tl.where({value} > {running}, {total} * {scale} + 1, {total} + {scale})")
-        if reduction in self._spreads:
+        if reduction in self._lane_moments:
             # Welford's update, in each lane.
-            (count, mean, squares), value = self._moments[reduction], tiles.assign(value, "term")
+            (count, mean, squares), value = self._lane_moments[reduction], tiles.assign(value, "term")
             mask = tiles.mask(reduction.attr.axes)
             tiles.emit(f"{count} += {f'tl.where({mask}, 1.0, 0.0)' if mask else 1.0}")
             gap = tiles.assign(f"tl.where({mask}, {value} - {mean}, 0.0)" if mask else f"{value} - {mean}", "gap")
@@ -210,7 +213,8 @@ class Loops:
         if (total := self._online.get(reduction)) is not None:
             rescaled = f"{self._accumulators[total]} * {spelling.exponential(total.dtype)}({running} - {result})"
             tiles.scopes[-1].known[total] = tiles.assign(tiles.reduced(total, rescaled))
-        if (spread := self._spreads.get(reduction)) is not None:
-            (count, mean, squares), centre = self._moments[reduction], spread.args[0].args[0].args[1]
-            gap = tiles.assign(f"{mean} - {tiles.text(centre)}", "gap")
-            tiles.scopes[-1].known[spread] = tiles.assign(tiles.reduced(spread, f"{squares} + {count} * {gap} * {gap}"))
+        for moment in (moment for moment, total in self._moments.items() if total is reduction):
+            (count, mean, squares), deviation = self._lane_moments[reduction], _deviation_in(moment)
+            gap = tiles.assign(f"{mean} - {tiles.text(deviation.args[1])}", "gap")
+            lanes = f"{count} * {gap}" if deviation is moment.args[0] else f"{squares} + {count} * {gap} * {gap}"
+            tiles.scopes[-1].known[moment] = tiles.assign(tiles.reduced(moment, lanes))
