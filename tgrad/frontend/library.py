@@ -87,6 +87,8 @@ class LibraryRoutine:
                 leaves = [xs[at].requires_grad_() for at in wanted]
                 ys = self.function(*xs)
                 pairs = [(ys[at], g) for at, g in zip(given, tensors[count:], strict=True) if ys[at].requires_grad]
+                # An empty tensor counts as contiguous at any strides, and then cannot be viewed as complex.
+                pairs = [(y, g if g.numel() else g.clone(memory_format=torch.contiguous_format)) for y, g in pairs]
                 if not pairs:
                     return [torch.zeros_like(x) for x in leaves]
                 outputs, seeds = zip(*pairs, strict=True)

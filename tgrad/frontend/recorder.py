@@ -43,6 +43,7 @@ _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new
 # These never read their first argument, and yet eager gives it a gradient of zeros.
 _OVERWRITING = {"copy", "fill", "zero", "uniform", "bernoulli", "exponential", "random"}
 _KEPT_FORMULAS = 512
+_LONGEST_FORMULA = 64  # more ops are a loop in torch, as over a matrix's columns, with little to fuse
 MAX_OPS = 20_000  # in one call, not counting views
 
 
@@ -64,7 +65,7 @@ class Recorder(torch_private.DispatchMode):
         self.constants: dict[Node, torch.Tensor] = {}
         self.library_results: list[list[Node]] = []
         self.random = False
-        self._ops = 0
+        self.op_count = 0
         self.is_full = False
         self.data_dependent = False  # some shape came from values
         self.accepts_literals = True
@@ -132,8 +133,8 @@ class Recorder(torch_private.DispatchMode):
     def _prepare(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if op.namespace in ("c10d", "_c10d_functional"):
             raise Unsupported(f"it communicates with other processes through {op}")
-        self._ops += not schemas.is_view(op)
-        if self._ops > MAX_OPS:
+        self.op_count += not schemas.is_view(op)
+        if self.op_count > MAX_OPS:
             self.is_full = True
             raise Unsupported(f"it runs more than {MAX_OPS:,} ops, which is the limit for one graph")
         if op is not aten.lift_fresh.default:
@@ -309,7 +310,7 @@ _formulas: dict[Any, Formula | None] = {}
 
 
 def record_formula(routine: LibraryRoutine, present: tuple[bool, ...], needed: tuple[bool, ...]) -> Formula | None:
-    """Torch's derivative of a library call, or None if it depends on the operands' values."""
+    """Torch's derivative of a library call, or None if it is long or depends on the operands' values."""
     key = (routine.signature, present, needed, torch.are_deterministic_algorithms_enabled())
     if key not in _formulas:
         if len(_formulas) >= _KEPT_FORMULAS:
@@ -346,6 +347,8 @@ def _recorded_formula(routine: LibraryRoutine, present: Sequence[bool], needed: 
             [outputs[at] for at in seeds], wanted, list(seeds.values()), create_graph=True, allow_unused=True
         )
     if recorder.failure or recorder.checks or recorder.constants or recorder.random or recorder.data_dependent:
+        return None
+    if recorder.op_count > _LONGEST_FORMULA:
         return None
     gradients = iter([None if g is None else recorder.memory.read(g) for g in found])
     return Formula(operands, recorder.library_results[0], cotangents, [next(gradients) if n else None for n in needed])
