@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Iterable, Mapping, Sequence
 
 from tgrad.ir.strides import dense_strides
@@ -26,11 +25,15 @@ def flattened(kernel: Kernel, group: Sequence[Axis]) -> Kernel:
 def coalesced(kernel: Kernel) -> Kernel:
     """Flattens axes wherever that needs no division."""
     indices = list(kernel.indices())
-    runs = [[axis] for axis in kernel.axes[:1]]
-    for outer, axis in itertools.pairwise(kernel.axes):
+
+    def runs_on(outer: Axis, axis: Axis) -> bool:
         strides = ((index.stride(outer), index.stride(axis)) for index in indices)
-        if kernel.role(outer) == kernel.role(axis) and all(b is not None and a == b * axis.size for a, b in strides):
-            runs[-1].append(axis)
+        return kernel.role(outer) == kernel.role(axis) and all(b is not None and a == b * axis.size for a, b in strides)
+
+    runs: list[list[Axis]] = []
+    for axis in kernel.axes:  # in a transpose, the other side's axes may lie between those of a run
+        if run := next((run for run in reversed(runs) if runs_on(run[-1], axis)), None):
+            run.append(axis)
         else:
             runs.append([axis])
     for run in runs:

@@ -26,7 +26,7 @@ _MOST_TILES = 128
 _ELEMENTS_PER_PARTIAL = 64
 _FIRST_CACHE = 16 << 10  # the bytes of it that a tile plans on
 _SECOND_CACHE = 256 << 10
-_LINE = 64
+_LINE, _PAGE, _WAYS = 64, 4096, 8
 _STREAMED_BYTES = 16 << 20  # a smaller output may still be in the cache when it is next read
 _PREFETCHED_BYTES = 1 << 20
 _BYTES_AHEAD = 1024
@@ -169,10 +169,11 @@ def _cache_blocks(kernel: Kernel, loops: Sequence[Axis], vector: Axis) -> dict[A
             if axis is not vector:
                 longest[axis] = min(longest.get(axis, axis.size), max(room, 1))
             room //= _ceil_div(min(axis.size, longest.get(axis, axis.size)), 16 if axis is vector else 1)
-    for access in kernel.accesses:  # a transpose takes few rows, since they may all fall in one cache set
-        across = [axis for axis in outer if access.offset.stride(axis) == 1]
-        if across and abs(access.offset.stride(vector) or 0) >= 16 and not kernel.reduced:
-            longest |= {vector: max(16, _LINE // access.buffer.dtype.itemsize), across[0]: 1024}
+    for buffer, offset in kernel.accesses:  # a transpose takes as many rows as fit in the cache sets that they fall in
+        across, stride = [axis for axis in outer if offset.stride(axis) == 1], abs(offset.stride(vector) or 0)
+        if across and stride >= 16 and not kernel.reduced:
+            sets = _PAGE // max(math.gcd(stride * buffer.dtype.itemsize, _PAGE), _LINE)
+            longest |= {vector: max(16, _LINE // buffer.dtype.itemsize, _WAYS * sets), across[0]: 1024}
     return longest
 
 
