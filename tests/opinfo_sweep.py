@@ -96,7 +96,9 @@ def edge_samples(op, dtype, device, samples, requires_grad):
     grid = torch.tensor(EDGES, dtype=dtype, device=device)
     if isinstance(op, UnaryUfuncInfo):
         # Long enough for eager's vector code. At some of these points, that and its scalar code disagree.
-        yield SampleInput(grid.repeat(5)[:64].requires_grad_(requires_grad), args=samples[0].args, kwargs=samples[0].kwargs)
+        yield SampleInput(
+            grid.repeat(5)[:64].requires_grad_(requires_grad), args=samples[0].args, kwargs=samples[0].kwargs
+        )
     elif isinstance(op, BinaryUfuncInfo):
         a, b = (x.clone().requires_grad_(requires_grad) for x in torch.meshgrid(grid, grid, indexing="ij"))
         yield SampleInput(a, args=(b,), kwargs=samples[0].kwargs)

@@ -122,6 +122,12 @@ def test_a_write_happens_once_on_each_call_and_is_seen_by_autograd():
         product.backward()
 
 
+def test_global_pooling_of_a_channels_last_tensor_changes_strides_in_place(backend, device):
+    x = leaf(2, 5, 3, 4).contiguous(memory_format=torch.channels_last)
+    jitted = assert_like_eager(lambda x: F.adaptive_avg_pool2d(x.sin(), 1), (x,), backend, device)
+    assert jitted(x.to(device)).stride() == F.adaptive_avg_pool2d(x.to(device), 1).stride()
+
+
 def test_out_arguments():
     def fn(x, whole, index):
         torch.add(x, 1, out=whole[1])

@@ -52,6 +52,15 @@ def test_a_constant_row_has_no_spread_at_all(length, backend, device):
     assert not var.any() and not std.any() and not normalised.any()
 
 
+def test_a_tensor_that_torch_fills_behind_the_dispatcher_is_noticed():
+    def fn(x):
+        return torch.nn.functional.ctc_loss(x, torch.tensor([[1, 2], [2, 1]]), (6, 6), (2, 2))
+
+    x = torch.randn(6, 2, 4).log_softmax(-1)
+    with pytest.warns(tgrad.EagerFallbackWarning, match="fills a tensor in C"):
+        assert tgrad.jit(fn)(x) == fn(x)
+
+
 def test_a_large_number_that_is_divided_needs_wide_offsets():
     axis, small = Axis(8), Buffer("x", (8,), (1,), torch.float32, torch.device("cpu"))
     load = expr("load", (), torch.float32, Access(small, divmod(Index.of(axis) * (2**30 + 1), 7)[1]))

@@ -23,6 +23,7 @@ from tgrad.errors import Unsupported
 from tgrad.frontend.values import packed_type
 from tgrad.ir import Node, TensorType
 from tgrad.ir.sources import CONST
+from tgrad.ir.strides import same_layout
 
 
 @dataclass(eq=False)
@@ -123,6 +124,15 @@ class Memory:
         self.owner(source)
         history = parent.history if torch.is_grad_enabled() or view is source else History(None)
         self._aliases[view] = Alias(parent.cell, history, (*parent.steps, step))
+
+    def restride(self, tensor: torch.Tensor) -> bool:
+        """Follows a change that moved no element, like the one by which global pooling marks a channels-last result."""
+        alias, new = self.alias(tensor), packed_type(tensor)
+        old = alias.cell.type
+        is_own = not (alias.steps or tensor.storage_offset()) and alias.cell.source is None
+        if stays := is_own and new.shape == old.shape and same_layout(old.shape, old.strides, new.strides):
+            alias.cell.type = new
+        return stays
 
     def bind_detached(self, detached: torch.Tensor, source: torch.Tensor) -> None:
         parent = self.alias(source)

@@ -12,7 +12,7 @@ import torch
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported, as_unsupported
 from tgrad.frontend import lowerings, schemas
-from tgrad.frontend.aliasing import Memory, Step
+from tgrad.frontend.aliasing import Cell, Memory, Step
 from tgrad.frontend.guards import user_line
 from tgrad.frontend.hollow import is_out_of_memory, run_hollow
 from tgrad.frontend.library import (
@@ -73,6 +73,7 @@ class Recorder(torch_private.DispatchMode):
         self.new_views: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # (source, view), while someone asks
         self.transcript = Transcript()
         self._before_effect = before_effect
+        self._blank: set[Cell] = set()  # from `empty`, and not used since
         self._keys: dict[torch.device, Iterator[Node]] = {}
 
     @contextlib.contextmanager
@@ -139,7 +140,10 @@ class Recorder(torch_private.DispatchMode):
             raise Unsupported(f"it runs more than {MAX_OPS:,} ops, which is the limit for one graph")
         if op is not aten.lift_fresh.default:
             for tensor in tensors_in((args, kwargs)):
-                self.memory.alias(tensor)
+                if (cell := self.memory.alias(tensor).cell) in self._blank:
+                    self._blank.remove(cell)
+                    if tensor.count_nonzero():
+                        raise Unsupported("one of its ops fills a tensor in C++, where tgrad cannot see it")
         if self._before_effect:
             self._before_effect(op, args, kwargs)
 
@@ -166,6 +170,8 @@ class Recorder(torch_private.DispatchMode):
                 raise Unsupported("it makes a tensor whose elements share memory")
             output.zero_()  # so that the two runs can be compared
             self._store(output, ir.full(0, shape, dtype, device), schemas.written(op, args, kwargs))
+            if output.is_cpu and not self.out_of_memory and self.memory.alias(output).cell.source is None:
+                self._blank.add(self.memory.alias(output).cell)
         else:
             self.random |= schemas.is_random(op, args, kwargs)
             if not self._record_lowered(op, args, kwargs, output):
@@ -190,6 +196,8 @@ class Recorder(torch_private.DispatchMode):
 
     def _record_reshaping_in_place(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         tensor, twin = args[0], schemas.functional_twin(op)
+        if op is aten.as_strided_.default and self.memory.restride(tensor):
+            return
         if twin is None or twin not in lowerings.REAL or self.memory.alias(tensor).cell.source is tensor:
             raise Unsupported(f"it changes a tensor's shape or storage in place with {schemas.name_of(op)}")
         self.memory.bind_view(tensor, tensor, self._step(twin, args, kwargs, tensor, 0))
