@@ -61,6 +61,13 @@ def test_a_tensor_that_torch_fills_behind_the_dispatcher_is_noticed():
         assert tgrad.jit(fn)(x) == fn(x)
 
 
+def test_a_value_gathered_from_one_element_counts_once_for_each_index(backend, device):
+    def fn(x, at):
+        return x.gather(0, at).logsumexp(0), x.gather(0, at).sum()
+
+    assert_like_eager(fn, (leaf(1), torch.zeros(8, dtype=torch.int64)), backend, device)
+
+
 def test_a_large_number_that_is_divided_needs_wide_offsets():
     axis, small = Axis(8), Buffer("x", (8,), (1,), torch.float32, torch.device("cpu"))
     load = expr("load", (), torch.float32, Access(small, divmod(Index.of(axis) * (2**30 + 1), 7)[1]))

@@ -167,7 +167,7 @@ class Tiles:
         elif value.op == "require":
             holds, mask = self.text(value.args[1]), self.mask(value.axes)
             self.emit(f"tl.device_assert({f'{holds} | ~({mask})' if mask else holds}, {value.attr!r})", level)
-            return self.text(value.args[0])
+            return self.spread(value.args[0], value.axes)
         else:
             text = spelling.operation(value, self._operands(value))
         return text if text.isidentifier() else self.assign(text, level=level)
