@@ -21,7 +21,7 @@ from unittest import mock
 import torch
 from torch.testing._internal import common_methods_invocations
 from torch.testing._internal.opinfo.core import BinaryUfuncInfo, SampleInput, UnaryUfuncInfo
-from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 
 import tgrad
 from tests.spying import spy_on_calls
@@ -95,10 +95,7 @@ def edge_samples(op, dtype, device, samples, requires_grad):
     """Zeros, ties, infinities and NaN, which the samples themselves avoid."""
     grid = torch.tensor(EDGES, dtype=dtype, device=device)
     if isinstance(op, UnaryUfuncInfo):
-        # Long enough for eager's vector code. At some of these points, that and its scalar code disagree.
-        yield SampleInput(
-            grid.repeat(5)[:64].requires_grad_(requires_grad), args=samples[0].args, kwargs=samples[0].kwargs
-        )
+        yield SampleInput(grid.requires_grad_(requires_grad), args=samples[0].args, kwargs=samples[0].kwargs)
     elif isinstance(op, BinaryUfuncInfo):
         a, b = (x.clone().requires_grad_(requires_grad) for x in torch.meshgrid(grid, grid, indexing="ij"))
         yield SampleInput(a, args=(b,), kwargs=samples[0].kwargs)
@@ -210,6 +207,11 @@ def _in_float64(x):
     return torch.promote_types(x.dtype, torch.float64) if x.is_floating_point() or x.is_complex() else x.dtype
 
 
+def _in_vector_code(function):
+    """Eager runs a short tensor through its scalar code. At NaN and at -0.0, its vector code may give another slope."""
+    return lambda x: tree_map(lambda y: y[: len(x)], function(torch.cat([x, x.detach().repeat(4)])))
+
+
 def run_case(op, sample, variant, dtype, backend, device, order):
     """An outcome and its cause; None if eager rejects the case."""
     order = order if variant == "plain" and op.supports_gradgrad else 1
@@ -222,7 +224,8 @@ def run_case(op, sample, variant, dtype, backend, device, order):
 
     def exact():
         with contextlib.suppress(Exception):
-            return observe(function, tensors, device, dtype=_in_float64, **options)
+            reference = _in_vector_code(function) if variant == "edges" and isinstance(op, UnaryUfuncInfo) else function
+            return observe(reference, tensors, device, dtype=_in_float64, **options)
 
     jitted = tgrad.jit(function, backend=backend)
     calls = spy_on_calls(jitted)
