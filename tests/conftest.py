@@ -31,7 +31,7 @@ def launches(request, monkeypatch):
 
         for target in request.config.getoption("--targets").split(","):
             with offline.compiling(target):
-                run(*args, **options)
+                run(*args, **{name: x for name, x in options.items() if name != "maxnreg" or target.startswith("sm")})
         with audit.auditing() as records:
             emulate(run, *args, **options)
         traffic.extend(records)

@@ -26,7 +26,7 @@ TARGETS = {
     "sm_80": Device(processors=108),
     "sm_90": Device(),
     "sm_100": Device(processors=148),
-    "gfx942": Device(processors=304, warp_size=64, threads=256),
+    "gfx942": Device(processors=304, warp_size=64, threads=256, takes_register_limit=False),
 }
 _kernels: Specialiser[Any] = Specialiser()
 
@@ -75,6 +75,7 @@ class TritonLaunch:
     def options(self) -> dict[str, Any]:
         """A value must get the same bits in every kernel that computes it, so products and sums are not contracted."""
         options = {"num_warps": self.tiling.warps, "enable_fp_fusion": False}
+        options |= {"maxnreg": self.tiling.registers} if self.tiling.registers else {}
         asserts = any(value.op == "require" for value in self.kernel.values)
         return options | {"debug": True, "sanitize_overflow": False} if asserts else options
 

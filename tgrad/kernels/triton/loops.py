@@ -115,7 +115,9 @@ class Loops:
         tiles, programs = self._tiles, self._tiling.programs[axis]
         step = self._tiling.blocks[axis] * programs
         start = tiles.names.new(f"{tiles.axis_names[axis]}_start")
-        bounds = f"{first or 0}, {tiles.size(axis)}, {tiles.holes(step) if programs > 1 else step}"
+        # The grid's second dimension is 1. Knowing the bound, the compiler would unroll the passes whole, and spill.
+        end = tiles.size(axis) + " * tl.num_programs(1)" * (axis is self._tiling.passes)
+        bounds = f"{first or 0}, {end}, {tiles.holes(step) if programs > 1 else step}"
         pipelined = axis is self._tiling.sweep and self._tiling.stages > 1
         steps = f"tl.range({bounds}, num_stages={self._tiling.stages})" if pipelined else f"range({bounds})"
         with tiles.loop(axis, f"for {start} in {steps}:"):

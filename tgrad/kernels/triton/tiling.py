@@ -31,6 +31,7 @@ class Device:
     looped_threads: int = 512  # of a program that loops over its row
     column_bytes: int = 2048  # of a row, in a tile that sums down columns
     stages: int = 1  # of a sweep's loads in flight
+    takes_register_limit: bool = True  # only NVIDIA's compiler does
 
 
 @dataclass
@@ -42,6 +43,7 @@ class Tiling:
     sweep: Axis | None = None
     passes: Axis | None = None
     stages: int = 1
+    registers: int | None = None  # that a thread may use
 
     @property
     def grid(self) -> int:
@@ -224,12 +226,16 @@ def _rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
     if threads is None:
         passes, threads = max(inner, key=lambda axis: axis.size), device.looped_threads
         del blocks[passes]
-        _fill(
-            blocks, [passes], threads * (vector if len(kernel.values) > _MANY_VALUES else max(vector, per_thread // 2))
-        )
+        _fill(blocks, [passes], threads * vector)
     _fill(blocks, [*reduced[::-1], *outer[::-1]], 1 if passes else threads * per_thread, batch_axis(kernel))
     threads = min(threads, max(math.prod(blocks.values()) // vector, device.warp_size))
-    return _swept(Tiling(kernel, blocks, {}, threads // device.warp_size, passes=passes), reduced, device)
+    tiling = _swept(Tiling(kernel, blocks, {}, threads // device.warp_size, passes=passes), reduced, device)
+    # With 16-bit data and no limit, the assembler may spill a few values to fit one more program on a processor.
+    is_near_a_step = vector >= 8 and (tiling.sweep or 2 * len(kernel.values) <= _MANY_VALUES)
+    if passes and is_near_a_step and device.takes_register_limit:
+        resident = max(threads, device.sweeping_row_threads if tiling.sweep else device.sweeping_threads)
+        tiling.registers = min(max(device.registers // resident, 64), 255)
+    return tiling
 
 
 def _threads_to_hold(elements: int, per_thread: int, registers_each: int, device: Device) -> int | None:
