@@ -9,7 +9,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import torch
 
@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 
 Render = Callable[[Kernel, Device], Sequence["TritonLaunch"]]
 
-CHANGES: list[dict[str, int]] = [
+CHANGES: list[dict[str, Any]] = [
     *({"threads": n} for n in (64, 256, 512)),
     *({"vectors": n, "heavy_vectors": n} for n in (1, 2, 4)),
     *({"row_elements": n} for n in (4, 8, 32)),
