@@ -26,6 +26,13 @@ def converted(tensors: Iterable[Tensor], change: Callable[[Tensor], Tensor]) -> 
     return [change(tensor.detach()).requires_grad_(tensor.requires_grad) for tensor in tensors]
 
 
+def full_size(workload: str, dtype: torch.dtype = torch.float32) -> tuple[Callable[..., object], list[Tensor]]:
+    """The function and its arguments on the meta device, for planning without memory."""
+    with torch.device("meta"):
+        fn, args = WORKLOADS[workload](1)
+    return fn, converted(args, lambda arg: arg.to(dtype) if arg.is_floating_point() else arg)
+
+
 @dataclass
 class Problem:
     fn: Callable[..., Any]

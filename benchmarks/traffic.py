@@ -11,15 +11,13 @@ import argparse
 import torch
 
 import tgrad
-from benchmarks.problem import converted
+from benchmarks.problem import full_size
 from benchmarks.workloads import WORKLOADS
 from tgrad.kernels.triton.backend import TARGETS
 
 
 def row(name: str, dtype: torch.dtype, target: str) -> str:
-    with torch.device("meta"):
-        fn, args = WORKLOADS[name](1)
-    args = converted(args, lambda arg: arg.to(dtype) if arg.is_floating_point() else arg)
+    fn, args = full_size(name, dtype)
     kernels = tgrad.explain(fn, args, target=target).kernels
     moved, issued = sum(x.bytes for x in kernels), sum(x.issued_bytes or 0 for x in kernels)
     return f"| {name} | {moved / 2**20:.1f} | {issued / 2**20:.1f} | {len(kernels)} |"

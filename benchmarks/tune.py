@@ -16,7 +16,7 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from triton.runtime.errors import OutOfResources
 
-from benchmarks.problem import converted
+from benchmarks.problem import full_size
 from benchmarks.timing import GpuClock
 from benchmarks.workloads import WORKLOADS
 from tgrad.kernels.triton.autotune import CHANGES, identity, runner
@@ -29,9 +29,7 @@ SETTINGS = [",".join(f"{name}={value}" for name, value in change.items()) for ch
 
 def passes(workload: str, dtype: str, setting: str) -> list[list]:
     """The launches of the forward and of the backward pass."""
-    with torch.device("meta"):
-        fn, args = WORKLOADS[workload](1)
-    args = converted(args, lambda arg: arg.to(getattr(torch, dtype)) if arg.is_floating_point() else arg)
+    fn, args = full_size(workload, getattr(torch, dtype))
     renderer = TritonRenderer.for_device(torch.device("cuda"))
     changes = {name: int(value) for name, _, value in (item.partition("=") for item in setting.split(",") if item)}
     renderer.device = dataclasses.replace(renderer.device, **changes)

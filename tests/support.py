@@ -4,6 +4,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tgrad
+from tgrad.kernels.index import Axis, Quotient
 
 
 def leaf(*shape, dtype=torch.float32):
@@ -19,6 +20,17 @@ def moved(args, device):
         return memory.as_strided(x.shape, x.stride()).detach().requires_grad_(x.requires_grad)
 
     return tree_map_only(torch.Tensor, copy, args)
+
+
+def index_at(index, point):
+    def atom_value(atom):
+        if isinstance(atom, Axis):
+            return point[atom]
+        operand = index_at(atom.operand, point)
+        assert operand >= 0
+        return operand // atom.divisor if isinstance(atom, Quotient) else operand % atom.divisor
+
+    return index.constant + sum(factor * atom_value(atom) for atom, factor in index.terms.items())
 
 
 def tensors_of(tree):

@@ -16,8 +16,9 @@ from tests.fuzz.__main__ import parse
 from tests.fuzz.backends import SETTINGS, owner_of
 from tests.fuzz.generator import generate, programs, seeded
 from tests.fuzz.shrinking import shrink
+from tests.support import index_at
 from tgrad.kernels.c.loops import Nest
-from tgrad.kernels.index import Axis, Index, Quotient, digits, weighted
+from tgrad.kernels.index import Axis, Index, digits, weighted
 from tgrad.kernels.triton import backend as triton_backend
 from tgrad.kernels.triton.tiles import Tiles
 from tgrad.passes import scalarise
@@ -140,17 +141,6 @@ def test_rounding_does_not_trip_the_comparison(unchecked):
     check(program, "c")
 
 
-def value_of(index, point):
-    def atom_value(atom):
-        if isinstance(atom, Axis):
-            return point[atom]
-        operand = value_of(atom.operand, point)
-        assert operand >= 0
-        return operand // atom.divisor if isinstance(atom, Quotient) else operand % atom.divisor
-
-    return index.constant + sum(factor * atom_value(atom) for atom, factor in index.terms.items())
-
-
 _WEIGHTS = strategies.lists(strategies.sampled_from([-6, -1, 0, 1, 2, 3, 4, 6, 12]), min_size=3, max_size=3)
 _RADICES = strategies.lists(strategies.integers(1, 6), min_size=3, max_size=3)
 
@@ -168,5 +158,5 @@ def test_index_arithmetic_agrees_with_integers(sizes, rounds):
     for point, number in zip(points, numbers, strict=True):
         for index, expected in zip(indices, number, strict=True):
             assert (
-                index.bounds[0] <= value_of(index, dict(zip(axes, point, strict=True))) == expected <= index.bounds[1]
+                index.bounds[0] <= index_at(index, dict(zip(axes, point, strict=True))) == expected <= index.bounds[1]
             )

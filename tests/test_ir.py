@@ -8,12 +8,13 @@ import pytest
 import torch
 
 from benchmarks.workloads import WORKLOADS
+from tests.support import index_at
 from tgrad import ir
 from tgrad.autodiff.reverse import vjp
 from tgrad.ir.node import PRIMITIVES, make
 from tgrad.ir.printer import format_graph
 from tgrad.ir.verifier import InvalidGraph, verify
-from tgrad.kernels.index import Axis, Index, Quotient, digits, weighted
+from tgrad.kernels.index import Axis, Index, digits, weighted
 from tgrad.passes.min_cut import SINK, SOURCE, sink_side
 from tgrad.passes.simplify import simplify
 from tgrad.tools.calling import traced
@@ -71,17 +72,6 @@ def test_verifier_names_the_fault():
         verify(ir.Graph([x], [ir.Node(PRIMITIVES["sum"], (x,), ((0,),), (3,), x.dtype, x.device, True)]))
 
 
-def evaluate(index, point):
-    def atom_value(atom):
-        if isinstance(atom, Axis):
-            return point[atom]
-        operand = evaluate(atom.operand, point)
-        assert operand >= 0
-        return operand // atom.divisor if isinstance(atom, Quotient) else operand % atom.divisor
-
-    return index.constant + sum(factor * atom_value(atom) for atom, factor in index.terms.items())
-
-
 def test_index_division_and_bounds_agree_with_integers():
     draw, axes = random.Random(0), (Axis(5), Axis(6))
     for _ in range(200):
@@ -91,9 +81,9 @@ def test_index_division_and_bounds_agree_with_integers():
         assert weighted(found, [first * second, first, 1]) == index
         for coordinates in itertools.product(range(5), range(6)):
             point = dict(zip(axes, coordinates, strict=True))
-            whole = evaluate(index, point)
+            whole = index_at(index, point)
             expected = [whole // first // second, whole // first % second, whole % first]
-            assert [evaluate(digit, point) for digit in found] == expected
+            assert [index_at(digit, point) for digit in found] == expected
             assert all(digit.bounds[0] <= x <= digit.bounds[1] for digit, x in zip(found, expected, strict=True))
 
 

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import tgrad
-from benchmarks.problem import Problem, step
+from benchmarks.problem import Problem, full_size, step
 from benchmarks.workloads import WORKLOADS
 
 FUSED = [name for name, make in WORKLOADS.items() if make.group == "fused"]
@@ -26,9 +26,7 @@ IDEAL_MIB = {
 
 
 def full_size_report(name):
-    with torch.device("meta"):
-        fn, args = WORKLOADS[name](1)
-    return tgrad.explain(fn, args, target="sm_90")
+    return tgrad.explain(*full_size(name), target="sm_90")
 
 
 @pytest.mark.parametrize("name", WORKLOADS)

@@ -25,6 +25,13 @@ class Graph:
             order.update(dict.fromkeys(ancestors(roots, stop_at=order)))
         return list(order)
 
+    def rebuilt(
+        self, replaced: Mapping[Node, Node] | None = None, rewrite: Callable[[Node], Node] | None = None
+    ) -> Graph:
+        """With `rebuild` applied to the checks and the outputs."""
+        roots = rebuild([*self.checks, *self.outputs], replaced, rewrite)
+        return Graph(self.inputs, roots[len(self.checks) :], roots[: len(self.checks)])
+
 
 def ancestors(roots: Iterable[Node], stop_at: Container[Node] = ()) -> list[Node]:
     """The roots and all that they depend on, operands first. Nodes in `stop_at` are listed but not entered."""

@@ -25,17 +25,12 @@ def in_chunks(graph: Graph, repeated: Collection[Shape] = ()) -> Graph:
     whole: a library may round a chunk otherwise, and a saved maximum would then be none of the new values.
     """
     while regions := find_regions(graph.nodes, [*graph.checks, *graph.outputs]):
-        graph = _with_chunked(graph, regions[0])
+        graph = graph.rebuilt(_chunked(regions[0]))
         if len(find_regions(graph.nodes, [*graph.checks, *graph.outputs])) >= len(regions):
             break  # so many rows that even a chunk is huge
     while whole := [x for x in graph.nodes if x.op is MATMUL and dimensions(x) in repeated]:
-        graph = _with_chunked(graph, Region(whole[:1], {whole[0]: range(1)}, escaping={whole[0]: None}))
+        graph = graph.rebuilt(_chunked(Region(whole[:1], {whole[0]: range(1)}, escaping={whole[0]: None})))
     return graph
-
-
-def _with_chunked(graph: Graph, region: Region) -> Graph:
-    roots = ir.rebuild([*graph.checks, *graph.outputs], _chunked(region))
-    return Graph(graph.inputs, roots[len(graph.checks) :], roots[: len(graph.checks)])
 
 
 def _with_rows(shape: Sequence[int], axes: range, count: int) -> tuple[int, ...]:

@@ -34,5 +34,4 @@ def write_out_thin_products(graph: Graph) -> Graph:
     """For a simplified graph."""
     if not any(map(_is_thin, graph.nodes)):
         return graph
-    roots = ir.rebuild([*graph.checks, *graph.outputs], rewrite=_written_out)
-    return simplify(Graph(graph.inputs, roots[len(graph.checks) :], roots[: len(graph.checks)]))
+    return simplify(graph.rebuilt(rewrite=_written_out))
