@@ -191,13 +191,13 @@ def has_saved_tensor_hooks() -> bool:
 
 
 @contextlib.contextmanager
-def without_saved_tensor_hooks() -> Iterator[None]:
+def without_saved_tensor_hooks() -> Iterator[list[tuple[Any, Any]]]:
     popped = []
     while (hooks := _C._autograd._top_saved_tensors_default_hooks(True)) is not None:
         popped.append(hooks)
         _C._autograd._pop_saved_tensors_default_hooks()
     try:
-        yield
+        yield popped
     finally:
         for hooks in reversed(popped):
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
@@ -305,3 +305,39 @@ def tensor_without_storage(subclass: Any, like: torch.Tensor, device: torch.devi
 def profiler_flag() -> tuple[object, str]:
     """An object, and its attribute that is true while torch.profiler records. Reading that costs less than a call."""
     return torch.autograd.profiler, "_is_profiler_enabled"
+
+
+@functools.cache
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(autograd_node: Any) -> Iterator[torch.Tensor]:
+    """The tensors that a node holds for its backward pass. Those that it has freed, or given to a hook, are left out."""
+    for name in _saved_attributes(type(autograd_node)):
+        try:
+            held = getattr(autograd_node, name)
+        except RuntimeError:
+            continue
+        for saved in held if isinstance(held, tuple) else (held,):
+            if saved is not None and isinstance(saved.data, torch.Tensor):
+                yield saved.data
+
+
+def passes_gradient_on(autograd_node: Any, to: torch.Tensor) -> bool:
+    """Whether a node hands the very tensor that it is given to an operand like `to`."""
+    if autograd_node.name() not in ("AddBackward0", "AddBackward1", "CloneBackward0"):
+        return False
+    (result,) = autograd_node._input_metadata
+    is_scaled = getattr(autograd_node, "_saved_alpha", 1) != 1
+    return not is_scaled and tuple(result.shape) == to.shape and result.dtype == to.dtype
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+def saved_tensor_hooks() -> list[tuple[Any, Any]]:
+    """Each pair of pack and unpack hooks that is installed, the innermost first."""
+    with without_saved_tensor_hooks() as hooks:
+        return hooks

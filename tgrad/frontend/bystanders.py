@@ -43,6 +43,7 @@ class Snapshot:
         self._names = getattr(getattr(function, "__code__", None), "co_names", ())
         self._context, self._state = context, dict(vars(context))
         self._saved: dict[int, tuple[Any, list[tuple[Any, Any]]]] = {}
+        self._versions: list[tuple[torch.Tensor, int | None]] = []
         scope = getattr(function, "__globals__", {})
         named = [scope[name] for name in self._names if name in scope]
         self._saved[id(scope)] = (scope, _items(scope))
@@ -52,18 +53,27 @@ class Snapshot:
             self._copy(root, _DEPTH)
 
     def _copy(self, holder: Any, depth: int) -> None:
-        if depth and id(holder) not in self._saved and not isinstance(holder, torch.Tensor):
+        if isinstance(holder, torch.Tensor):
+            self._versions.append((holder, torch_private.version(holder)))
+        elif depth and id(holder) not in self._saved:
             items = _items(holder)
             self._saved[id(holder)] = (holder, items)
             for key, value in items:
                 if isinstance(holder, dict | list | tuple) or key == "cell_contents" or key in self._names:
                     self._copy(value, depth - 1)
 
+    def has_changed(self) -> bool:
+        is_written = any(torch_private.version(x) != version for x, version in self._versions)
+        return is_written or _ids(_items(self._context)) != _ids(_items(self._state)) or bool(self._changed())
+
+    def _changed(self) -> list[tuple[Any, list[tuple[Any, Any]]]]:
+        return [(holder, items) for holder, items in self._saved.values() if _ids(_items(holder)) != _ids(items)]
+
     def restore(self) -> bool:
         """Puts everything back. True if anything but `ctx` itself had changed."""
         vars(self._context).clear()
         vars(self._context).update(self._state)
-        changed = [(holder, items) for holder, items in self._saved.values() if _ids(_items(holder)) != _ids(items)]
+        changed = self._changed()
         for holder, items in changed:
             _put_back(holder, items)
         return bool(changed)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import inspect
 import itertools
 import sys
@@ -14,14 +15,17 @@ import torch
 from torch.autograd.function import FunctionCtx
 
 from tgrad import ir, torch_private
+from tgrad.autodiff.custom_rules import UserRule, by_grad_mode, is_linear
 from tgrad.errors import Unsupported
 from tgrad.frontend.aliasing import Alias, written_through
+from tgrad.frontend.backward_state import contents, earlier_objects
 from tgrad.frontend.bystanders import NoLastingOps, Snapshot
-from tgrad.frontend.guards import Watcher, user_line
+from tgrad.frontend.guards import Origin, Watcher, file_origin, user_line
 from tgrad.frontend.library import LibraryRoutine, transferred
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.values import convert, pack, unpack
 from tgrad.ir import Node, TensorType
+from tgrad.ir.markers import STOP
 from tgrad.ir.strides import dense_strides
 
 Operands = dict[int, tuple[Node, torch.dtype]]  # the arguments that need a gradient, by position
@@ -32,6 +36,7 @@ _MAX_OPTIONAL_COTANGENTS = 4  # each subset of them is recorded
 _ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__
 _MARKS_DIRTY = FunctionCtx.mark_dirty.__code__
 _SETS_MATERIALIZE = FunctionCtx.set_materialize_grads.__code__
+_DIFFER_UNDER_CREATE_GRAPH = frozenset({"requires_grad", "grad_fn", "is_leaf"})
 
 
 def _raises(
@@ -54,7 +59,7 @@ def _pass_first(cotangents: Gradients, results: object, operands: Sequence[Node]
 
 
 @dataclass(frozen=True, eq=False)
-class _RecordedBackward:
+class _RecordedBackward(UserRule):
     """A rule whose operands are the Function's differentiable arguments, then the values that `backward` captured.
 
     `variants` holds the gradients for each set of cotangents that `backward` can tell apart, or why there are none.
@@ -64,6 +69,13 @@ class _RecordedBackward:
     results: Sequence[Node]
     captured: Sequence[Node]
     variants: Mapping[tuple[bool, ...], Gradients | str]
+
+    @functools.cached_property
+    def is_linear(self) -> bool:
+        if len(self.variants) > 1:  # it can tell a part of the cotangents from the whole
+            return False
+        (gradients,) = self.variants.values()
+        return isinstance(gradients, str) or is_linear([g for g in gradients if g is not None], self.cotangents)
 
     def __call__(
         self, cotangents: Gradients, results: Sequence[Node], operands: Sequence[Node], _: object
@@ -104,9 +116,17 @@ def _arguments(frame: FrameType) -> list[Any]:
     return [*(values[name] for name in names[: frame.f_code.co_argcount]), *(values[rest] if rest else ())]
 
 
-def _watched(function: Callable[..., Any], *args: Any) -> Any:
-    sys.setprofile(sys.getprofile())  # in Python 3.11, `call_tracing` alone does not wake the hook
-    return function(*args)
+def _watched(watcher: Watcher, function: Callable[..., Any], *args: Any) -> Any:
+    with watcher.watching():
+        return function(*args)
+
+
+def _asks_for_grad_mode(frame: FrameType, event: str, argument: Any) -> bool:
+    if event == "call":
+        asks = not _DIFFER_UNDER_CREATE_GRAPH.isdisjoint(frame.f_code.co_names)
+    else:
+        asks = argument is torch.is_grad_enabled
+    return asks and file_origin(frame.f_code.co_filename) is Origin.USER
 
 
 def _is_once_differentiable(backward: Any) -> bool:
@@ -123,8 +143,20 @@ class FunctionFollower:
         self._recorder, self._watcher = recorder, watcher
         self._stack: list[_Application] = []
         self._depth = 0  # of the backwards being recorded
+        self._asked_for_grad_mode = 0  # how often those have
+        self._snapshots: list[tuple[str, Snapshot]] = []
+        self.readers: list[tuple[type, list[Any], Watcher]] = []
+        """Each Function, the earlier objects that its `ctx` leads to, and the watcher of what its backward read."""
+
+    def check_unchanged(self) -> None:
+        """At the end of the call, each backward must still find what it found when it was recorded."""
+        for name, snapshot in self._snapshots:
+            if snapshot.has_changed():
+                raise Unsupported(f"it changes something that {name} reads, after applying that Function")
 
     def on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if self._depth:
+            self._asked_for_grad_mode += _asks_for_grad_mode(frame, event, argument)
         current = self._stack[-1] if self._stack else None
         if event == "call":
             self._recorder.attempt(self._on_call, current, frame)
@@ -220,7 +252,7 @@ class FunctionFollower:
         for present in filter(any, subsets):
             given = dict(itertools.compress(zip(outputs, cotangents, strict=True), present))
             try:
-                variants[present] = self._gradients(application, given)
+                variants[present] = self._in_either_mode(application, given, stand_ins)
             except (TypeError, AttributeError) as error:
                 if all(present):
                     raise
@@ -245,9 +277,29 @@ class FunctionFollower:
             for history in alias.cell.detached:
                 history.detached_from = value
 
-    def _gradients(self, application: _Application, cotangents: Mapping[int, Node]) -> Gradients:
+    def _in_either_mode(
+        self, application: _Application, cotangents: Mapping[int, Node], results: Sequence[Node]
+    ) -> Gradients:
+        """One recording, as under `create_graph`, serves every order unless the backward asks which it is in."""
+        asked = self._asked_for_grad_mode
+        gradients = self._gradients(application, cotangents, create_graph=True)
+        if asked == self._asked_for_grad_mode:
+            return gradients
+        either: list[Node | None] = []
+        for off, on in zip(self._gradients(application, cotangents, create_graph=False), gradients, strict=True):
+            if off is None or on is None:
+                if off is not on:
+                    raise Unsupported(f"which gradients {application.function.__name__} gives depends on the grad mode")
+                either.append(None)
+            else:
+                is_same = _unmarked(off) is _unmarked(on)
+                either.append(on if is_same else by_grad_mode(off, on, [*cotangents.values(), *results]))
+        return either
+
+    def _gradients(self, application: _Application, cotangents: Mapping[int, Node], create_graph: bool) -> Gradients:
         once = _is_once_differentiable(application.function.backward)
-        found = self._run_backward(application, self._seeds(application, cotangents), differentiable=not once)
+        seeds = self._seeds(application, cotangents, create_graph)
+        found = self._run_backward(application, seeds, differentiable=create_graph and not once)
         found = found if isinstance(found, tuple) else (found,)
         if len(found) <= max(application.operands):
             raise Unsupported(f"{application.function.__name__}.backward returns too few gradients")
@@ -260,18 +312,21 @@ class FunctionFollower:
             gradients.append(gradient)
         return gradients
 
-    def _seeds(self, application: _Application, cotangents: Mapping[int, Node]) -> tuple[torch.Tensor | None, ...]:
+    def _seeds(
+        self, application: _Application, cotangents: Mapping[int, Node], create_graph: bool
+    ) -> tuple[torch.Tensor | None, ...]:
         seeds = []
         for at, y in enumerate(application.returned):
             passed = at in cotangents or (application.materializes and isinstance(y, torch.Tensor))
             seeds.append(seed := torch.zeros_like(y) if passed else None)
             if seed is not None and at in cotangents:
-                self._recorder.memory.bind(seed.fill_(1).requires_grad_(), cotangents[at], external=True)
+                self._recorder.memory.bind(seed.fill_(1).requires_grad_(create_graph), cotangents[at], external=True)
         return tuple(seeds)
 
     def _run_backward(self, application: _Application, seeds: tuple[Any, ...], *, differentiable: bool) -> Any:
         recorder, name = self._recorder, f"{application.function.__name__}.backward"
         snapshot = Snapshot(application.function.backward, application.context)
+        reader = self._reader(application)
         checks, data_dependent = len(recorder.checks), recorder.data_dependent
         recorder.data_dependent = False
         self._depth += 1
@@ -282,7 +337,7 @@ class FunctionFollower:
                 recorder.memory.read_only(),
                 NoLastingOps(),
             ):
-                found = sys.call_tracing(_watched, (application.context.apply, *seeds))
+                found = sys.call_tracing(_watched, (reader, application.context.apply, *seeds))
         except Exception as error:
             if isinstance(error, TypeError | AttributeError) and any(seed is None for seed in seeds):
                 raise
@@ -295,7 +350,16 @@ class FunctionFollower:
         if recorder.data_dependent or len(recorder.checks) > checks:
             raise Unsupported(f"{name} reads values from tensors, or makes a tensor whose size depends on them")
         recorder.data_dependent = data_dependent
+        self._snapshots.append((name, snapshot))
         return found
+
+    def _reader(self, application: _Application) -> Watcher:
+        """A watcher for the backward alone, since the forward's state may well change between the two passes."""
+        function = application.function
+        roots = earlier_objects([*contents(application.context), *contents(function.backward)], self._watcher.knows)
+        reader = Watcher(function, tuple(roots), {}, on_frame=sys.getprofile())
+        self.readers.append((function, roots, reader))
+        return reader
 
     def _fitted(self, gradient: torch.Tensor, operand: Node, dtype: torch.dtype) -> Node:
         """Autograd converts a gradient to its argument's dtype, and sums it to that argument's shape."""
@@ -306,6 +370,10 @@ class FunctionFollower:
         if value.shape != shape:
             raise Unsupported("a custom Function returns a gradient of the wrong shape")
         return transferred(ir.reshape(value, operand.shape), operand.device)
+
+
+def _unmarked(node: Node) -> Node:
+    return ir.rebuild([node], rewrite=lambda x: x.inputs[0] if x.op is STOP else x)[0]
 
 
 def _captured(gradients: Sequence[Node], own: set[Node]) -> list[Node]:

@@ -17,6 +17,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tgrad import ir, torch_private
 from tgrad.autodiff import forward, reverse
+from tgrad.autodiff.custom_rules import in_grad_mode
 from tgrad.autodiff.variables import variable
 from tgrad.errors import Unsupported
 from tgrad.frontend.history import nodes_behind
@@ -67,7 +68,7 @@ class Linearization:
             create_graph = create_graph and (not self._is_constant or any(g.requires_grad for g in seeds))
             found = _autograd(self._outputs, self._edges, seeds, retain_graph or self._tracer is not None, create_graph)
             gradients = self._results(found, self._primals, create_graph)
-            self._attempt(self._bind, gradients, reverse.vjp, seeds)
+            self._attempt(self._bind, gradients, reverse.vjp, seeds, create_graph)
             return torch_private.tree_unflatten(gradients, self._primal_tree)
 
     def push_forward(self, tangents: Any) -> Any:
@@ -77,7 +78,7 @@ class Linearization:
             slots = [torch.zeros_like(y, requires_grad=y.requires_grad) for y in self._outputs]
             _spent_leaves.update(dict.fromkeys(slots))
             pushed = self._results(self._transposed(slots, seeds), self._outputs, create_graph)
-            self._attempt(self._bind, pushed, forward.jvp, seeds)
+            self._attempt(self._bind, pushed, forward.jvp, seeds, True)
             return torch_private.tree_unflatten(pushed, self._output_tree)
 
     def _transposed(self, slots: Tensors, tangents: Tensors) -> Sequence[torch.Tensor | None]:
@@ -125,14 +126,17 @@ class Linearization:
         self._attempt(bind)
         return fresh
 
-    def _bind(self, results: Tensors, derive: Callable[..., Sequence[Node | None]], seeds: Tensors) -> None:
+    def _bind(
+        self, results: Tensors, derive: Callable[..., Sequence[Node | None]], seeds: Tensors, create_graph: bool
+    ) -> None:
         assert self._tracer is not None
         likes = self._nodes if derive is reverse.vjp else self._variables
         given = [ir.cast(self._read(seed), like.dtype) for seed, like in zip(seeds, likes, strict=True)]
         nodes = derive(self._nodes, given, self._variables)
-        for tensor, node in zip(results, nodes, strict=True):
-            shape, _, dtype, device = packed_type(tensor)
-            self._tracer.recorder.memory.bind(tensor, ir.full(0, shape, dtype, device) if node is None else node)
+        types = map(packed_type, results)
+        filled = [ir.full(0, t.shape, t.dtype, t.device) if x is None else x for x, t in zip(nodes, types, strict=True)]
+        for tensor, node in zip(results, in_grad_mode(filled, create_graph), strict=True):
+            self._tracer.recorder.memory.bind(tensor, node)
 
     def _requires_grad(self, tensor: torch.Tensor) -> bool:
         """Whether it does so for any reason but the leaves that transforms made."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
@@ -16,8 +16,9 @@ import torch
 from tgrad import ir, torch_private
 from tgrad.autodiff.variables import without_variables
 from tgrad.errors import Unsupported
-from tgrad.frontend import schemas
+from tgrad.frontend import history, schemas
 from tgrad.frontend.aliasing import Cell
+from tgrad.frontend.backward_state import BackwardState
 from tgrad.frontend.blind_spots import BlindSpots
 from tgrad.frontend.custom_functions import FunctionFollower
 from tgrad.frontend.guards import Watcher
@@ -30,6 +31,7 @@ from tgrad.ir import Graph, Node, Shape
 from tgrad.ir.strides import dense_strides
 
 active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
+_LARGEST_STATISTIC = 1 << 16  # in bytes; a buffer that is passed as an argument is taken to be no larger
 _GRAD = torch.autograd.grad.__code__
 _ENTERS_HOOKS = torch.autograd.graph.saved_tensors_hooks.__enter__.__code__
 
@@ -60,6 +62,10 @@ class Trace:
     transcript: Transcript
     differentiated_inputs: Sequence[int]  # those that an inner `autograd.grad` differentiates by
     made_to_require_grad: Sequence[int]  # the arguments on which the function calls `requires_grad_()`
+    safe_to_save: Collection[int]  # the inputs that eager's backward pass reads too
+    trusted: Collection[int]  # other inputs that may be saved, as long as torch owns their memory
+    gradient_sources: Mapping[int, int]  # see `history.gradient_sources`
+    backward_states: Sequence[BackwardState]
 
 
 def _only_moves_tensors(hooks: Any) -> bool:
@@ -96,7 +102,8 @@ class Tracer:
         self._leaves: list[Any] = []
         self._inputs: dict[Node, Cell] = {}
         self._differentiated: list[torch.Tensor] = []
-        self._constant_arguments = [x for x in schemas.tensors_in((args, kwargs)) if not x.requires_grad]
+        self._arguments = list(schemas.tensors_in((args, kwargs)))
+        self._constant_arguments = [x for x in self._arguments if not x.requires_grad]
         self._blind_spots = BlindSpots(self.recorder)
         self._functions = FunctionFollower(self.recorder, self.watcher)
         self._first_autograd_node = torch_private.next_autograd_sequence_number()
@@ -122,6 +129,7 @@ class Tracer:
             # These make cycles, which would keep the call's tensors alive until the next garbage collection.
             self.recorder.detach()
             self.watcher.on_frame = None
+            self._functions.readers.clear()
         if self.failure is not None and self.recorder.out_of_memory is not None:
             raise self.recorder.out_of_memory
         return output
@@ -225,6 +233,10 @@ class Tracer:
                 writes.append(Write(position, len(results), cell.written_openly))
                 strides = dense_strides(node.shape, cell.type.strides)
                 results.append(Result(ir.stop_gradient(cell.value), strides, cell.is_complex, may_be_saved=True))
+        states, read_in_backward = self._backward_states()
+        outputs, since = list(schemas.tensors_in(self._leaves)), self._first_autograd_node
+        safe_to_save = history.saved_inputs(outputs, sources, since)
+        safe_to_save |= {position for position, x in enumerate(sources) if id(x) in read_in_backward}
         constants = self.recorder.constants
         nodes = without_variables([*(result.node for result in results), *self.recorder.checks])
         results = [result._replace(node=node) for result, node in zip(results, nodes, strict=False)]
@@ -243,7 +255,33 @@ class Tracer:
             self.transcript,
             sorted({self._place_outside(tensor) for tensor in self._differentiated}),
             [self._place_outside(tensor) for tensor in self._constant_arguments if tensor.requires_grad],
+            safe_to_save,
+            {position for position, x in enumerate(sources) if self._is_trusted(x)} - safe_to_save,
+            history.gradient_sources(outputs, sources, since),
+            states,
         )
+
+    def _is_trusted(self, x: torch.Tensor) -> bool:
+        """Whether the backward pass may read an input where eager's does not. Autograd reports most writes to it.
+
+        It misses those through `.data`, NumPy or batch norm's update. They go to parameters, buffers, other state and
+        borrowed memory, so the backward pass reads a copy of those, or what was computed from them.
+        """
+        if type(x) is not torch.Tensor or not history.owns_memory(x):
+            return False
+        is_argument = any(x is argument for argument in self._arguments)
+        return x.grad_fn is not None or (is_argument and (x.requires_grad or x.nbytes > _LARGEST_STATISTIC))
+
+    def _backward_states(self) -> tuple[list[BackwardState], set[int]]:
+        """What the custom backwards read, and the ids of the tensors among that."""
+        self._functions.check_unchanged()
+        states, read = {}, set[int]()
+        for function, roots, reader in self._functions.readers:
+            tensors = [x for x in reader.tensors() if self.watcher.knows(x) and self.recorder.memory.knows(x)]
+            guard, places = reader.guard(tensors, with_modes=False), tuple(map(self._place_outside, roots))
+            states[function, guard.source, places] = BackwardState(function, guard, places)
+            read.update(map(id, tensors))
+        return list(states.values()), read
 
     def _place_outside(self, value: Any) -> int:
         position = next((at for at, known in enumerate(self.outside) if known is value), len(self.outside))

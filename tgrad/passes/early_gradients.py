@@ -11,6 +11,7 @@ from collections.abc import Sequence
 import torch
 
 from tgrad import ir
+from tgrad.autodiff.custom_rules import has_nonlinear_rule
 from tgrad.autodiff.reverse import vjp
 from tgrad.ir import Graph, Node
 from tgrad.ir.markers import kept
@@ -26,6 +27,8 @@ def with_early_gradients(graph: Graph) -> Graph:
     for region in find_regions(graph.nodes, [*graph.checks, *graph.outputs]):
         # Gradients in float16 underflow unless the loss is scaled first, and its scale comes only with backward.
         if all(node.dtype != torch.float16 for node in region.rows) and (loss := _only_loss(graph, region)) is not None:
+            if any(map(has_nonlinear_rule, _downstream(ir.ancestors([loss]), region))):
+                continue
             operands = _operands(loss, region)
             gradients = vjp([loss], [ir.full_like(loss, 1)], operands)
             pairs = [(x, g) for x, g in zip(operands, gradients, strict=True) if g is not None]

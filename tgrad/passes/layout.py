@@ -12,7 +12,7 @@ from tgrad.ir.calls import LIBRARY, MATMUL, RESULT
 from tgrad.ir.markers import COPY, copy
 from tgrad.ir.movement import BROADCAST, NARROW, PERMUTE, RESHAPE, VIEWS, inverse_order
 from tgrad.ir.strides import dense_strides, reshaped_strides, same_layout
-from tgrad.passes.ownership import Request, Sharing
+from tgrad.passes.ownership import Request
 
 
 class Placement(NamedTuple):
@@ -41,11 +41,7 @@ class Layout:
                 if self.is_call(node):
                     self.stored[node] = self.natural(node)
         pairs = list(enumerate(zip(graph.outputs, requests, strict=True)))
-        exact = {
-            at: self._exactly(x, r.strides)
-            for at, (x, r) in pairs
-            if r.sharing is not Sharing.ANY and r.strides is not None
-        }
+        exact = {at: self._exactly(x, r.strides) for at, (x, r) in pairs if r.is_exact and r.strides is not None}
         for node in filter(self.is_call, graph.nodes):
             self.operands[node] = self._place_operands(node)
         self.outputs = [exact.get(at) or self.anyhow(x, r.strides) for at, (x, r) in pairs]

@@ -8,22 +8,28 @@ from typing import NamedTuple
 
 from tgrad.ir import Graph, Node, Shape
 from tgrad.ir.elementwise import REQUIRE
-from tgrad.ir.markers import copy
-from tgrad.ir.movement import VIEWS
+from tgrad.ir.markers import STOP, copy
+from tgrad.ir.movement import BROADCAST, VIEWS
 
 
 class Sharing(enum.Enum):
     NONE = enum.auto()  # the caller may change it in place
     WITH_SAVED = enum.auto()  # the caller's alone, but the backward pass may keep it
-    ANY = enum.auto()  # only ever read: saved values and gradients
+    GRADIENT = enum.auto()  # as NONE, but at any strides under which no two elements share memory
+    ANY = enum.auto()  # only ever read, as saved values are
 
 
 class Request(NamedTuple):
-    """How an output is wanted. Under Sharing.ANY the strides are only a preference."""
+    """How an output is wanted."""
 
     strides: Shape | None
     sharing: Sharing
     name: str = ""  # for generated source
+
+    @property
+    def is_exact(self) -> bool:
+        """Otherwise the strides are only a preference."""
+        return self.sharing in (Sharing.NONE, Sharing.WITH_SAVED)
 
 
 def viewed_base(node: Node) -> Node:
@@ -32,10 +38,17 @@ def viewed_base(node: Node) -> Node:
     return node
 
 
-def _memory_of(node: Node) -> Node:
-    while node.op in VIEWS or node.op is REQUIRE:
+def memory_of(node: Node) -> Node:
+    """The node whose memory this one may be a view of, in a program."""
+    while node.op in VIEWS or node.op in (REQUIRE, STOP):
         node = node.inputs[0]
     return node
+
+
+def _repeats_elements(node: Node) -> bool:
+    while node.op in VIEWS and node.op is not BROADCAST:
+        node = node.inputs[0]
+    return node.op is BROADCAST
 
 
 def separate(graph: Graph, requests: Sequence[Request], volatile_inputs: Collection[int]) -> Graph:
@@ -44,10 +57,11 @@ def separate(graph: Graph, requests: Sequence[Request], volatile_inputs: Collect
     private = {graph.inputs[position] for position in volatile_inputs}
     outputs = []
     for position, (node, request) in enumerate(zip(graph.outputs, requests, strict=True)):
-        if _memory_of(node) in (private if request.sharing is Sharing.ANY else taken):
+        is_shared = memory_of(node) in (private if request.sharing is Sharing.ANY else taken)
+        if is_shared or (request.sharing is Sharing.GRADIENT and _repeats_elements(node)):
             node = copy(node, position)
-        taken.add(_memory_of(node))
+        taken.add(memory_of(node))
         if request.sharing is Sharing.NONE:
-            private.add(_memory_of(node))
+            private.add(memory_of(node))
         outputs.append(node)
     return Graph(graph.inputs, outputs, graph.checks)

@@ -6,6 +6,7 @@ import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from tgrad import ir
+from tgrad.autodiff.custom_rules import has_nonlinear_rule
 from tgrad.ir import Graph, Kind, Node
 from tgrad.ir.calls import LIBRARY, RESULT, result
 from tgrad.ir.markers import CUSTOM, KEPT, STOP
@@ -58,6 +59,9 @@ class _Costs:
         self._needs_copy = {viewed_base(x) for x in needs_copy}
         self._in_memory = _operands_of_calls(forward.nodes) | {viewed_base(x) for x in forward.outputs}
         self._never_whole = {x for region in loss_regions(forward) for x in region.rows if region.is_large(x)}
+        # Recomputed, these would be differentiated by the next order for a part of their cotangent.
+        self._never_recomputed = {x for x in forward.nodes if has_nonlinear_rule(x) and x in differentiated}
+        self._never_whole -= self._never_recomputed
         self._in_memory_twice = self._in_memory & _operands_of_calls(backward_only) - self._needs_copy
 
     def of_saving(self, node: Node) -> float:
@@ -84,7 +88,7 @@ class _Costs:
         """Whether recomputing would repeat a call, a reduction or a store."""
         if node.op is RESULT:
             return node.inputs[0] in self._forward
-        if node.op.kind is Kind.INPUT or node.op is KEPT:
+        if node.op.kind is Kind.INPUT or node.op is KEPT or node in self._never_recomputed:
             return True
         if node not in self._forward or math.isinf(self.of_saving(node)):
             return False

@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from functools import cached_property, partial
+import copy
+import operator
+from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import cached_property, partial, reduce
 from typing import Any
 
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from tgrad import ir, torch_private
+from tgrad.autodiff.custom_rules import has_nonlinear_rule, in_grad_mode
 from tgrad.autodiff.reverse import backpropagate, vjp
+from tgrad.errors import Unsupported
+from tgrad.frontend.history import COTANGENT
 from tgrad.frontend.outputs import Result
 from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.markers import STOP
 from tgrad.ir.strides import dense_strides
-from tgrad.passes.ownership import Request, Sharing, separate, viewed_base
+from tgrad.passes.ownership import Request, Sharing, separate
 from tgrad.passes.partition import choose_saved
 from tgrad.passes.row_regions import dimensions, loss_regions
 from tgrad.passes.simplify import simplify
@@ -47,7 +51,9 @@ class Differentiable:
         volatile_inputs: Collection[int] = (),
         rescue: BackwardRescue | None = None,
         gradient_of: Differentiable | None = None,
+        gradient_sources: Mapping[int, int] | None = None,
     ) -> None:
+        self.gradient_sources = gradient_sources or {}
         self.graph, self.input_strides, self.results = graph, input_strides, results
         self.compiler, self.volatile_inputs, self.rescue = compiler, volatile_inputs, rescue
         self.order: int = gradient_of.order + 1 if gradient_of else 0
@@ -56,11 +62,11 @@ class Differentiable:
         self.shortcut: Shortcut = lambda ctx, given: None  # for cotangents like the latest
         self.phase = "backward" if self.order else "forward"
         self.needs_grad = any(result.requires_grad for result in results)
-        self._backwards: dict[tuple[Shape | None, ...], Backward] = {}
+        self._backwards: dict[tuple[object, ...], Backward] = {}
 
     @cached_property
     def plain_requests(self) -> list[Request]:
-        return [_request(result, Sharing.ANY if self.order else Sharing.NONE) for result in self.results]
+        return [_request(result, Sharing.GRADIENT if self.order else Sharing.NONE) for result in self.results]
 
     @cached_property
     def plain(self) -> Program:
@@ -94,29 +100,83 @@ class Differentiable:
         """Compiles now what a call will run."""
         return self.saving.program if self.needs_grad else self.plain
 
-    def __call__(self, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def needs_several_nodes(self, inputs: Sequence[torch.Tensor]) -> bool:
+        """Whether it would show if a backward pass from some outputs reached an input that only others depend on.
+
+        Autograd would call that input's hooks with None, and run and free its history.
+        """
+        positions = self.saving.partly_reached if self.needs_grad else ()
+        return any(inputs[at].grad_fn is not None or torch_private.has_gradient_hooks(inputs[at]) for at in positions)
+
+    def __call__(self, inputs: list[torch.Tensor], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
         """The results, and after them any hidden outputs."""
         if not self.needs_grad:
             return self.plain(inputs)
         if not torch.is_grad_enabled():  # the function turns it on inside
             with torch.enable_grad():
-                return self(inputs)
+                return self(inputs, several_nodes)
         saving = self.saving
         for position in saving.unreached:
             inputs[position] = inputs[position].detach()
+        if saving.partly_reached and (self.needs_several_nodes(inputs) if several_nodes is None else several_nodes):
+            return self._with_several_nodes(inputs)
         outputs: Sequence[torch.Tensor] = _apply(saving, *inputs, *saving.anchor)
         return outputs
 
-    def backward(self, layouts: tuple[Shape | None, ...]) -> Backward:
+    def _with_several_nodes(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """One run of the program, and a node for each group of results, with edges to that group's inputs alone."""
+        saving = self.saving
+        if saving.has_nonlinear_rule:  # each node would apply it to a part of its cotangent
+            raise Unsupported("its outputs depend on different inputs, through a custom backward that is not linear")
+        with torch.no_grad():
+            computed = saving.program([*inputs])
+        shared = copy.copy(saving)
+        shared.program = lambda _: [y.detach() for y in computed]
+        results = list(computed[: len(self.results)])
+        for reached, positions in saving.groups.items():
+            shared.anchor = () if reached else (_anchor(),)
+            outputs = _apply(
+                shared, *(x if at in reached else x.detach() for at, x in enumerate(inputs)), *shared.anchor
+            )
+            for position in positions:
+                results[position] = outputs[position]
+        return results
+
+    def backward(self, layouts: tuple[Shape | None, ...], create_graph: bool = False) -> Backward:
         """For the strides of the saved tensors, then those of the cotangents, None for each that is absent."""
-        if layouts not in self._backwards:
-            self._backwards[layouts] = Backward(self, layouts)
-        return self._backwards[layouts]
+        key = (layouts, create_graph, torch.are_deterministic_algorithms_enabled())
+        if key not in self._backwards:
+            self._backwards[key] = Backward(self, layouts, create_graph)
+        return self._backwards[key]
 
 
-class _Untracked:
-    def __contains__(self, node: object) -> bool:
-        return isinstance(node, Node) and not node.tracked
+def _anchor() -> torch.Tensor:
+    """Outputs require grad even when only a leaf made inside the call does, so autograd needs some input that does."""
+    return torch.empty(0, device="cpu").requires_grad_()
+
+
+def _groups(graph: Graph, results: Sequence[Result]) -> dict[frozenset[int], list[int]]:
+    """The positions of the results that require grad, by the positions of the inputs that their gradients reach."""
+    masks = {x: 1 << position for position, x in enumerate(graph.inputs) if x.tracked}
+    for node in graph.nodes:
+        if node.tracked and node not in masks:
+            masks[node] = reduce(operator.or_, (masks.get(x, 0) for x in node.inputs), 0)
+    by_mask: dict[int, list[int]] = {}
+    for position, result in enumerate(results):
+        if result.requires_grad:
+            by_mask.setdefault(masks.get(result.node, 0), []).append(position)
+    positions = range(len(graph.inputs))
+    return {frozenset(at for at in positions if mask >> at & 1): group for mask, group in by_mask.items()}
+
+
+def _shares_nonlinear_rule(results: Sequence[Result], groups: Collection[Sequence[int]]) -> bool:
+    seen: set[Node] = set()
+    for group in groups if len(groups) > 1 else ():
+        rules = {x.inputs[0] for x in ir.ancestors(results[at].node for at in group) if has_nonlinear_rule(x)}
+        if rules & seen:
+            return True
+        seen |= rules
+    return False
 
 
 class Saving:
@@ -133,15 +193,13 @@ class Saving:
         self.places = [places[node] for node in owner.saved]
         self.outputs = [*graph.outputs, *(node for node in extras if node.tracked)]
         self.constant_results = [position for position, result in enumerate(results) if not result.requires_grad]
+        self.groups = _groups(graph, results)
+        reached = frozenset[int]().union(*self.groups)
         # An input that is only read detached gets no edge, or a backward pass would run and free its history.
-        reached = set(ir.ancestors((result.node for result in results if result.requires_grad), _Untracked()))
-        self.unreached = [position for position, x in enumerate(graph.inputs) if x.tracked and x not in reached]
-        # Outputs require grad even when only a leaf made inside the call does, so autograd needs some input that does.
-        self.anchor = (
-            ()
-            if any(x.tracked and x in reached for x in graph.inputs)
-            else (torch.empty(0, device="cpu").requires_grad_(),)
-        )
+        self.unreached = [position for position, x in enumerate(graph.inputs) if x.tracked and position not in reached]
+        self.partly_reached = sorted(reached - reached.intersection(*self.groups))
+        self.anchor = () if reached else (_anchor(),)
+        self.has_nonlinear_rule = _shares_nonlinear_rule(results, self.groups.values())
         self.graph = Graph(graph.inputs, [*graph.outputs, *extras], graph.checks)
         self.requests = [_request(r, Sharing.WITH_SAVED if r.may_be_saved else Sharing.NONE) for r in results]
         self.requests += [Request(None, Sharing.ANY, "saved")] * len(extras)
@@ -155,12 +213,13 @@ class Saving:
 class Backward:
     """The gradient graph for one set of cotangents. Absent ones are left out, since zeros would breed NaNs."""
 
-    def __init__(self, forward: Differentiable, layouts: Sequence[Shape | None]) -> None:
+    def __init__(self, forward: Differentiable, layouts: Sequence[Shape | None], create_graph: bool) -> None:
         saved, inputs = forward.saved, forward.graph.inputs
         pairs = zip(forward.saving.outputs, layouts[len(saved) :], strict=True)
         outputs = [output for output, strides in pairs if strides is not None]
         cotangents = [ir.placeholder_like("grad_out", output, tracked=True) for output in outputs]
         gradients = {at: g for at, g in enumerate(vjp(outputs, cotangents, inputs)) if g is not None}
+        gradients = dict(zip(gradients, in_grad_mode(list(gradients.values()), create_graph), strict=True))
         stand_ins = [ir.placeholder_like(x.attrs[0] if x in inputs else "saved", x, tracked=x.tracked) for x in saved]
         nodes = ir.rebuild(list(gradients.values()), dict(zip(saved, stand_ins, strict=True)))
         graph = Graph([*stand_ins, *cotangents], nodes)
@@ -176,19 +235,29 @@ class Backward:
         self.run = Differentiable(graph, strides, results, forward.compiler, (), forward.rescue, forward)
         self._forward = forward
         self.targets = [1 + at for at in gradients]
-        self.arity = 1 + len(inputs) + len(forward.saving.anchor)
+        self.arity = 2 + len(inputs)  # autograd ignores a last None, where a call had no anchor
         self._gradients, self._cotangents = list(gradients.values()), cotangents
         self._constants = [x for x in forward.graph.nodes if not x.tracked]
         self._differentiables: dict[tuple[bool, ...], Differentiable] = {}
 
-        # Autograd adopts a gradient as `.grad` unless someone else holds that very tensor, so it must not get twins.
+        # Gradients are the caller's to change in place, so two are one tensor only where they are in eager.
         simplified = self._simplified = simplify(graph)
         given = [at for at, strides in enumerate(layouts[len(saved) :]) if strides is not None]
         passed = dict(zip(simplified.inputs[len(saved) :], given, strict=True))
-        sources = {to: simplified.outputs.index(x) for to, x in zip(self.targets, simplified.outputs, strict=True)}
-        as_given = {to: passed[x] for to, x in zip(self.targets, simplified.outputs, strict=True) if x in passed}
+        firsts: dict[tuple[Node, int], int] = {}
+        sources, as_given = {}, {}
+        for position, (at, node) in enumerate(zip(gradients, simplified.outputs, strict=True)):
+            source = forward.gradient_sources.get(at, at)
+            if source == COTANGENT and node in passed:
+                as_given[1 + at] = passed[node]
+            else:
+                sources[1 + at] = firsts.setdefault((node, at if source == COTANGENT else source), position)
         self.shortcut = write_shortcut(self.run, saved, layouts, [*map(sources.get, range(self.arity))], as_given)
-        self.run.plain_requests = _requests_for_gradients(simplified.outputs, results)
+        owners = set(sources.values())
+        self.run.plain_requests = [
+            _request(result, Sharing.GRADIENT if position in owners else Sharing.ANY)
+            for position, result in enumerate(results)
+        ]
 
     def differentiable(self, tensors: Sequence[torch.Tensor]) -> Differentiable:
         """`run`, for these saved tensors and cotangents: no more of its results require grad than have reason to."""
@@ -205,30 +274,16 @@ class Backward:
             self._differentiables[flags] = Differentiable(
                 graph, run.input_strides, results, run.compiler, (), run.rescue, self._forward
             )
-            self._differentiables[flags].plain_requests = run.plain_requests
         return self._differentiables[flags]
 
     def interpret(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
-        """One torch call a node, with no detach or copy after them, so that batches and tangents come through."""
+        """One torch call a node, with no detach after them, so that batches and tangents come through."""
         values: dict[Node, Any] = dict(zip(self._simplified.inputs, tensors, strict=True))
         with torch_private.without_autocast():
             for node in self._simplified.nodes:
                 if node not in values:
                     values[node] = evaluate(node, *(values[x] for x in node.inputs))
-        return [values[x] for x in self._simplified.outputs]
-
-
-def _requests_for_gradients(nodes: Sequence[Node], results: Sequence[Result]) -> list[Request]:
-    """Different views of one value get memory of their own, unless they are slices of it."""
-    users = Counter(map(viewed_base, set(nodes)))
-    return [
-        _request(result, Sharing.NONE if users[viewed_base(x)] > 1 and _is_whole_view(x) else Sharing.ANY)
-        for x, result in zip(nodes, results, strict=True)
-    ]
-
-
-def _is_whole_view(node: Node) -> bool:
-    return node is not viewed_base(node) and node.numel == viewed_base(node).numel
+        return [values[x].clone() for x in self._simplified.outputs]
 
 
 def _varying(gradients: Sequence[Node], constant: Collection[Node]) -> set[Node]:
@@ -282,7 +337,7 @@ def _backward(ctx: Any, given: list[Any], cotangents: Sequence[torch.Tensor | No
     tensors = [x for x in given if x is not None]
     if not all(map(torch_private.is_in_memory, tensors)) or torch_private.in_transform_or_dual_level():
         return _backward_of_unusual(ctx, tensors, cotangents)
-    backward = forward.backward(tuple(None if x is None else x.stride() for x in given))
+    backward = forward.backward(tuple(None if x is None else x.stride() for x in given), torch.is_grad_enabled())
     if torch.is_grad_enabled():
         gradients = dict(zip(backward.targets, backward.differentiable(tensors)(tensors), strict=False))
         return tuple(map(gradients.get, range(backward.arity)))
@@ -301,7 +356,8 @@ def _backward_of_unusual(
 
     def backward_for(tensors: Sequence[torch.Tensor]) -> Backward:
         strides = iter([x.stride() for x in tensors])
-        return forward.backward(tuple(None if x is None else next(strides) for x in (*forward.saved, *cotangents)))
+        layouts = tuple(None if x is None else next(strides) for x in (*forward.saved, *cotangents))
+        return forward.backward(layouts, torch.is_grad_enabled())
 
     def run(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         backward = backward_for(tensors)

@@ -10,13 +10,14 @@ import torch
 
 from tgrad import torch_private
 from tgrad.errors import Unsupported
-from tgrad.frontend.history import is_derived
+from tgrad.frontend.history import is_derived, owns_memory
 from tgrad.frontend.outputs import Recipe
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real
 from tgrad.ir.calls import ValueChanged
 from tgrad.passes.early_gradients import with_early_gradients
+from tgrad.passes.ownership import memory_of
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.bridge import Differentiable
 from tgrad.runtime.faults import BackwardRescue
@@ -28,10 +29,15 @@ class CompiledCall:
     ) -> None:
         self.trace = trace
         self._input_count = len(trace.graph.inputs) - len(trace.constants)
-        volatile = {write.target for write in trace.writes} if save_inputs else set(range(self._input_count))
+        stable = {*trace.safe_to_save, *trace.trusted} if save_inputs else set()
+        volatile = set(range(self._input_count)) - stable | {write.target for write in trace.writes}
         graph = with_early_gradients(trace.graph)
         results = [result._replace(node=node) for result, node in zip(trace.results, graph.outputs, strict=True)]
-        self.forward = Differentiable(graph, trace.input_strides, results, compiler, volatile, rescue=rescue)
+        self.forward = Differentiable(
+            graph, trace.input_strides, results, compiler, volatile, rescue, gradient_sources=trace.gradient_sources
+        )
+        saved = {memory_of(x) for x in self.forward.saved} if self.forward.needs_grad else set()
+        self._must_own_memory = [at for at in trace.trusted if graph.inputs[at] in saved and at not in volatile]
         self._complex_results = [position for position, result in enumerate(trace.results) if result.is_complex]
         self.run = self._runner()
         """From the guarded objects to the return value. If it raises, it has written to none of them."""
@@ -43,13 +49,34 @@ class CompiledCall:
         finishes = self._complex_results or any(r != Recipe(False, at) for at, r in enumerate(trace.recipes))
         if trace.generators and trace.depends_on_values:
             return self._run_or_rewind
-        if prepares or finishes or trace.writes:
+        if prepares or finishes or trace.writes or trace.backward_states:
             return self.__call__
-        build = trace.build
-        return lambda outside: build(forward([*outside]))
+        build, must_own_memory = trace.build, self._must_own_memory
+
+        def run(outside: Sequence[Any]) -> Any:
+            for position in must_own_memory:
+                if not owns_memory(outside[position]):
+                    return self(outside)
+            return build(forward([*outside]))
+
+        return run
 
     def __call__(self, outside: Sequence[Any]) -> Any:
-        return self.finish(outside, self.forward(self.inputs(outside)))
+        return self.finish(outside, self.results(outside))
+
+    def results(self, outside: Sequence[Any], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
+        """Runs the forward program. Writes nothing."""
+        checks = [state.watch(outside) for state in self.trace.backward_states]
+        results = self.forward(self.inputs(outside), several_nodes)
+
+        def check_state(_: object) -> None:
+            for check in checks:
+                check()
+
+        for node in {y.grad_fn for y in results} if checks else ():
+            if node is not None:
+                node.register_prehook(check_state)
+        return results
 
     def _run_or_rewind(self, outside: Sequence[Any]) -> Any:
         """Random values must not depend on which traces were tried first, or a checkpoint would draw others."""
@@ -64,6 +91,9 @@ class CompiledCall:
         """Raises Unsupported if these tensors are related in a way that the trace's were not."""
         trace = self.trace
         inputs = [*outside[: self._input_count], *trace.constants]
+        for position in self._must_own_memory:
+            if not owns_memory(inputs[position]):
+                raise ValueChanged(f"`{trace.graph.inputs[position].attrs[0]}` now shares memory with another library")
         for position in trace.made_to_require_grad:
             outside[position].requires_grad_()
         if trace.writes or trace.differentiated_inputs:

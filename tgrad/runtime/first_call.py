@@ -48,7 +48,7 @@ def checked_first_run(call: CompiledCall, outside: Sequence[Any], expected: Sequ
         if call.trace.random:
             is_small = sum(node.numel for node in graph.nodes) <= _INTERPRETED_ELEMENTS
             expected = interpreted(evaluate, with_checks=True) if is_small else ()
-        results = call.forward(list(inputs))
+        results = call.results(outside)
         with torch.no_grad():
             _compare(results, expected, interpreted, _coarsest_rounding(graph))
     except BaseException:

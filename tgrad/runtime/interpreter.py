@@ -11,7 +11,7 @@ from tgrad import torch_private
 from tgrad.ir import Graph, Node, Shape, TensorType
 from tgrad.ir.calls import LIBRARY, ValueChanged
 from tgrad.ir.strides import dense_strides, same_layout
-from tgrad.passes.ownership import Request, Sharing
+from tgrad.passes.ownership import Request
 
 
 def with_strides(tensor: torch.Tensor, strides: Shape) -> torch.Tensor:
@@ -74,6 +74,6 @@ class Interpreted:
 def _delivered(tensor: torch.Tensor, request: Request) -> torch.Tensor:
     if not torch_private.is_in_memory(tensor):
         return tensor
-    if request.strides is not None and (request.sharing is not Sharing.ANY or 0 in tensor.stride()):
+    if request.strides is not None and (request.is_exact or 0 in tensor.stride()):
         tensor = with_strides(tensor, request.strides)
     return tensor.detach()

@@ -25,6 +25,7 @@ def write_shortcut(
     """Each gradient is the result of `run.plain` that `sources` names, or the cotangent that `passed` names."""
     names = [f"x{at}" for at in range(len(layouts))]
     tests = ["not is_grad_enabled()", "not in_transform_or_dual_level()"]
+    tests.append(f"is_deterministic() is {torch.are_deterministic_algorithms_enabled()}")
     for at, (x, strides) in enumerate(zip(names, layouts, strict=True)):
         if strides is None:
             tests.append(f"{x} is None")
@@ -55,6 +56,7 @@ def write_shortcut(
         "run": run,
         "plain_types": (torch.Tensor, torch.nn.Parameter),
         "is_grad_enabled": torch.is_grad_enabled,
+        "is_deterministic": torch.are_deterministic_algorithms_enabled,
         "is_in_memory": torch_private.is_in_memory,
         "in_transform_or_dual_level": torch_private.in_transform_or_dual_level,
         "release_saved_tensors": torch_private.release_saved_tensors,

@@ -118,10 +118,11 @@ class Watcher:
             changed = f"the cache of `{self._filled}`"
         return None if changed is None else Unsupported(f"it changes {changed}", definition_of(self._fn))
 
-    def guard(self, wanted: Sequence[object]) -> Guard:
+    def guard(self, wanted: Sequence[object], *, with_modes: bool = True) -> Guard:
         """A guard for calls like this one, which fetches their counterparts of the known objects in `wanted`."""
         script = self._reach.finished_script()
-        self._test_modes(script)
+        if with_modes:
+            self._test_modes(script)
         for name, get in self._getters.items():
             try:
                 # Read after the call, so that a setting which it changes and puts back has its outside value.

@@ -1,0 +1,89 @@
+"""Derivatives that a user wrote. Unlike tgrad's own, they need not be linear, and may depend on the grad mode."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Collection, Sequence
+
+import torch
+
+from tgrad.ir.graph import ancestors, rebuild
+from tgrad.ir.markers import CUSTOM, CUSTOM_RESULT, with_rule
+from tgrad.ir.node import Kind, Node
+from tgrad.ir.sources import constant_of
+
+_SUMS = {"add", "sub", "concat", "neg", "sum", "copy", "stop_gradient"}
+
+
+class UserRule(abc.ABC):
+    @property
+    @abc.abstractmethod
+    def is_linear(self) -> bool:
+        """Whether its gradients may be taken for parts of a cotangent and added, or taken for 1 and scaled."""
+
+
+def has_nonlinear_rule(node: Node) -> bool:
+    """Whether the node is a result of a custom Function whose backward must see its whole, true cotangent."""
+    rule = node.inputs[0].attrs[1] if node.op is CUSTOM_RESULT else None
+    return isinstance(rule, UserRule) and not rule.is_linear
+
+
+def is_linear(outputs: Sequence[Node], variables: Collection[Node]) -> bool:
+    """Whether the structure of the outputs proves each a linear function of the variables."""
+    dependent, linear = set(variables), set(variables)
+    for node in ancestors(outputs):
+        if constant_of(node) == 0:
+            linear.add(node)
+        elif any(x in dependent for x in node.inputs):
+            dependent.add(node)
+            if _is_linear_step(node, linear, dependent):
+                linear.add(node)
+    return linear.issuperset(outputs)
+
+
+def _is_linear_step(node: Node, linear: Collection[Node], dependent: Collection[Node]) -> bool:
+    def is_linear_in(*positions: int) -> bool:
+        return all(x in linear if at in positions else x not in dependent for at, x in enumerate(node.inputs))
+
+    name = node.op.name
+    if name in _SUMS:
+        return is_linear_in(*range(len(node.inputs)))
+    if node.op is CUSTOM_RESULT:
+        return node.inputs[0].inputs[node.attrs[0]] in linear
+    if name in ("mul", "matmul"):
+        return is_linear_in(0, 2) or is_linear_in(1, 2)
+    if name == "where":
+        return is_linear_in(1, 2)
+    if name == "scatter":
+        return "sum" in node.attrs and is_linear_in(0, 2)
+    if name == "scan":
+        return "sum" in node.attrs and is_linear_in(0)
+    if name == "cast":  # whether float16 underflows depends on the scale
+        return node.dtype.is_floating_point and node.dtype != torch.float16 and is_linear_in(0)
+    return (name in ("div", "require") or node.op.kind is Kind.MOVEMENT) and is_linear_in(0)
+
+
+def _unresolved(
+    cotangents: Sequence[Node | None], _: object, operands: Sequence[Node], __: object
+) -> list[Node | None]:
+    return [None, cotangents[0], *[None] * (len(operands) - 2)]
+
+
+def by_grad_mode(off: Node, on: Node, anchors: Sequence[Node]) -> Node:
+    """A gradient that is `on` under `create_graph` and otherwise `off`. What is saved for it serves both.
+
+    `anchors` are the rule's cotangents and results, which keep the choice open until the backward pass.
+    """
+    return with_rule([off], [off, on, *anchors], _unresolved)[0]
+
+
+def in_grad_mode(gradients: Sequence[Node], enabled: bool) -> list[Node]:
+    """The gradients with each `by_grad_mode` decided."""
+
+    def is_choice(node: Node) -> bool:
+        return node.op is CUSTOM and node.attrs[1] is _unresolved
+
+    def chosen(node: Node) -> Node:
+        return node.inputs[0].inputs[1 + enabled] if node.op is CUSTOM_RESULT and is_choice(node.inputs[0]) else node
+
+    return rebuild(gradients, rewrite=chosen) if any(map(is_choice, ancestors(gradients))) else list(gradients)

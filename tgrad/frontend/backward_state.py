@@ -1,0 +1,73 @@
+"""The Python state that a custom backward reads. Eager reads it at backward time, and a trace at forward time."""
+
+from __future__ import annotations
+
+import contextlib
+import types
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tgrad import torch_private
+from tgrad.frontend.guards import Guard
+from tgrad.ir.calls import ValueChanged
+
+
+class BackwardState(NamedTuple):
+    """`guard` takes the Function and the objects that its `ctx` leads to, and fetches the tensors that are read."""
+
+    function: type
+    guard: Guard
+    roots: Sequence[int]  # positions among the call's guarded objects
+
+    def watch(self, outside: Sequence[Any]) -> Callable[[], None]:
+        """A check for the backward pass of this call. It raises if the state has changed since."""
+        roots = tuple(outside[position] for position in self.roots)
+        tensors = self.guard.check(self.function, roots, {})
+        if tensors is None:
+            raise ValueChanged(self.guard.why_not(self.function, roots, {}))
+        versions = list(map(torch_private.version, tensors))
+
+        def check() -> None:
+            found = self.guard.check(self.function, roots, {})
+            if found is None:
+                change = self.guard.why_not(self.function, roots, {})
+            elif list(map(id, found)) != list(map(id, tensors)) or list(map(torch_private.version, found)) != versions:
+                change = "a tensor that it did not save was replaced or changed in place"
+            else:
+                return
+            name = self.function.__name__
+            raise RuntimeError(
+                f"{name}.backward was compiled for the state that the forward pass found, but {change}. Make that "
+                f"change before the forward pass, or apply {name} outside the jitted function."
+            )
+
+        return check
+
+
+def earlier_objects(holders: Sequence[Any], existed: Callable[[Any], bool]) -> list[Any]:
+    """The objects from before the call that `holders` are, or lead to through objects made in it."""
+    found, seen, stack = [], {}, list(holders)
+    while stack:
+        obj = stack.pop()
+        if id(obj) in seen or isinstance(obj, type | types.ModuleType):
+            continue
+        seen[id(obj)] = obj
+        if existed(obj):
+            found.append(obj)
+        elif not isinstance(obj, torch.Tensor):
+            stack += contents(obj)
+    return found
+
+
+def contents(obj: Any) -> Iterator[Any]:
+    if isinstance(obj, list | tuple | dict):
+        yield from obj.values() if isinstance(obj, dict) else obj
+    elif isinstance(obj, types.MethodType):
+        yield from (obj.__self__, obj.__func__)
+    elif isinstance(obj, types.FunctionType):
+        for cell in obj.__closure__ or ():
+            with contextlib.suppress(ValueError):  # not yet assigned
+                yield cell.cell_contents
+    yield from getattr(obj, "__dict__", {}).values()
