@@ -123,14 +123,25 @@ def _open_folder() -> Path | None:
 
 def _why_unsafe(path: Path, *, sticky_is_enough: bool = False) -> str | None:
     """Whoever can write to a folder, or to one above it, can replace the code in it, unless its sticky bit is set."""
+    if not _has_unix_permissions():
+        return None
     for level in (path, *path.parents):
         status = level.lstat()
-        if status.st_uid not in (0, os.geteuid()):
+        if _is_anothers(status):
             return f"{level} belongs to another user"
         protected = status.st_mode & stat.S_ISVTX and (sticky_is_enough or level != path)
         if _others_can_write(status) and not protected:
             return f"other users can write to {level}"
     return None
+
+
+def _has_unix_permissions() -> bool:
+    """Windows has access lists instead, and calls every file writable by all. No code is loaded from a cache there."""
+    return hasattr(os, "geteuid")
+
+
+def _is_anothers(status: os.stat_result) -> bool:
+    return status.st_uid not in (0, os.geteuid())
 
 
 def _others_can_write(status: os.stat_result) -> bool:
@@ -168,7 +179,8 @@ def _checksum(entry: Path, content: bytes) -> bytes:
 def _is_intact(entry: Path) -> bool:
     try:
         status = entry.lstat()
-        if not stat.S_ISREG(status.st_mode) or status.st_uid not in (0, os.geteuid()) or _others_can_write(status):
+        is_exposed = _has_unix_permissions() and (_is_anothers(status) or _others_can_write(status))
+        if is_exposed or not stat.S_ISREG(status.st_mode):
             return False
         return Path(f"{entry}{_CHECKSUM}").read_bytes() == _checksum(entry, entry.read_bytes())
     except OSError:

@@ -183,6 +183,6 @@ _HOST = _Host(
     type_offset=object.__basicsize__ - ctypes.sizeof(ctypes.c_void_p),
 )
 
-if os.name == "posix":
+if hasattr(os, "register_at_fork"):
     # A forked child inherits libgomp's pool without its threads, and would wait for them for ever.
     os.register_at_fork(after_in_child=lambda: setattr(_HOST, "GOMP_parallel", None))
