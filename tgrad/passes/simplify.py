@@ -19,14 +19,20 @@ from tgrad.ir.movement import CONCAT, PAD
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.reductions import COMBINERS, identity, is_short
 from tgrad.passes.closed_sums import closed_sum
+from tgrad.passes.ordered_scatters import in_fixed_order
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
 
 def simplify(graph: Graph) -> Graph:
-    """The result has inputs of its own, which are not tracked."""
+    """The result has inputs of its own, which are not tracked.
+
+    Every program is built through here, so this is the one place that reads deterministic mode.
+    """
     inputs = [ir.placeholder_like(x.attrs[0], x, tracked=False) for x in graph.inputs]
     roots = ir.rebuild([*graph.checks, *graph.outputs], dict(zip(graph.inputs, inputs, strict=True)), _simpler)
+    if torch.are_deterministic_algorithms_enabled():
+        roots = ir.rebuild(roots, rewrite=in_fixed_order)
     return Graph(inputs, roots[len(graph.checks) :], list(dict.fromkeys(roots[: len(graph.checks)])))
 
 
