@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import importlib.util
 import warnings
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -11,12 +10,13 @@ from typing import Any, NamedTuple
 import torch
 
 from tgrad import torch_private
-from tgrad.errors import BackendUnavailable, EagerFallbackWarning, NotCompilable
+from tgrad.errors import BackendUnavailable, EagerFallbackWarning, NotCompilable, Unsupported
 from tgrad.ir import Graph, Shape
 from tgrad.ir.calls import MATMUL
 from tgrad.ir.printer import Names
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import Launch, Renderer
+from tgrad.kernels.triton import requirements
 from tgrad.passes.chunking import in_chunks
 from tgrad.passes.fold_products import fold_products
 from tgrad.passes.ownership import Request, separate
@@ -27,6 +27,15 @@ from tgrad.runtime.interpreter import Interpreted
 from tgrad.runtime.wrapper import Program, write_program
 
 BACKENDS = ("auto", "triton", "c", "interpreter")
+_NATIVE_BACKENDS = {"cuda": "triton", "cpu": "c", "meta": "interpreter"}
+
+
+class _NoKernels(Unsupported):
+    """A device that tgrad generates no code for. Eager is faster there than the interpreter."""
+
+    @property
+    def footnote(self) -> str:
+        return '\nPass backend="interpreter" or strict=True to run it on tgrad\'s interpreter, which is slower.'
 
 
 def check_backend(name: str) -> None:
@@ -77,7 +86,7 @@ def rendered_plan(job: Job, renderer: Renderer[Any], name: str) -> tuple[Plan, l
 def _renderer(backend: str, device: torch.device, autotune: bool) -> Renderer[Any] | None:
     """None for the interpreter."""
     if backend == "auto":
-        backend = {"cuda": "triton", "cpu": "c"}.get(device.type, "interpreter")
+        backend = _NATIVE_BACKENDS.get(device.type, "interpreter")
     if backend == "interpreter" or device.type == "meta":
         return None
     if backend == "c":
@@ -86,8 +95,7 @@ def _renderer(backend: str, device: torch.device, autotune: bool) -> Renderer[An
         from tgrad.kernels.c.backend import CRenderer
 
         return CRenderer()
-    if importlib.util.find_spec("triton") is None:
-        raise BackendUnavailable("Triton is not installed")
+    requirements.check_installed()
     if device.type not in ("cuda", "cpu"):
         raise BackendUnavailable(f"the Triton back end does not support tensors on {device}")
     from tgrad.kernels.triton.backend import TritonRenderer
@@ -109,6 +117,9 @@ class Compiler:
     kernels_built: int = 0
 
     def build(self, job: Job) -> Program:
+        """Raises Unsupported if the call is better run eagerly."""
+        if self.backend == "auto" and not self.strict and job.device.type not in _NATIVE_BACKENDS:
+            raise _NoKernels(f"tgrad has no kernels for {job.device.type} tensors")
         try:
             if (renderer := _renderer(self.backend, job.device, self.autotune)) is not None:
                 return self._generate(job, renderer)
