@@ -9,6 +9,7 @@ import ast
 import contextlib
 import dataclasses
 import functools
+import importlib
 import inspect
 import itertools
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,6 @@ from typing import Any, Literal, Protocol
 
 import numpy as np
 import torch
-import triton.compiler.code_generator  # noqa: F401  (imported under the patches, it would keep them for good)
 import triton.language as tl
 from numpy.typing import NDArray
 from triton.language.extra import libdevice
@@ -27,9 +27,13 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction, mangle_type
 
-from tgrad.kernels.triton.loading import TRITON_LOCK
+from tgrad.kernels.triton import interpret_mode
+from tgrad.kernels.triton.loading import patched
 
-mangle_type(torch.empty(0))  # its first call imports more of Triton, which must not see the patches either
+# Triton imports these parts of itself on first use. Imported under the patches, they would keep them for good.
+with interpret_mode.switched_off():
+    importlib.import_module("triton.compiler.code_generator")
+    mangle_type(torch.empty(0))
 
 Array = NDArray[Any]
 Access = Literal["read", "write", "atomic"]
@@ -386,16 +390,5 @@ def _patches() -> dict[tuple[Any, str], Any]:
 @contextlib.contextmanager
 def interpreting() -> Iterator[None]:
     """Inside, `kernel[grid](...)` runs on the CPU, one program after another. Other threads wait their turn."""
-    with TRITON_LOCK:
-        patches, absent = _patches(), object()
-        originals = [(owner, name, vars(owner).get(name, absent)) for owner, name in patches]
-        try:
-            for (owner, name), replacement in patches.items():
-                setattr(owner, name, replacement)
-            yield
-        finally:
-            for owner, name, original in originals:
-                if original is not absent:
-                    setattr(owner, name, original)
-                elif name in vars(owner):
-                    delattr(owner, name)
+    with interpret_mode.switched_off(), patched(_patches()):
+        yield
