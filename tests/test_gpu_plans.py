@@ -1,5 +1,6 @@
 """What the compiled Triton kernels look like: spills, access widths, offsets and grids. Some tests need a GPU."""
 
+import re
 import subprocess
 import sys
 
@@ -70,9 +71,55 @@ def test_offsets_are_64_bit_only_past_two_to_the_31(fn, shape):
     )
 
 
+def loops_of(kernel):
+    """The end and the step of each loop, and whether its counter has 64 bits."""
+    headers = re.findall(r"range\([^,]+, (tl.cast\()?(\d+)\b.*, (\d+)\):", kernel.source)
+    assert len(headers) == kernel.source.count("for ")
+    return [(int(end), int(step), bool(cast)) for cast, end, step in headers]
+
+
+@pytest.mark.parametrize("target", ["sm_90", "gfx942"])
+@pytest.mark.parametrize("size", [2**31 - 2**24, 2**31 - 2**20 - 8, 2**31 - 8, 2**31 + 8])
+def test_no_loop_counter_wraps_round(size, target):
+    x = torch.empty(size, dtype=torch.bfloat16, device="meta")
+    kernel = tgrad.explain(torch.sum, x, target=target).kernels[0]
+    ((end, step, is_wide),) = loops_of(kernel)
+    assert end == size
+    assert is_wide == (end + step >= 2**31) == ("tl.program_id(0).to(tl.int64)" in kernel.source)
+    assert kernel.resources.grid[0] > 1
+
+
+@pytest.mark.parametrize("length", [2**31 - 8, 2**31 + 8])
+def test_the_passes_over_a_huge_row_count_in_64_bits(length):
+    (kernel,) = tgrad.explain(lambda x: x.softmax(1), torch.empty(48, length, device="meta"), target="sm_90").kernels
+    assert [is_wide for _, _, is_wide in loops_of(kernel)] == [True, True]
+    assert kernel.resources.grid[0] == 48
+
+
+def test_an_exported_sum_refuses_the_sizes_at_which_its_counter_would_wrap(tmp_path):
+    def total(x):
+        return x.sum()
+
+    text = tgrad.export(
+        total, torch.randn(8, 4096, dtype=torch.bfloat16), tmp_path / "f.py", target="gfx942"
+    ).read_text()
+    rows, programs = int(re.search(r"n <= (\d+)", text)[1]), int(re.search(r"programs = min\(.*, (\d+)\)", text)[1])
+    block = int(re.search(r"tl.arange\(0, (\d+)\)", text)[1])
+    assert 2**31 - 2**23 < rows * 4096 + programs * block < 2**31
+
+
+def test_a_padded_corner_of_a_huge_tensor_on_c():
+    def corner(x):
+        return F.pad(x[:100].view(5, 20)[:, :7].reshape(-1), (2, 3)).view(5, 8).t().sum(1)
+
+    x = torch.empty(2**32 + 8, dtype=torch.int8)  # only the pages that are touched take memory
+    x[:100] = torch.arange(100)
+    assert torch.equal(tgrad.jit(corner, backend="c", strict=True)(x), corner(x))
+
+
 def test_wide_offsets_give_the_same_values(backend, device, monkeypatch):
     monkeypatch.setattr(Kernel, "needs_wide_offsets", True)
-    for name in ("stencil", "gather_and_scatter", "norm_with_column_sums"):
+    for name in ("stencil", "gather_and_scatter", "norm_with_column_sums", "split_sum", "looped_softmax"):
         assert_like_eager(*CASES[name](), backend, device)
 
 

@@ -231,12 +231,17 @@ class Kernel:
         yield from (value.index for value in self.values if value.index is not None)
         yield from (store.target.offset for store in self.stores)
 
+    @cached_property
+    def reach(self) -> int:
+        """No coordinate, offset or dividend at a point of the axes is as large as this in magnitude."""
+        divided = [a.operand for index in self.indices() for a in index.atoms() if isinstance(a, Quotient | Remainder)]
+        largest = max(abs(bound) for index in (*self.indices(), *divided) for bound in index.bounds)
+        return max(largest + 1, extent(self.axes))
+
     @property
     def needs_wide_offsets(self) -> bool:
-        """Leaves room for the lanes of a last, partial tile."""
-        divided = [a.operand for index in self.indices() for a in index.atoms() if isinstance(a, Quotient | Remainder)]
-        reach = max(abs(bound) for index in (*self.indices(), *divided) for bound in index.bounds)
-        return max(reach, extent(self.axes)) >= 2**31 - 2**20
+        """At the points of the axes. A back end whose 32-bit coordinates run past them must allow for that too."""
+        return self.reach >= 2**31
 
     @property
     def nbytes(self) -> int:

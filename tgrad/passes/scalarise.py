@@ -49,7 +49,7 @@ def lookup(value: Expr, size: int) -> Index:
 
 
 def _position(index: Index) -> Expr:
-    return expr("index", (), index_dtype(max(map(abs, index.bounds)) + 2**20), index)
+    return expr("index", (), index_dtype(max(map(abs, index.bounds)) + 1), index)
 
 
 def _within(index: Index, start: int, end: int) -> list[Expr]:

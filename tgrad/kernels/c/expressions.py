@@ -245,12 +245,12 @@ class Writer:
         stride, count = offset.stride(self.vector), "n" if self.in_tail else self.lanes
         if _may_overrun(access):
             # Such a lane is never used, so any element of the buffer will do.
-            span = self.hole(buffer, buffer.span)
             if stride is not None:
-                place = f"{self.scalar(offset, copy)}, {self._stride(stride)}, {span}"
+                place = f"{self.scalar(offset, copy)}, {self._stride(stride)}, {self.hole(buffer, buffer.span)}"
                 return f"load_within_{suffix}({self.pointer(buffer)}, {place})"
             offsets = self._lanes_of(offset, copy)
-            inside = f"within_{self.type(self._offset_type)}({offsets}, {span})"
+            end = self.hole(buffer, min(buffer.span, torch.iinfo(self._offset_type).max))
+            inside = f"within_{self.type(self._offset_type)}({offsets}, {end})"
             return f"gather_{suffix}({self.pointer(buffer)}, {offsets}, {inside})"
         if stride is None:
             return f"gather_{suffix}({self.pointer(buffer)}, {self._lanes_of(offset, copy)}, {self.real_lanes()})"

@@ -15,7 +15,7 @@ from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import Bind, Limits, Renderer, Statement, description
 from tgrad.kernels.templates import Number, Specialiser, filled
 from tgrad.kernels.transforms import split
-from tgrad.kernels.triton import spelling
+from tgrad.kernels.triton import requirements, spelling
 from tgrad.kernels.triton.autotune import tuned
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.loops import Loops
@@ -26,7 +26,7 @@ TARGETS = {
     "sm_80": Device(processors=108),
     "sm_90": Device(),
     "sm_100": Device(processors=148),
-    "gfx942": Device(processors=304, warp_size=64, threads=256, takes_register_limit=False),
+    "gfx942": Device(processors=304, warp_size=64, threads=256, is_nvidia=False),
 }
 _kernels: Specialiser[Any] = Specialiser()
 
@@ -36,6 +36,7 @@ class TritonLaunch:
     name: str
     tiling: Tiling
     free: Collection[Axis] = ()  # axes that the source must serve at any size
+    for_nvidia: bool = True
 
     @property
     def kernel(self) -> Kernel:
@@ -73,11 +74,18 @@ class TritonLaunch:
 
     @property
     def options(self) -> dict[str, Any]:
-        """A value must get the same bits in every kernel that computes it, so products and sums are not contracted."""
-        options = {"num_warps": self.tiling.warps, "enable_fp_fusion": False}
-        options |= {"maxnreg": self.tiling.registers} if self.tiling.registers else {}
-        asserts = any(value.op == "require" for value in self.kernel.values)
-        return options | {"debug": True, "sanitize_overflow": False} if asserts else options
+        options = {
+            "num_warps": self.tiling.warps,
+            "enable_fp_fusion": False,  # a value must get the same bits in every kernel that computes it
+            "sanitize_overflow": False,  # integers wrap, as in eager, under TRITON_DEBUG too
+        }
+        if any(value.op == "require" for value in self.kernel.values):
+            options["debug"] = True
+        if self.for_nvidia:
+            options["enable_reflect_ftz"] = False  # or libdevice flushes denormals to zero
+        if self.tiling.registers:
+            options["maxnreg"] = self.tiling.registers
+        return options
 
 
 def module_source(functions: Sequence[str]) -> str:
@@ -89,7 +97,7 @@ def module_source(functions: Sequence[str]) -> str:
 def launches_of(kernel: Kernel, model: Device, name: str = "kernel", *, may_split: bool = True) -> list[TritonLaunch]:
     tiling = choose_tiling(kernel, model, may_split=may_split)
     main, finishers = split(tiling.kernel, tiling.programs)
-    launches = [TritonLaunch(name, replace(tiling, kernel=main))] if main.stores else []
+    launches = [TritonLaunch(name, replace(tiling, kernel=main), for_nvidia=model.is_nvidia)] if main.stores else []
     for position, finisher in enumerate(finishers):
         launches += launches_of(finisher, model, f"{name}_finish{position + 1 if position else ''}", may_split=False)
     return launches
@@ -106,6 +114,8 @@ class TritonRenderer(Renderer[TritonLaunch]):
     def for_device(device: torch.device, autotune: bool = False) -> TritonRenderer:
         if device.type == "cpu":
             return TritonRenderer(TARGETS["sm_90"], emulated=True)
+        requirements.check_gpu(device)
+        requirements.check_toolchain()
         properties = torch.cuda.get_device_properties(device)
         model = TARGETS["gfx942" if torch.version.hip else "sm_90"]
         model = replace(model, processors=properties.multi_processor_count, warp_size=properties.warp_size)
@@ -119,6 +129,8 @@ class TritonRenderer(Renderer[TritonLaunch]):
         return launches_of(kernel, model, name)
 
     def build(self, launches: Sequence[TritonLaunch]) -> tuple[list[Statement], int]:
+        if not self.emulated:
+            requirements.check_driver()
         built = []
 
         def define(launch: TritonLaunch, variable: list[int]) -> Any:

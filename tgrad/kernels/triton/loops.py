@@ -112,11 +112,12 @@ class Loops:
 
     @contextlib.contextmanager
     def _loop(self, axis: Axis, first: str | None) -> Iterator[str]:
-        tiles, programs = self._tiles, self._tiling.programs[axis]
-        step = self._tiling.blocks[axis] * programs
+        tiles, programs, step = self._tiles, self._tiling.programs[axis], self._tiling.step(axis)
         start = tiles.names.new(f"{tiles.axis_names[axis]}_start")
+        # A counter is as wide as its widest bound.
+        end = f"tl.cast({tiles.size(axis)}, tl.int64)" if tiles.wide else tiles.size(axis)
         # The grid's second dimension is 1. Knowing the bound, the compiler would unroll the passes whole, and spill.
-        end = tiles.size(axis) + " * tl.num_programs(1)" * (axis is self._tiling.passes)
+        end += " * tl.num_programs(1)" * (axis is self._tiling.passes)
         bounds = f"{first or 0}, {end}, {tiles.holes(step) if programs > 1 else step}"
         pipelined = axis is self._tiling.sweep and self._tiling.stages > 1
         steps = f"tl.range({bounds}, num_stages={self._tiling.stages})" if pipelined else f"range({bounds})"

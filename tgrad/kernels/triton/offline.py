@@ -15,7 +15,8 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from tgrad.kernels.triton.loading import TRITON_LOCK
+from tgrad.kernels.triton import interpret_mode
+from tgrad.kernels.triton.spelling import NVIDIA_OPTIONS
 
 
 @dataclass(frozen=True)
@@ -77,13 +78,16 @@ class _StandInDriver:
 def compiling(target: str) -> Iterator[list[Resources]]:
     """Inside, `kernel[grid](...)` is specialised and compiled for `target`, checked against its limits, and not run.
 
-    Tensors may be on any device, meta included. The list gains one entry per launch.
+    Tensors may be on any device, meta included. Options that only NVIDIA's compiler takes are dropped for other
+    targets. The list gains one entry per launch.
     """
     if target not in TARGETS:
         raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
     launches: list[Resources] = []
 
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
+        if TARGETS[target].backend != "cuda":
+            keywords = {name: value for name, value in keywords.items() if name not in NVIDIA_OPTIONS}
         compiled = run(kernel, *args, grid=grid, warmup=True, **keywords)
         if compiled is None:
             raise RuntimeError("kernels cannot be compiled inside `interpreting()`")
@@ -96,7 +100,7 @@ def compiling(target: str) -> Iterator[list[Resources]]:
         return compiled
 
     drivers = triton.runtime.driver
-    with TRITON_LOCK:
+    with interpret_mode.switched_off():
         run, driver = JITFunction.run, drivers._active  # `drivers.active` raises where there is no GPU
         try:
             drivers.set_active(_StandInDriver(TARGETS[target]))

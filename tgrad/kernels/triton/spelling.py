@@ -16,6 +16,9 @@ from tgrad.kernels.templates import Holes, Number
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
+NVIDIA_OPTIONS = ("enable_reflect_ftz", "maxnreg")
+"""Launch options that Triton refuses on any other GPU."""
+
 HELPERS = {
     "nan_max": "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "nan_min": "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
@@ -28,8 +31,8 @@ HELPERS = {
 _ANY_FLOAT = {"abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil", "round": "libdevice.rint"}
 # Triton's default division and square root are approximate, which would show in floor(x / 3).
 _FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt", "sigmoid": "tl.sigmoid"}
-_INTEGER = {"idiv": "{} // {}", "fmod": "{} % {}", "neg": "-{}", "abs": "tl.abs({})"}
-_INTEGER |= {"maximum": "tl.maximum({}, {})", "minimum": "tl.minimum({}, {})", "not": "~{}"}
+_INTEGER = {"neg": "-{}", "abs": "tl.abs({})", "not": "~{}"}
+_INTEGER |= {"maximum": "tl.maximum({}, {})", "minimum": "tl.minimum({}, {})"}
 # `-x` is `0 - x` in Triton 3.6, which loses the sign of a zero.
 _FLOAT = {"neg": "{} * -1.0", "maximum": "nan_max({}, {})", "minimum": "nan_min({}, {})"}
 _FLOAT |= {"sigmoid": "1 / (1 + libdevice.exp(-{}))"}
@@ -78,11 +81,24 @@ def operation(value: Expr, operands: Sequence[str]) -> str:
         return f"{_FLOAT32[op]}({', '.join(operands)})"
     if op in INFIX:
         return f" {INFIX[op]} ".join(operands)
+    if not dtype.is_floating_point and op in ("idiv", "fmod"):
+        return _integer_division(op, dtype, *operands)
     if not dtype.is_floating_point:
         return _INTEGER[op].format(*operands)
     if op in _FLOAT:
         return _FLOAT[op].format(*operands)
     return f"{_ANY_FLOAT.get(op, f'libdevice.{op}')}({', '.join(operands)})"
+
+
+def _integer_division(op: str, dtype: torch.dtype, a: str, b: str) -> str:
+    """Divides the magnitudes, because Triton miscompiles `//` and `%` of consecutive negative numbers.
+
+    Indices need no such care: what they divide is never negative.
+    """
+    unsigned = f"tl.uint{8 * dtype.itemsize}"
+    symbol, sign = ("//", f"({a} ^ {b})") if op == "idiv" else ("%", a)
+    magnitude = f"(tl.abs({a}).to({unsigned}) {symbol} tl.abs({b}).to({unsigned})).to({type_name(dtype)})"
+    return f"{magnitude} * tl.where({sign} < 0, -1, 1)"
 
 
 def _cast(text: str, source: torch.dtype, target: torch.dtype) -> str:

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import textwrap
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tgrad.kernels.triton import spelling
-from tgrad.kernels.triton.backend import module_source
+from tgrad.kernels.triton.backend import TritonLaunch, module_source
 
 _LIBDEVICE = '''\
 class _Libdevice:
@@ -31,6 +32,19 @@ def range(start, stop, step, num_stages=None):
         yield tl.full((), start, tl.int32 if stop < 2**31 else tl.int64)
         start += step
 '''
+_NVIDIA_ONLY = '''\
+def _nvidia_only(**options):
+    """Triton refuses these launch options on AMD's GPUs."""
+    return {} if torch.version.hip else options
+'''
+
+
+def portable_options(launch: TritonLaunch) -> str:
+    """The keyword arguments of a launch, for a file that may run on either maker's GPUs."""
+    texts = {name: f"{name}={value}" for name, value in replace(launch, for_nvidia=True).options.items()}
+    common = [text for name, text in texts.items() if name not in spelling.NVIDIA_OPTIONS]
+    nvidia = [text for name, text in texts.items() if name in spelling.NVIDIA_OPTIONS]
+    return f"{', '.join(common)}, **_nvidia_only({', '.join(nvidia)})"
 
 
 def standalone_source(functions: Sequence[str]) -> tuple[str, str, str]:
@@ -44,4 +58,5 @@ def standalone_source(functions: Sequence[str]) -> tuple[str, str, str]:
         imports += "from triton.language import range as staged_range\n"
         stand_ins.append("staged_range = range\n")
     block = "if INTERPRETED:\n\n" + textwrap.indent("\n".join(stand_ins), "    ") if stand_ins else ""
-    return f'{imports}\nINTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"\n', block, kernels
+    imports += '\nINTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"\n'
+    return imports, block, f"{kernels}\n\n\n{_NVIDIA_ONLY}"

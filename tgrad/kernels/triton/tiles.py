@@ -45,7 +45,7 @@ class Tiles:
             buffer: self.names.new(f"{stem}_ptr") for buffer, stem in self.stems.items()
         }
         self.masks: dict[Axis, str] = {}
-        self.wide = self.kernel.needs_wide_offsets
+        self.wide = tiling.needs_wide_offsets
         self.load_hint = ""
         self.issued_bytes = 0  # by all programs, counting an element each time that it is loaded or stored
         self._count = 0

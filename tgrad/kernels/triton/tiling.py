@@ -31,7 +31,7 @@ class Device:
     looped_threads: int = 512  # of a program that loops over its row
     column_bytes: int = 2048  # of a row, in a tile that sums down columns
     stages: int = 1  # of a sweep's loads in flight
-    takes_register_limit: bool = True  # only NVIDIA's compiler does
+    is_nvidia: bool = True
 
 
 @dataclass
@@ -48,6 +48,21 @@ class Tiling:
     @property
     def grid(self) -> int:
         return math.prod(self.programs.values())
+
+    def step(self, axis: Axis) -> int:
+        """Of the loop along an axis. Its programs take the blocks in turn."""
+        return self.blocks[axis] * self.programs[axis]
+
+    @property
+    def overrun(self) -> int:
+        """How far past the end of an axis a program may count: the lanes of a last block, or a loop's last steps."""
+        steps = [self.step(axis) * self.stages for axis in (self.sweep, self.passes) if axis]
+        return max([*self.blocks.values(), *steps], default=0)
+
+    @property
+    def needs_wide_offsets(self) -> bool:
+        """A coordinate that wrapped round would be negative, and so pass for one within bounds."""
+        return self.kernel.needs_wide_offsets or self.kernel.reach + self.overrun >= 2**31
 
 
 _VECTOR_BYTES = 16
@@ -232,7 +247,7 @@ def _rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
     tiling = _swept(Tiling(kernel, blocks, {}, threads // device.warp_size, passes=passes), reduced, device)
     # With 16-bit data and no limit, the assembler may spill a few values to fit one more program on a processor.
     is_near_a_step = vector >= 8 and (tiling.sweep or 2 * len(kernel.values) <= _MANY_VALUES)
-    if passes and is_near_a_step and device.takes_register_limit:
+    if passes and is_near_a_step and device.is_nvidia:
         resident = max(threads, device.sweeping_row_threads if tiling.sweep else device.sweeping_threads)
         tiling.registers = min(max(device.registers // resident, 64), 255)
     return tiling
