@@ -1,15 +1,23 @@
 """The search for launch settings. Without a GPU, a stand-in for the clock says which candidate is the fastest."""
 
+import contextlib
+from dataclasses import replace
+from importlib.metadata import PackageNotFoundError
+from types import SimpleNamespace
+from unittest import mock
+
 import pytest
 import torch
 import torch.nn.functional as F
+from triton.runtime.jit import JITFunction
 
 import tgrad
 from tests.conftest import HAS_GPU
 from tests.support import assert_like_eager, leaf
+from tests.test_devices import pretend_gpu
 from tgrad.kernels import cache
-from tgrad.kernels.triton import autotune
-from tgrad.kernels.triton.backend import launches_of
+from tgrad.kernels.triton import autotune, backend, emulation, requirements
+from tgrad.kernels.triton.backend import TritonRenderer, launches_of
 from tgrad.kernels.triton.tiling import Device
 
 
@@ -67,10 +75,78 @@ def test_running_out_of_memory_leaves_the_defaults(monkeypatch):
     assert not list(cache.folder().glob("*.json"))
 
 
-def test_a_tuned_function_is_still_eagers():
-    def fn(x, w, target):
-        return F.cross_entropy(x * w, target)
+@pytest.fixture
+def stand_in_gpu(monkeypatch):
+    """Tuning as on a GPU, but kernels are emulated, and the clock says that more warps are faster.
 
+    Lists the warps of each launch: those that were timed, and those of the calls.
+    """
+    seen = SimpleNamespace(timed=[], called=[])
+    emulate, for_device, launch = backend.emulate, TritonRenderer.for_device, emulation._launch
+
+    def clock(run, **options):
+        before = len(seen.timed)
+        with emulation.interpreting(), mock.patch.object(JITFunction, "run", timed_launch):
+            run()
+        return 1 / seen.timed[before]
+
+    def timed_launch(*args, **options):
+        seen.timed.append(options["num_warps"])
+        launch(*args, **options)
+
+    def called(run, *args, **options):
+        seen.called.append(options["num_warps"])
+        emulate(run, *args, **options)
+
+    def renderer(device, autotune):
+        return replace(for_device(torch.device("cuda", 0), autotune), emulated=True)
+
+    pretend_gpu(monkeypatch)
+    monkeypatch.setattr(torch.cuda, "device", lambda _: contextlib.nullcontext())
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: False)
+    monkeypatch.setattr(requirements, "check_driver", lambda: None)
+    monkeypatch.setattr(TritonRenderer, "for_device", renderer)
+    monkeypatch.setattr(backend, "emulate", called)
+    monkeypatch.setattr("triton.testing.do_bench", clock)
+    monkeypatch.setattr(autotune, "_FEWEST_BYTES", 1 << 14)  # so that emulation is quick
+    return seen
+
+
+def loss(x, w, target):
+    return F.cross_entropy(x * w, target)
+
+
+def test_a_function_is_tuned_once_and_runs_the_winners(stand_in_gpu):
+    seen, args = stand_in_gpu, (leaf(32, 256), leaf(256), torch.randint(256, (32,)))
+    assert_like_eager(loss, args, "triton")
+    untuned, seen.called[:] = seen.called[:], []
+    assert not seen.timed
+
+    assert_like_eager(loss, args, "triton", autotune=True)
+    winners, seen.called[:] = seen.called[:], []
+    assert len(list(cache.folder().glob("*.json"))) >= 2  # a kernel of each pass
+    assert max(winners) == max(seen.timed) > max(untuned)
+
+    seen.timed.clear()
+    assert_like_eager(loss, args, "triton", autotune=True)
+    assert (seen.timed, seen.called) == ([], winners)
+
+
+def test_nothing_is_timed_while_a_graph_is_captured(stand_in_gpu, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    assert_like_eager(torch.sin, (torch.randn(32, 256),), "triton", autotune=True)
+    assert stand_in_gpu.called
+    assert not stand_in_gpu.timed
+
+
+def test_tuning_needs_no_metadata_under_tritons_own_name(timed, monkeypatch):
+    """ROCm's torch brings Triton in a distribution of another name."""
+    monkeypatch.setattr("importlib.metadata.version", mock.Mock(side_effect=PackageNotFoundError))
+    assert tuned(4096).threads == 512
+
+
+@pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")
+def test_a_function_is_tuned_by_the_real_clock():
     args = (leaf(2048, 1024), leaf(1024), torch.randint(1024, (2048,)))
-    assert_like_eager(fn, args, "auto", "cuda" if HAS_GPU else "cpu", autotune=True)
-    assert bool(list(cache.folder().glob("*.json"))) == HAS_GPU
+    assert_like_eager(loss, args, "auto", "cuda", autotune=True)
+    assert list(cache.folder().glob("*.json"))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import importlib.metadata
 import json
 import math
 from collections.abc import Callable, Sequence
@@ -15,6 +14,7 @@ import torch
 
 from tgrad.kernels import cache
 from tgrad.kernels.kernel import Buffer, Kernel
+from tgrad.kernels.triton import requirements
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.tiling import Device
 from tgrad.version import __version__
@@ -39,12 +39,14 @@ _CLEAR_WIN = 0.97
 
 def tuned(kernel: Kernel, model: Device, card: str, render: Render) -> Device:
     """Sizes within a factor of two share a result. `card` names the hardware."""
+    import triton
+
     if kernel.nbytes < _FEWEST_BYTES:
         return model
     sizes = [axis.size.bit_length() for axis in kernel.axes]
     dtypes = [buffer.dtype for buffer in kernel.buffers]
     templates = [launch.template()[0] for launch in render(kernel, model)]
-    key = cache.key(__version__, importlib.metadata.version("triton"), card, str((model, sizes, dtypes)), *templates)
+    key = cache.key(__version__, triton.__version__, card, str((model, sizes, dtypes)), *templates)
 
     def search(path: Path) -> None:
         path.write_text(json.dumps(_best_change(kernel, model, render)))
@@ -79,7 +81,7 @@ def runner(launches: Sequence[TritonLaunch]) -> Callable[[], object]:
 
     @functools.cache
     def tensor(buffer: Buffer) -> torch.Tensor:
-        return torch.ones(buffer.span, dtype=buffer.dtype, device="cuda")
+        return torch.ones(buffer.span, dtype=buffer.dtype, device=buffer.device)
 
     runs = [
         functools.partial(load(x.source)[x.name][(x.tiling.grid,)], *map(tensor, x.kernel.buffers), **x.options)
@@ -93,6 +95,7 @@ def seconds(launches: Sequence[TritonLaunch]) -> float:
     from triton.runtime.errors import OutOfResources
     from triton.testing import do_bench
 
+    requirements.check_driver()
     try:
         return float(do_bench(runner(launches), warmup=2, rep=10, return_mode="median")) / 1e3
     except OutOfResources:
