@@ -1,8 +1,9 @@
 # Every target but `gpu` sets up its own environment. ARGS is passed on to pytest or to the race.
 PYTHON ?= python3
+PYTHON314 ?= python3.14
 BIN := .venv/bin
 
-.PHONY: test demo lint test-targets test-oldest test-install opinfo fuzz bench gpu
+.PHONY: test demo lint test-targets test-oldest test-python314 test-install opinfo fuzz bench gpu
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -22,6 +23,11 @@ test-targets: .venv/installed
 # The oldest torch and Triton that tgrad supports.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+
+# The guards read bytecode and frames, which change with each release of Python.
+GUARD_TESTS := $(addprefix tests/test_,guards.py jit.py identity.py hidden_state.py results.py)
+test-python314: .venv-python314/installed
+	.venv-python314/bin/python -m pytest -n 2 $(GUARD_TESTS) $(ARGS)
 
 # Every OpInfo sample against eager. Rewrites docs/operators.md, unless ARGS gives other options.
 opinfo: .venv/installed
@@ -48,7 +54,8 @@ gpu:
 	benchmarks/gpu_check.sh $(if $(OUT),"$(OUT)")
 
 .venv-oldest/installed: PINS := "torch==2.11.*" "triton==3.6.*; sys_platform == 'linux'"
-.venv/installed .venv-oldest/installed: pyproject.toml
+.venv-python314/installed: override PYTHON := $(PYTHON314)
+.venv/installed .venv-oldest/installed .venv-python314/installed: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -e ".[dev]" $(PINS)
 	touch $@

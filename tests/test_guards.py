@@ -1,6 +1,7 @@
 """Guards hit when a call is like the traced one, and miss, with a reason, whenever the answer could differ."""
 
 import collections
+import contextlib
 import contextvars
 import copy
 import cProfile
@@ -29,7 +30,8 @@ from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils.checkpoint import checkpoint
 
-from tgrad.frontend.guards import Watcher, user_line
+from tgrad import torch_private
+from tgrad.frontend.guards import Watcher, calls, user_line
 
 X = torch.ones(4, 8)
 SCALE = 2.0
@@ -335,8 +337,11 @@ def test_a_wrapper_from_tgrad_stands_for_what_it_wraps():
     class Wrapper(Box):
         __module__ = "tgrad"
 
+        def count(self):
+            self.calls += 1
+
     def f(wrapper):
-        wrapper.calls += 1
+        wrapper.count()
         return wrapper.__wrapped__(X)
 
     wrapper = Wrapper(__wrapped__=nn.Dropout(0.5), calls=0)
@@ -432,6 +437,59 @@ def test_modes_are_in_every_guard(mode):
             assert "changed" in miss(guard, identity, X)
 
 
+@contextlib.contextmanager
+def autocast_on(device, dtype=torch.float16):
+    """`torch.autocast` switches itself off for a device that the machine lacks."""
+    previous = torch.get_autocast_dtype(device)
+    torch.set_autocast_enabled(device, True)
+    torch.set_autocast_dtype(device, dtype)
+    try:
+        yield
+    finally:
+        torch.set_autocast_enabled(device, False)
+        torch.set_autocast_dtype(device, previous)
+
+
+@pytest.mark.parametrize("device", ["mps", "xpu", "hpu", "xla"])
+def test_autocast_on_other_devices(device, monkeypatch):
+    def asks(x):
+        return torch.is_autocast_enabled(device)
+
+    with autocast_on(device):
+        casting = guard_of(identity, X)
+    assert f"autocast on {device}" in miss(casting, identity, X)
+    with autocast_on(device, torch.bfloat16):
+        assert f"autocast dtype on {device}" in miss(casting, identity, X)
+
+    asking = guard_of(asks, X)
+    monkeypatch.setattr(calls, "USUAL_DEVICES", {"cpu", "cuda", device}, raising=False)  # as if it were the accelerator
+    plain = guard_of(identity, X)
+    with torch.autocast("cpu"):
+        casting_elsewhere = guard_of(identity, X)
+    with autocast_on(device):
+        assert "autocast" in miss(asking, asks, X)
+        assert "autocast" in miss(plain, identity, X)
+        with torch.autocast("cpu"):
+            assert "autocast" in miss(casting_elsewhere, identity, X)
+
+
+def test_the_quick_autocast_test_overlooks_only_the_known_devices():
+    for device in torch_private.autocast_devices() - torch_private.NOT_IN_ANY_AUTOCAST:
+        with autocast_on(device):
+            assert torch_private.is_any_autocast_enabled(), device
+
+
+def test_a_displayed_warning_is_no_side_effect(capsys):
+    def warns(x):
+        warnings.warn("heard", stacklevel=1)
+
+    with warnings.catch_warnings():
+        warnings.simplefilter("always")
+        warnings.showwarning = lambda message, *_: print(message)
+        guard_of(warns, X)
+    assert capsys.readouterr().out == "heard\n"
+
+
 def test_other_settings_matter_once_they_are_read(monkeypatch):
     def attend(x):
         return F.scaled_dot_product_attention(x, x, x)
@@ -480,8 +538,7 @@ def assigns_data(x):
 
 
 def runs_a_thread(x):
-    thread = threading.Thread(target=int)
-    thread.start()
+    (thread := threading.Thread(target=int)).start()
     thread.join()
 
 

@@ -17,6 +17,11 @@ _C: Any = torch._C
 
 # One quick call for all device types: guards make it on every call.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+NOT_IN_ANY_AUTOCAST = frozenset({"mps", "maia", "mtia"})  # the device types that some release of it overlooks
+
+
+def autocast_devices() -> frozenset[str]:
+    return frozenset(_C._autocast_supported_devices())
 
 
 # Modes
@@ -165,6 +170,14 @@ def flatten_one_level(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]
         return None
     children, context = entry.flatten_fn(value)
     return list(children), lambda items: entry.unflatten_fn(items, context)
+
+
+def is_pytree_node(kind: type) -> bool:
+    return kind in _pytree.SUPPORTED_NODES
+
+
+def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tuple((tensor._backward_hooks or {}).values())
 
 
 # Autograd

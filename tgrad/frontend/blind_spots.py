@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
+import enum
+from collections import UserList, deque
 from collections.abc import Callable, Sequence
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
-import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
 from tgrad import torch_private
 from tgrad.errors import Unsupported
+from tgrad.frontend.guards.values import is_value
 from tgrad.frontend.recorder import Recorder
 
 _READ_THEIR_SECOND_ARGUMENT = {"tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
@@ -18,12 +21,18 @@ _OVERRIDE_TESTS = (torch.overrides.has_torch_function, torch.overrides.has_torch
                    torch.overrides.has_torch_function_variadic)  # fmt: skip
 # A short cut that matters, since every call made here is an event for the watcher.
 _HIDE_NOTHING = {torch.Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype}
+_HOLD_NO_TENSOR = (int, float, str, slice, enum.Enum, type, FunctionType, BuiltinFunctionType, torch.Generator)
 
 
 def _hides_data(value: Any, *, in_list: bool = False) -> bool:
-    if isinstance(value, list | tuple):
+    """Whether torch might read numbers out of `value` that are not Python's own. Any unknown object may hold some."""
+    if UserList in type(value).__mro__:  # `isinstance` would run code of `abc`, for the watcher to follow
+        value = value.data
+    if isinstance(value, list | tuple | deque):
         return any(_hides_data(item, in_list=True) for item in value)
-    return isinstance(value, np.ndarray) or (in_list and isinstance(value, torch.Tensor))
+    if isinstance(value, torch.Tensor):
+        return in_list
+    return not (is_value(value) or isinstance(value, _HOLD_NO_TENSOR))
 
 
 class BlindSpots(TorchFunctionMode):

@@ -1,11 +1,7 @@
-"""Rebuilds what a function returned, views and containers included, from the results of its program."""
+"""Rebuilds the tensors that a function returned, views included, from the results of its program."""
 
 from __future__ import annotations
 
-import copy
-import dataclasses
-import enum
-import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -18,9 +14,6 @@ from tgrad.frontend.values import packed_type
 from tgrad.ir import Node, Shape
 from tgrad.ir.strides import is_dense
 
-Build = Callable[[Sequence[Any]], Any]
-_CONSTANTS = (type(None), bool, int, float, complex, str, bytes, torch.dtype, torch.device, torch.Size, enum.Enum, type)
-
 
 class Result(NamedTuple):
     """One output of the program."""
@@ -31,44 +24,6 @@ class Result(NamedTuple):
     requires_grad: bool = False
     may_be_saved: bool = False  # eager's backward keeps it too, so the caller cannot be changing it in place
     name: str = ""  # for a gradient, what it is the gradient of
-
-
-def flatten(value: Any, leaves: list[Any], existed: Callable[[Any], bool]) -> Build:
-    """Appends tensors and pre-existing objects to `leaves`; the result rebuilds `value` from new ones."""
-    if isinstance(value, _CONSTANTS):
-        return lambda _: value
-    if isinstance(value, torch.Tensor) or (not isinstance(value, tuple) and existed(value)):
-        position = next((at for at, leaf in enumerate(leaves) if leaf is value), len(leaves))
-        leaves[position : position + 1] = [value]
-        return operator.itemgetter(position)
-    kind = type(value)
-    rebuild: Callable[[list[Any]], Any]
-    if isinstance(value, tuple) or kind is list:
-        children, rebuild = list(value), getattr(kind, "_make", kind)
-    elif kind is dict:
-        keys = list(value)
-        children, rebuild = list(value.values()), lambda items: dict(zip(keys, items, strict=True))
-    elif (registered := torch_private.flatten_one_level(value)) is not None:
-        children, rebuild = registered
-    elif dataclasses.is_dataclass(value):
-        children, rebuild = _fields(value)
-    else:
-        raise Unsupported(f"it returns a new {kind.__name__}, which tgrad cannot rebuild")
-    builds = [flatten(child, leaves, existed) for child in children]
-    return lambda found: rebuild([build(found) for build in builds])
-
-
-def _fields(instance: Any) -> tuple[list[Any], Callable[[list[Any]], Any]]:
-    names = list(getattr(instance, "__dict__", None) or (field.name for field in dataclasses.fields(instance)))
-
-    def filled(template: Any, values: Sequence[Any]) -> Any:
-        new = copy.copy(template)
-        for name, value in zip(names, values, strict=True):
-            object.__setattr__(new, name, value)
-        return new
-
-    blank = filled(instance, [None] * len(names))
-    return [getattr(instance, name) for name in names], lambda values: filled(blank, values)
 
 
 class Recipe(NamedTuple):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import gc
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from types import FrameType
@@ -21,8 +21,9 @@ from tgrad.frontend.aliasing import Cell
 from tgrad.frontend.blind_spots import BlindSpots
 from tgrad.frontend.custom_functions import FunctionFollower
 from tgrad.frontend.guards import Watcher
-from tgrad.frontend.outputs import Build, Recipe, Result, flatten, plan_outputs
+from tgrad.frontend.outputs import Recipe, Result, plan_outputs
 from tgrad.frontend.recorder import Recorder
+from tgrad.frontend.structure import Build, Structure
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.undo import Undo
 from tgrad.frontend.values import as_real, is_plain, packed_type
@@ -31,6 +32,7 @@ from tgrad.ir.strides import dense_strides
 
 active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
 _GRAD = torch.autograd.grad.__code__
+_GRADIENT_EDGE = torch.autograd.graph.get_gradient_edge.__code__
 _ENTERS_HOOKS = torch.autograd.graph.saved_tensors_hooks.__enter__.__code__
 
 
@@ -178,10 +180,17 @@ class Tracer:
         if event not in ("call", "return"):
             self._blind_spots.on_event(event, argument)
         elif frame.f_code is _GRAD and event == "call":
-            self._differentiated += filter(self.watcher.knows, schemas.tensors_in(frame.f_locals["inputs"]))
+            self._differentiate_by(frame.f_locals["inputs"])
+        elif frame.f_code is _GRADIENT_EDGE and event == "call":
+            self._differentiate_by(frame.f_locals["tensor"])
         elif frame.f_code is _ENTERS_HOOKS and event == "call" and not _only_moves_tensors(frame.f_locals["self"]):
             self.recorder.fail(Unsupported("it installs saved-tensor hooks, which may change what the backward sees"))
         self._functions.on_event(frame, event, argument)
+
+    def _differentiate_by(self, inputs: Any) -> None:
+        for tensor in filter(self.watcher.knows, schemas.tensors_in(inputs)):
+            self._differentiated.append(tensor)
+            self.watcher.guard_gradient_hooks(tensor)
 
     def _bind_input(self, tensor: torch.Tensor) -> None:
         if not self.watcher.knows(tensor):
@@ -207,9 +216,18 @@ class Tracer:
                 self.undo.before_write(source)
         if schemas.is_random(op, args, kwargs):
             self.undo.before_draw(args, kwargs)
+            self._check_generators(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
+
+    def _check_generators(self, generators: Iterable[torch.Generator]) -> None:
+        """A program would go on drawing from the traced call's generator, where eager starts a new one."""
+        lasting = [torch.default_generator, *torch.cuda.default_generators]
+        if not set(map(torch_private.generator_id, generators)) <= set(map(torch_private.generator_id, lasting)):
+            raise Unsupported("it draws from a torch.Generator that it makes itself")
 
     def _finish(self, output: Any) -> None:
-        build = flatten(output, self._leaves, self.watcher.knows)
+        structure = Structure(output, self.watcher.knows)
+        self._leaves = structure.leaves
+        self.watcher.pin_addresses_in(structure.constants)
         memory = self.recorder.memory
         for tensor in (*schemas.tensors_in(self._leaves), *self._differentiated):
             memory.alias(tensor)
@@ -236,7 +254,7 @@ class Tracer:
             results,
             writes,
             recipes,
-            build,
+            structure.build,
             self.recorder.random,
             self.undo.generators,
             bool(self.recorder.checks) or self.recorder.data_dependent,

@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
 from dataclasses import dataclass, field
-from types import FunctionType, MappingProxyType, ModuleType
+from types import FunctionType, MappingProxyType, MethodType, ModuleType, SimpleNamespace
 from typing import Any
 
 import torch
 
 from tgrad.frontend.guards import kinds
 from tgrad.frontend.guards.bytecode import Chain, Origin, file_origin, module_origin
-from tgrad.frontend.guards.guard import Script, Step
-from tgrad.frontend.guards.values import MISSING, same
+from tgrad.frontend.guards.guard import Node, Script, Step
+from tgrad.frontend.guards.values import MISSING, TRACKED_BY_OWNER, peek, same
 
 _BOOKKEEPING = ("__", "_abc_")  # how the names start that Python keeps in classes and modules
 _MODULE_TABLES = frozenset(vars(torch.nn.Module()))
@@ -21,12 +22,18 @@ _MODULE_TABLES = frozenset(vars(torch.nn.Module()))
 _IGNORED_NAMES = {"__dict__", "__module__", "__doc__", "_non_persistent_buffers_set"} | {
     name for name in _MODULE_TABLES if name.endswith(("_with_kwargs", "_always_called"))
 }
+_OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
+_PROTOCOLS = (
+    "new init del call get set delete getattr getattribute setattr delattr dir eq ne lt le gt ge hash bool str repr "
+    "format bytes len length_hint contains iter next reversed getitem setitem delitem missing enter exit neg pos abs "
+    "invert int float complex index round trunc floor ceil instancecheck subclasscheck torch_function array"
+)
 # Python looks these up on a class without any code naming them, and makes do if they are absent.
 _OPTIONAL_METHODS = {
-    f"__{name}__"
-    for name in "bool len eq ne hash contains iter missing getattribute setattr str repr format call".split()  # noqa: SIM905
-    + [f"{side}{op}" for side in ("", "r", "i") for op in ("add", "sub", "mul", "truediv", "pow", "matmul")]
+    *(f"__{name}__" for name in _PROTOCOLS.split()),
+    *(f"__{side}{name}__" for side in ("", "r", "i") for name in _OPERATORS.split()),
 }
+_MUTABLE_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, SimpleNamespace)
 
 
 @dataclass(eq=False)
@@ -38,6 +45,7 @@ class Namespace:
     var: str
     is_shared: bool = False  # of a class or module, and so a constant in the guard
     is_library: bool = False
+    ignored: frozenset[str] = frozenset()  # tgrad's own, on a function that it wraps
     before: dict[str, Any] = field(init=False)
     followed: set[str] = field(default_factory=set)
     names: set[str] | None = None  # which names apply to it; a module that is only some code's globals has none
@@ -45,6 +53,7 @@ class Namespace:
 
     def __post_init__(self) -> None:
         self.before = self.live.copy()
+        self.followed |= self.ignored
 
 
 class Attributes:
@@ -62,19 +71,42 @@ class Attributes:
         self._libraries: list[Namespace] = []  # few and large, so quicker to ask than to index
         self._methods: defaultdict[int, list[tuple[Namespace, str]]] = defaultdict(list)  # by the id of their code
         self._empty_tables: list[tuple[dict[Any, Any], str]] = []
+        self._class_members: set[int] = set()
+        self._native_names: set[str] = set()
+        self._unnamed: defaultdict[str, list[Node]] = defaultdict(list)  # by a native attribute of theirs
+        self._native: dict[tuple[Node, str], object] = {}  # those that are followed, as they were
         self._all_open = False
 
-    def add_instance(self, obj: object, live: dict[str, Any], source: str, name: str) -> None:
+    def add_instance(self, obj: object, live: dict[str, Any], source: str, name: str, ignored: frozenset[str]) -> None:
         if live:
             self._script.assign(var := f"d{len(self._spaces)}", source, name)
             source = var
-        space = self._spaces[id(obj)] = Namespace(live, f"{name}.", source)
+        space = self._spaces[id(obj)] = Namespace(live, f"{name}.", source, ignored=ignored)
         self._subscribe(space, self._names)
+
+    def add_native(self, node: Node) -> None:
+        """The attributes that an object keeps outside any `__dict__` matter once code names them."""
+        for key in kinds.native_attributes(node.obj):
+            self._unnamed[key].append(node)
+            is_open = self._all_open and key not in TRACKED_BY_OWNER
+            if is_open or (key in self._native_names and self._may_differ(node)):
+                self._follow_native(node, key)
+
+    def read_native(self, obj: object, key: str) -> None:
+        """Code reads such an attribute of `obj`, or of any object if it is MISSING."""
+        if obj is MISSING:
+            self._native_names.add(key)
+        elif type(obj) is MethodType:
+            obj = obj.__func__
+        for node in self._unnamed.get(key, ()):
+            if node.obj is obj or (obj is MISSING and self._may_differ(node)):
+                self._follow_native(node, key)
 
     def add_class(self, kind: type, is_library: bool) -> None:
         live = vars(kind)
         space = Namespace(live, f"{kind.__name__}.", self._script.constant(live), True, is_library)
         self._spaces[id(kind)] = space
+        self._class_members.update(map(id, space.before.values()))
         self._subscribe(space, self._names)
         for name, member in () if is_library else space.before.items():
             if name.startswith("__") and (callable(member) or type(member) is classmethod):
@@ -86,7 +118,10 @@ class Attributes:
         self._subscribe(space, self._user_names if space.is_library else self._names)
 
     def add_names(self, names: Iterable[str], by_user: bool) -> None:
-        for name in sorted(set(names) - (self._user_names if by_user else self._names) - _IGNORED_NAMES):
+        names = set(names)
+        for name in sorted(names - self._native_names - TRACKED_BY_OWNER):
+            self.read_native(MISSING, name)
+        for name in sorted(names - (self._user_names if by_user else self._names) - _IGNORED_NAMES):
             self._names.add(name)
             if by_user:
                 self._user_names.add(name)
@@ -94,7 +129,7 @@ class Attributes:
                 if name in space.before and name in (space.names or ()):
                     self._follow_named(space, name)
 
-    def add_global(self, scope: dict[str, Any], builtins: dict[str, Any], chain: Chain) -> None:
+    def add_global(self, scope: dict[str, Any], builtins: dict[str, Any], chain: Chain, by_user: bool) -> None:
         space = self._module(scope)
         if chain[0] not in space.before:
             if space.is_library:
@@ -105,9 +140,12 @@ class Attributes:
             if name not in space.before:
                 break
             self._follow(space, name)
-            if not issubclass(type(space.before[name]), ModuleType):
+            value = space.before[name]
+            if by_user and space.is_library and type(value) in _MUTABLE_CONTAINERS and value is not sys.modules:
+                self.found.append((f"{space.var}[{name!r}]", value, space.prefix + name))  # such as sys.argv
+            if not issubclass(type(value), ModuleType):
                 break
-            space = self._module(vars(space.before[name]))
+            space = self._module(vars(value))
 
     def enter(self, code_id: int) -> None:
         self.entered.add(code_id)
@@ -126,6 +164,10 @@ class Attributes:
         for space in spaces:
             if not space.is_library or space.names is self._user_names:
                 self._open(space)
+        for key, nodes in self._unnamed.items():
+            for node in nodes:
+                if node.obj is obj or (obj is MISSING and key not in TRACKED_BY_OWNER):
+                    self._follow_native(node, key)
 
     def notice_imports(self) -> None:
         """A package that has gained a submodule is taken to have had it all along."""
@@ -166,10 +208,13 @@ class Attributes:
                 named = space.live if space.is_open else space.live.keys() & (space.names or set())
                 keys = space.followed | {key for key in named if not key.startswith(_BOOKKEEPING)}
             else:
-                keys = space.before.keys() | space.live.keys()
+                keys = (space.before.keys() | space.live.keys()) - space.ignored
             for key in keys:
                 if not same(space.live.get(key, MISSING), space.before.get(key, MISSING)):
                     return f"{space.prefix}{key}"
+        for (node, key), value in self._native.items():
+            if not same(peek(node.obj, key), value):
+                return f"{node.name}.{key}"
         return next((name for table, name in self._empty_tables if table), None)
 
     def _module(self, live: dict[str, Any]) -> Namespace:
@@ -203,6 +248,20 @@ class Attributes:
             for key in space.before:
                 if type(key) is str and not (space.is_shared and key.startswith(_BOOKKEEPING)):
                     self._follow_if_run(space, key)
+
+    def _may_differ(self, node: Node) -> bool:
+        """False for a method or a top-level function: its code, which is guarded, tells it from every other."""
+        if type(node.obj) is not FunctionType:
+            return True
+        code = node.obj.__code__
+        is_method = id(node.obj) in self._class_members or code.co_name.startswith("__")
+        return "<" in code.co_qualname and not is_method
+
+    def _follow_native(self, node: Node, key: str) -> None:
+        if (node, key) not in self._native:
+            self._native[node, key] = value = peek(node.obj, key)
+            source = f"peek({node.var}, {key!r})" if value is MISSING else f"{node.var}.{key}"
+            self.found.append((source, value, f"{node.name}.{key}"))
 
     def _follow_named(self, space: Namespace, key: str) -> None:
         if key == "__init__":  # every class has one, and `super().__init__` names them all

@@ -26,7 +26,7 @@ _TGRAD = str(Path(__file__).parents[2]) + os.sep
 
 _LOAD_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _LOAD_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
-_LOAD_VARIABLE = (*_LOAD_GLOBAL, "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
+LOAD_VARIABLE = (*_LOAD_GLOBAL, "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
 
 
 class Origin(enum.Enum):
@@ -82,12 +82,11 @@ class Names:
     globals: list[Chain] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)  # relative ones keep their dots
     opened: list[Chain | None] = field(default_factory=list)  # objects read as a whole; None for "any object"
-    maps_print: bool = False
     assigns_data: int | None = None  # the line of a `tensor.data = ...`
 
 
 @functools.lru_cache(maxsize=4096)
-def _instructions(code: CodeType) -> list[dis.Instruction]:
+def instructions(code: CodeType) -> list[dis.Instruction]:
     """The code's instructions, less prefixes, with the fused pairs of Python 3.13 taken apart."""
     found = []
     jumped_to = False
@@ -119,7 +118,7 @@ def _strings(constant: Any) -> list[str]:
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
     names = Names(strings=set(_strings(code.co_consts)))
-    ops = _instructions(code)
+    ops = instructions(code)
     assigned = {op.argval for op in ops if op.opname in ("STORE_FAST", "STORE_DEREF")}
     chain: Chain = ()
     is_global = False
@@ -143,44 +142,14 @@ def names_in(code: CodeType) -> Names:
             names.globals.append((name,))
             if name in ("getattr", "hasattr", "vars") and "NULL" not in op.argrepr:
                 names.opened.append(None)  # handed to `map` or `reduce`, whose calls no hook sees
-            names.maps_print |= name == "print" and ops[index - 1].argval == "map" and "NULL" not in op.argrepr
         elif op.opname == "IMPORT_NAME":
             names.imports.append("." * ops[index - 2].argval + name)
         elif op.opname == "MATCH_CLASS" and op.arg:
             names.opened.append(None)
-        chain = (name,) if op.opname in _LOAD_VARIABLE else ()
+        chain = (name,) if op.opname in LOAD_VARIABLE else ()
         is_global = op.opname in _LOAD_GLOBAL
     if "__getattribute__" in names.attributes:
         names.opened.append(code.co_varnames[:1] if code.co_name.startswith("__getattr") else None)
     if not {"attrgetter", "methodcaller"}.isdisjoint(code.co_names):
         names.opened.append(None)
     return names
-
-
-@functools.lru_cache(maxsize=4096)
-def call_arguments(code: CodeType, offset: int) -> list[Chain | str | None]:
-    """The arguments of the call at `offset`: each a chain, a string constant, or None if it is anything else."""
-    ops = [op for op in _instructions(code) if op.offset <= offset]
-    call = ops.pop()
-    if call.opname != "CALL":
-        return []
-    if ops[-1].opname == "PRECALL":
-        ops.pop()
-    arguments: list[Chain | str | None] = []
-    for _ in range(call.argval):
-        # Read backwards, an argument ends as soon as its instructions leave one value on the stack.
-        part: list[dis.Instruction] = []
-        depth = 0
-        while depth < 1:
-            op = ops.pop()
-            if op.opname == "JOIN":
-                return []
-            part.insert(0, op)
-            depth += 1 if op.opname == "LOAD_FAST" else dis.stack_effect(op.opcode, op.arg)
-        if len(part) == 1 and part[0].opname == "LOAD_CONST":
-            arguments.insert(0, str(part[0].argval))
-        elif part[0].opname in _LOAD_VARIABLE and all(op.opname == "LOAD_ATTR" for op in part[1:]):
-            arguments.insert(0, tuple(op.argval for op in part))
-        else:
-            arguments.insert(0, None)
-    return arguments

@@ -5,11 +5,13 @@ from __future__ import annotations
 import enum
 import functools
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from types import ModuleType
 from typing import Any
 
 import torch
+
+from tgrad import torch_private
 
 Getters = dict[str, Callable[[], object]]
 
@@ -20,12 +22,10 @@ MODES: Getters = {
     "the default dtype": torch.get_default_dtype,
     "deterministic mode": torch.are_deterministic_algorithms_enabled,
 }
-# In the guards of calls that run under autocast or touch it. The others test only that it is off.
-AUTOCAST: Getters = {
-    f"{what} on {device}": functools.partial(getter, device)
-    for device in ("cpu", "cuda")
-    for what, getter in (("autocast", torch.is_autocast_enabled), ("the autocast dtype", torch.get_autocast_dtype))
-}
+AUTOCAST_DEVICES = torch_private.autocast_devices()
+_ACCELERATOR = torch.accelerator.current_accelerator()
+# Autocast for a device that this build of torch lacks changes no op, so it matters only to code that asks about it.
+USUAL_DEVICES = frozenset({"cpu", "cuda", _ACCELERATOR.type if _ACCELERATOR else "cpu"})
 # In the guards of calls that use attention.
 ATTENTION: Getters = {
     f"torch.backends.cuda.{name}()": getattr(torch.backends.cuda, name)
@@ -39,10 +39,20 @@ ATTENTION: Getters = {
 }
 
 
+def autocast_getters(devices: Iterable[str]) -> Getters:
+    getters = (("autocast", torch.is_autocast_enabled), ("the autocast dtype", torch.get_autocast_dtype))
+    devices = sorted(AUTOCAST_DEVICES.intersection(devices))
+    return {f"{what} on {device}": functools.partial(get, device) for device in devices for what, get in getters}
+
+
+SETTINGS = MODES | autocast_getters(AUTOCAST_DEVICES) | ATTENTION
+
+
 class Call(enum.Enum):
     PURE = enum.auto()
     IMPURE = enum.auto()
     LOOKUP = enum.auto()  # reads attributes that the code need not name
+    ADDRESS = enum.auto()  # gives an object's address, or a number made from it
     GETTER = enum.auto()  # may read torch's global state
     AUTOCAST = enum.auto()
     ATTENTION = enum.auto()
@@ -54,11 +64,12 @@ _PURE_PACKAGES = re.compile(
     r"|typing|types|weakref|warnings|contextvars|decimal|statistics|unicodedata|codecs|numpy|torch)"
 )
 _HARMLESS = re.compile(
-    r"sys\.(_getframe\w*|exc_info|exception|intern|getrecursionlimit)|posix\.fspath"
-    r"|_thread\.(RLock\.\w+|\w+\.__(enter|exit)__|get_ident)|torch\._C\._(functorch|dynamo)\..*"
+    r"sys\.(_getframe\w*|exc_info|exception|intern)|posix\.fspath"
+    r"|_thread\.(RLock\.\w+|\w+\.__(enter|exit)__)|torch\._C\._(functorch|dynamo)\..*"
 )
 _IMPURE = re.compile(
     r"builtins\.(print|input|open|breakpoint|__import__)|numpy\.(random\..*|.*\.(tofile|fromfile|dump))"
+    r"|_?decimal\.(get|set)context|.*\.(cache_info|__subclasses__)"
     # Tensors' values, addresses and hooks: all out of the dispatcher's sight.
     r"|.*\.(tolist|numpy|(const_)?data_ptr|untyped_storage|_?to_dlpack|apply_|map2?_|share_memory_)#tensor"
     r"|.*\.(retain_grad|register_hook|register_prehook)(#tensor)?"
@@ -98,10 +109,14 @@ def _classify(module: str | None, kind: type | None, name: str) -> tuple[Call, s
         path = f"{module}.{name}"
         label = path.removeprefix("builtins.")
 
+    if path in ("_thread.get_ident", "sys.getrecursionlimit"):
+        return Call.GETTER, label
     if _HARMLESS.fullmatch(path):
         return Call.PURE, label
     if _IMPURE.fullmatch(path) or not is_pure_package(module):
         return Call.IMPURE, label
+    if label in ("id", "hash"):
+        return Call.ADDRESS, label
     if label in _LOOKUPS or name in ("__reduce_ex__", "__getstate__"):
         return Call.LOOKUP, label
     if kind is not None or not path.startswith("torch."):

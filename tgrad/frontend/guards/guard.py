@@ -3,11 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
 
 from tgrad.frontend.guards.values import HELPERS, SINGLETONS, describe
+
+
+@dataclass(eq=False)
+class Node:
+    """An object that the call can reach."""
+
+    obj: Any
+    name: str
+    var: str  # the variable or constant that holds it in the guard
 
 
 class Step(NamedTuple):

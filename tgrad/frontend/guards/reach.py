@@ -9,11 +9,10 @@ call. Every step along a path appends a line to the guard.
 from __future__ import annotations
 
 import functools
-import gc
 import threading
+import weakref
 from collections import defaultdict, deque
 from collections.abc import Callable
-from dataclasses import dataclass
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -21,32 +20,33 @@ from types import (
     FrameType,
     FunctionType,
     MethodDescriptorType,
+    MethodType,
+    MethodWrapperType,
     ModuleType,
     SimpleNamespace,
 )
 from typing import Any
 
+import numpy as np
 import torch
 
-from tgrad.frontend.guards import kinds, values
+from tgrad.frontend.guards import caches, identity, kinds, values
 from tgrad.frontend.guards.attributes import Attributes
-from tgrad.frontend.guards.bytecode import Origin, file_origin, module_origin
+from tgrad.frontend.guards.bytecode import Origin, file_origin, instructions, module_origin
+from tgrad.frontend.guards.caches import CACHED_FUNCTION
 from tgrad.frontend.guards.calls import Call, classify
-from tgrad.frontend.guards.guard import Script, unsupported_kind
+from tgrad.frontend.guards.guard import Node, Script, unsupported_kind
 from tgrad.frontend.guards.values import MISSING, is_value, reader, same
 
 MAX_ITEMS = 10_000  # in a container of things other than plain values
 
-_CACHED_FUNCTION = type(functools.cache(len))
-_MEMBER_DICTS = ("._modules", "._parameters", "._buffers")
+_MEMBER_DICTS = tuple(f".{table}" for table in values.MEMBER_TABLES)
+# Code does not ask whether two of these are one object.
+_COMPARED_BY_PARTS = (
+    *(tuple, slice, weakref.ref, property, staticmethod, classmethod),
+    *(MethodType, BuiltinFunctionType, MethodWrapperType),
+)
 _TENSOR_METADATA = "(@.shape, @.stride(), @.dtype, @.requires_grad)"
-
-
-@dataclass(eq=False)
-class Node:
-    obj: Any
-    name: str
-    var: str  # the variable or constant that holds it in the guard
 
 
 class Reach:
@@ -56,6 +56,7 @@ class Reach:
         self.tensors: list[Node] = []
         self.cached_code: set[int] = set()  # of functions under lru_cache
         self.problems: list[str] = []  # why the call cannot be guarded
+        self.pinned: set[int] = set()  # the ids of objects that no equal one can stand in for
         self.attributes = Attributes(self.script, self.problems)
         self._caches: list[Node] = []  # the user's functions under lru_cache
         self._tensor_facts: set[str] = set()
@@ -97,9 +98,15 @@ class Reach:
     def add_result(self, result: Any, name: str) -> None:
         """Guard the state of something that an lru_cache may hand out."""
         kind = type(result)
-        is_plain = kind in (dict, list, SimpleNamespace) and bool(result) and not _is_table_of_links(result)
-        if is_plain or values.holds_tensors(result) or module_origin(kind.__module__) is Origin.USER:
+        is_container = kind in (*values.SEQUENCES, *values.MAPPINGS, defaultdict, SimpleNamespace, np.ndarray)
+        is_users = module_origin(kind.__module__) is Origin.USER
+        if (is_container or is_users or values.holds_tensors(result)) and not is_value(result):
             self.add_constant(result, name)
+
+    def add_gradient_hooks(self, tensor: torch.Tensor) -> None:
+        node = self.nodes[id(tensor)]
+        self._field(node, "gradient_hooks(@)", f"the hooks of {node.name}")
+        self._field(node, "@.retains_grad", f"{node.name}.retains_grad")
 
     def add_tensor_facts(self, names: set[str]) -> None:
         for fact in sorted((values.TENSOR_FACTS.keys() & names) - self._tensor_facts):
@@ -116,7 +123,7 @@ class Reach:
     def is_cached(self, frame: FrameType) -> bool:
         """Whether a frame runs the body of a function under lru_cache, also one that no path has led to."""
         code, named = frame.f_code, frame.f_globals.get(frame.f_code.co_name)
-        if type(named) is _CACHED_FUNCTION and getattr(named.__wrapped__, "__code__", None) is code:
+        if type(named) is CACHED_FUNCTION and getattr(named.__wrapped__, "__code__", None) is code:
             self.cached_code.add(id(code))
         return id(code) in self.cached_code
 
@@ -133,8 +140,13 @@ class Reach:
         """The script so far, plus the tests that need every name and object to be known."""
         script = Script(self.script.steps, self.script.constants)
         self.attributes.test_absent_names(script)
+        cached = {
+            each for node in self._caches for key in caches.table_of(node.obj) for each in identity.ids_in_key(key)
+        }
+        variable = [node for node in self.nodes.values() if node.var not in script.constants and node.var != "kwargs"]
+        identity.test_addresses(script, variable, self.pinned | cached)
         for node in self._caches:
-            _test_not_cleared(script, node)
+            caches.test_not_cleared(script, node)
         for group in self._lookalikes.values():
             if len(group) > 1 and any(node.var not in script.constants for node in group):
                 ids = ", ".join(f"id({node.var})" for node in group)
@@ -163,17 +175,19 @@ class Reach:
         if kind is FunctionType:
             return self._function(node)
         if module_origin(kind.__module__) is Origin.TGRAD and hasattr(obj, "__wrapped__"):
+            self._instance(node, ignored=_assigned_by(kind))
             return self._field(node, "@.__wrapped__", node.name)
         if issubclass(kind, torch.Tensor):
             return self._tensor(node)
         if (cause := kinds.hidden_state(obj)) is not None:
             return self.problems.append(f"it can reach `{node.name}`, {cause}")
+        self.attributes.add_native(node)
         if kinds.is_handle(obj):
             return None
 
         base, slots = values.layout_of(kind)
         self.add_constant(kind, kind.__name__)
-        if base is _CACHED_FUNCTION:
+        if base is CACHED_FUNCTION:
             self._cached_results(node)
         for expression in values.FIELDS.get(base, ()):
             is_self = expression == "@.__self__" and node.var == "fn"
@@ -186,7 +200,7 @@ class Reach:
                 self.problems.append(f"it can reach `{node.name}`, which calls {label}()")
         if issubclass(base, values.MAPPINGS + values.SEQUENCES):
             self._container(node, next(each for each in values.MAPPINGS + values.SEQUENCES if issubclass(base, each)))
-        if base not in (tuple, *values.FIELDS) and node.var != "kwargs" and not node.name.endswith(_MEMBER_DICTS):
+        if base not in _COMPARED_BY_PARTS and node.var != "kwargs" and not node.name.endswith(_MEMBER_DICTS):
             self._lookalikes[kind].append(node)
         if issubclass(kind, torch.nn.Module):
             self.attributes.add_names(["__call__"], by_user=False)
@@ -261,10 +275,11 @@ class Reach:
         if origin is not Origin.USER and kinds.has_identity(node.obj):
             return None
         self.script.compare(f"{node.var}.__code__", "is", code, node.name)
+        self._instance(node)
+        self.attributes.add_native(node)
         if origin is Origin.TGRAD and hasattr(node.obj, "__wrapped__"):
             return self._field(node, "@.__wrapped__", node.name)
         self._lookalikes[id(code)].append(node)
-        self._instance(node)
         if id(code) in self.attributes.entered or origin is Origin.TGRAD:
             return self._closure(node)
         self._not_entered[id(code)].append(node)
@@ -288,18 +303,15 @@ class Reach:
         self.cached_code.add(id(getattr(node.obj.__wrapped__, "__code__", None)))
         if module_origin(getattr(node.obj, "__module__", None)) is Origin.USER:
             self._caches.append(node)
-        for held in gc.get_referents(node.obj):
-            if held is not vars(node.obj):
-                # A bounded cache refers to each result itself, an unbounded one to a table of them.
-                is_table = type(held) is dict and node.obj.cache_info().maxsize is None
-                for result in held.values() if is_table else [held]:
-                    self.add_result(result, f"{node.name}()")
+        for result in caches.results_of(node.obj):
+            self.add_result(result, f"{node.name}()")
 
-    def _instance(self, node: Node) -> None:
+    def _instance(self, node: Node, ignored: frozenset[str] = frozenset()) -> None:
         kind = type(node.obj)
         if kind.__dictoffset__ or issubclass(kind, threading.local):
             read = "slot(@, '__dict__')" if type(kind.__getattribute__) is FunctionType else "@.__dict__"
-            self.attributes.add_instance(node.obj, reader(read)(node.obj), read.replace("@", node.var), node.name)
+            source = read.replace("@", node.var)
+            self.attributes.add_instance(node.obj, reader(read)(node.obj), source, node.name, ignored)
 
     def _class(self, kind: type) -> None:
         origin = module_origin(kind.__module__)
@@ -311,18 +323,8 @@ class Reach:
             self.add_constant(base, base.__name__)
 
 
-def _test_not_cleared(script: Script, cache: Node) -> None:
-    """Its newest entry must still be there, unless later misses may have pushed it out."""
-    tables = [held for held in gc.get_referents(cache.obj) if type(held) is dict and held is not vars(cache.obj)]
-    info = cache.obj.cache_info()
-    for table in tables:
-        if table and (info.maxsize is None or _is_table_of_links(table)):
-            key, held = map(script.constant, next(reversed(table.items())))
-            test = f"{script.constant(table)}.get({key}, MISSING) is {held}"
-            test += "" if info.maxsize is None else f" or {cache.var}.cache_info().misses > {info.misses}"
-            script.test(test, f"the cache of {cache.name}", "was cleared")
-
-
-def _is_table_of_links(held: Any) -> bool:
-    """That of a bounded lru_cache."""
-    return type(held) is dict and any(type(each).__name__ == "_lru_list_elem" for each in held.values())
+def _assigned_by(kind: type) -> frozenset[str]:
+    """The attributes that a class's own methods assign."""
+    methods = [member for base in kind.__mro__ for member in vars(base).values() if type(member) is FunctionType]
+    ops = [op for method in methods for op in instructions(method.__code__)]
+    return frozenset({"__wrapped__", *(op.argval for op in ops if op.opname == "STORE_ATTR")})

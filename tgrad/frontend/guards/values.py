@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import builtins
 import contextvars
 import functools
 import inspect
@@ -12,13 +13,14 @@ import threading
 import types
 import weakref
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import numpy as np
 import torch
 
 from tgrad.frontend.guards.bytecode import Chain
+from tgrad.torch_private import gradient_hooks
 
 
 class _Missing:
@@ -37,6 +39,15 @@ _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items())
 SEQUENCES: tuple[type, ...] = (tuple, list, set, frozenset, deque, *_VIEWS)
 MAPPINGS = (OrderedDict, dict, types.MappingProxyType)
 
+# What a function keeps outside its __dict__.
+FUNCTION_ATTRIBUTES = (
+    *("__name__", "__qualname__", "__doc__", "__module__"),
+    *("__defaults__", "__kwdefaults__", "__closure__"),
+)
+# Names so common that they are guarded only on the object that code reads them from, where that can be told.
+TRACKED_BY_OWNER = frozenset({*FUNCTION_ATTRIBUTES, "base"})
+MEMBER_TABLES = ("_modules", "_parameters", "_buffers")  # where a torch module looks for attributes
+
 # What builtin objects hold outside any __dict__, as expressions in which @ is the object.
 FIELDS: dict[type, tuple[str, ...]] = {
     types.MethodType: ("@.__self__", "@.__func__"),
@@ -49,6 +60,7 @@ FIELDS: dict[type, tuple[str, ...]] = {
     slice: ("@.start", "@.stop", "@.step"),
     defaultdict: ("@.default_factory",),
     deque: ("@.maxlen",),
+    types.CellType: ("contents(@)",),
     weakref.ref: ("@()",),
     contextvars.ContextVar: ("@.get(MISSING)",),
     np.ndarray: ("@.dtype", "@.shape", "@.strides", "@.tobytes()"),
@@ -56,11 +68,14 @@ FIELDS: dict[type, tuple[str, ...]] = {
 # Builtin types with no state beyond those fields, their items and their attributes.
 TRANSPARENT = {object, types.SimpleNamespace, threading.local, *SEQUENCES, *MAPPINGS, *FIELDS}
 
-# Facts about a tensor that are guarded only if the code mentions them.
+# Facts about a tensor that are guarded only if the code mentions them. "Used" is more than a test against None.
 TENSOR_FACTS = {
     "grad": "grad_of(@)",
     "grad_fn": "(@.grad_fn is None)",
     "_base": "(@._base is None)",
+    "grad_fn (used)": "type(@.grad_fn)",
+    "_base (used)": "@._base",
+    "_backward_hooks": "gradient_hooks(@)",
     "as_strided": "@.storage_offset()",
     **{name: f"@.{name}" for name in ("is_leaf", "retains_grad", "_version")},
     **{name: f"@.{name}()" for name in ("storage_offset", "is_inference", "is_pinned", "is_shared", "_is_view")},
@@ -110,12 +125,23 @@ def slot(obj: object, name: str) -> object:
         return MISSING
 
 
+def peek(obj: object, name: str) -> object:
+    """An attribute that C code computes, which may fail in any way."""
+    try:
+        return getattr(obj, name)
+    except Exception:
+        return MISSING
+
+
 def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
     return tensor.grad if tensor.is_leaf or tensor.retains_grad else None  # torch warns about the others
 
 
 # What the expressions of a guard may use.
-HELPERS: dict[str, Any] = {"MISSING": MISSING, "same": same, "contents": contents, "slot": slot, "grad_of": grad_of}
+HELPERS: dict[str, Any] = {
+    "MISSING": MISSING,
+    **{helper.__name__: helper for helper in (same, contents, slot, peek, grad_of, gradient_hooks)},
+}
 
 
 @functools.lru_cache(maxsize=1024)
@@ -125,6 +151,7 @@ def reader(expression: str) -> Callable[[Any], Any]:
     return read
 
 
+_C_DESCRIPTORS = (types.MethodDescriptorType, types.WrapperDescriptorType, types.GetSetDescriptorType)
 _LAYOUTS: weakref.WeakKeyDictionary[type, tuple[type, tuple[str, ...]]] = weakref.WeakKeyDictionary()
 
 
@@ -134,8 +161,7 @@ def layout_of(kind: type) -> tuple[type, tuple[str, ...]]:
         return _LAYOUTS[kind]
     slots: list[str] = []
     for base in kind.__mro__:
-        is_heap_type, is_immutable = base.__flags__ & _HEAP_TYPE, base.__flags__ & IMMUTABLE_TYPE
-        if is_immutable or not is_heap_type or isinstance(vars(base).get("__new__"), types.BuiltinFunctionType):
+        if _is_written_in_c(base):
             break
         slots += [name for name, member in vars(base).items() if type(member) is types.MemberDescriptorType]
     # Named tuples written in C, such as sys.version_info, are tuples and no more.
@@ -143,20 +169,47 @@ def layout_of(kind: type) -> tuple[type, tuple[str, ...]]:
     return _LAYOUTS.setdefault(kind, layout)
 
 
+def _is_written_in_c(kind: type) -> bool:
+    if kind.__flags__ & IMMUTABLE_TYPE or not kind.__flags__ & _HEAP_TYPE:
+        return True
+    # The classes of pybind11, PyO3 and their like have the flags of Python's own, so only their members tell.
+    for name, member in vars(kind).items():
+        if type(member) in _C_DESCRIPTORS and member.__objclass__ is kind and name not in ("__dict__", "__weakref__"):
+            return True
+        if type(member).__name__ == "instancemethod" or (
+            name == "__new__" and type(member) is types.BuiltinFunctionType
+        ):
+            return True
+    return False
+
+
 def resolve(chain: Chain | None, frame: types.FrameType) -> object:
     """The object that `chain` stands for in `frame`, or MISSING if finding out would run the user's code."""
     if not chain:
         return MISSING
-    obj = frame.f_locals.get(chain[0], frame.f_globals.get(chain[0], MISSING))
+    obj = frame.f_locals.get(chain[0], frame.f_globals.get(chain[0], vars(builtins).get(chain[0], MISSING)))
     for name in chain[1:]:
         owner, obj = obj, inspect.getattr_static(obj, name, MISSING)
         if type(obj) is types.MemberDescriptorType or name == "__class__":
             obj = slot(owner, name)
         elif obj is MISSING and issubclass(type(owner), torch.nn.Module):
-            obj = vars(owner).get("_modules", {}).get(name, MISSING)
+            tables = [vars(owner).get(table, {}) for table in MEMBER_TABLES]
+            obj = next((table[name] for table in tables if name in table), MISSING)
         if obj is MISSING or (hasattr(type(obj), "__get__") and type(obj) is not types.FunctionType):
             return MISSING
     return obj
+
+
+def printed_by_c(obj: Any, depth: int = 4) -> Iterator[object]:
+    """The namespaces and functions whose attributes `obj == other` and `repr(obj)` read without any Python code."""
+    kind = type(obj)
+    if kind in (types.SimpleNamespace, types.FunctionType):
+        yield obj
+    held = vars(obj) if kind is types.SimpleNamespace else obj
+    if depth and type(held) in (dict, list, tuple):
+        for item in held.values() if type(held) is dict else held:
+            if type(item) is not types.FunctionType:  # tables of functions are searched, and seldom printed
+                yield from printed_by_c(item, depth - 1)
 
 
 def describe(obj: Any) -> str:

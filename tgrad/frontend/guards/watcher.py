@@ -9,23 +9,24 @@ import logging
 import os
 import sys
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from types import CodeType, FrameType, FunctionType, MethodDescriptorType
+from types import BuiltinFunctionType, CodeType, FrameType, FunctionType, MethodDescriptorType
 from typing import Any
 
 import torch
 import torch.utils.checkpoint
 
 from tgrad.errors import Unsupported
-from tgrad.frontend.guards import calls
-from tgrad.frontend.guards.bytecode import Names, Origin, call_arguments, file_origin, names_in, user_line
+from tgrad.frontend.guards import calls, identity
+from tgrad.frontend.guards.bytecode import Names, Origin, file_origin, names_in, user_line
 from tgrad.frontend.guards.callables import argument_names, definition_of
 from tgrad.frontend.guards.calls import Call
 from tgrad.frontend.guards.guard import Guard, Script
 from tgrad.frontend.guards.reach import Reach
-from tgrad.frontend.guards.values import MISSING, holds_tensors, is_value, resolve
-from tgrad.torch_private import is_any_autocast_enabled
+from tgrad.frontend.guards.uses import Operand, call_arguments, is_only_a_key, uses_in
+from tgrad.frontend.guards.values import MISSING, TRACKED_BY_OWNER, holds_tensors, is_value, printed_by_c, resolve
+from tgrad.torch_private import NOT_IN_ANY_AUTOCAST, is_any_autocast_enabled
 
 Hook = Callable[[FrameType, str, Any], None]
 
@@ -39,17 +40,25 @@ _REFUSED = {
         (torch.manual_seed, "it calls torch.manual_seed()"),
         (logging.Logger.findCaller, "it writes to a log"),
         (type(os.environ).__iter__, "it reads all of os.environ"),
+        (type(os.environ).__len__, "it reads all of os.environ"),
+        (type(os.environ).__repr__, "it reads all of os.environ"),
     )
 }
 _READS_ENVIRONMENT = type(os.environ).__getitem__.__code__
+_READS_SIGNATURE = inspect.signature.__code__
 _WRITES_LOG = logging.Logger.findCaller.__code__
 _READS_LOG_LEVEL = logging.Logger.isEnabledFor.__code__
+_GETS_LOG_LEVEL = logging.Logger.getEffectiveLevel.__code__
 # Torch fills in tables of its own when these first run.
 _LAZY_LOOKUPS = {
     *(id(type(x).__getattr__.__code__) for x in (torch.ops, torch.ops.aten, torch.ops.aten.add)),
     id(torch.utils.checkpoint.DefaultDeviceType.get_device_type.__code__),
 }
-_UNWATCHED_FILES = (warnings.__file__, "<frozen importlib", os.path.join(torch.__path__[0], "_library", "simple_reg"))
+_UNWATCHED_FILES = (
+    warnings.WarningMessage.__init__.__code__.co_filename,  # since Python 3.14, not that of `warnings` itself
+    "<frozen importlib",
+    os.path.join(torch.__path__[0], "_library", "simple_reg"),
+)
 # Caches for `copy` and for vmap, and the stacks that anomaly detection keeps.
 _UNWATCHED_FUNCTIONS = ("__del__", "_slotnames", "lazy_load_decompositions", "format_stack")
 # These read a tensor's .grad or .grad_fn only to keep autograd's own books.
@@ -70,9 +79,12 @@ class Watcher:
         self._filled: str | None = None  # the name of one that may have set something up
         self._entered: dict[tuple[int, int], tuple[CodeType, Names]] = {}
         self._imports: set[str] = set()  # modules that user code asks for, until they are loaded
-        self._state = {name: get() for name, get in (calls.MODES | calls.AUTOCAST | calls.ATTENTION).items()}
-        self._under_autocast = is_any_autocast_enabled()
-        self._modes = calls.MODES | (calls.AUTOCAST if self._under_autocast else {})
+        self._state = {name: get() for name, get in calls.SETTINGS.items()}
+        self._any_autocast = is_any_autocast_enabled()
+        # The device types whose autocast is guarded in full. For the rest, a guard tests only that it is off.
+        self._autocast_devices = set(filter(torch.is_autocast_enabled, calls.AUTOCAST_DEVICES))
+        if self._autocast_devices:
+            self._autocast_devices |= calls.USUAL_DEVICES
         self._getters: calls.Getters = {}  # other state that the call read
 
         names = argument_names(fn, len(args))
@@ -98,6 +110,16 @@ class Watcher:
             self._reach.add_constant(obj, getattr(obj, "__name__", type(obj).__name__))
             self._settle()
 
+    def guard_gradient_hooks(self, tensor: torch.Tensor) -> None:
+        """An `autograd.grad` inside the call runs the hooks of the known tensor that it differentiates by."""
+        self._reach.add_gradient_hooks(tensor)
+        if tensor.retains_grad:
+            self._refuse(f"it differentiates by `{self.name_of(tensor)}`, which retains its gradient")
+
+    def pin_addresses_in(self, values: Iterable[object]) -> None:
+        """Guards the identity of the objects whose ids or default reprs are among `values`."""
+        self._reach.pinned |= identity.addresses_in(values)
+
     def knows(self, obj: object) -> bool:
         """Whether `obj` is from before the call, and a guard can fetch its counterpart on a later one."""
         return id(obj) in self._reach.nodes
@@ -110,8 +132,7 @@ class Watcher:
 
     def side_effect(self) -> Unsupported | None:
         """Something from before the call that the call changed."""
-        getters = calls.MODES | calls.AUTOCAST | calls.ATTENTION
-        changed = next((name for name, get in getters.items() if get() != self._state[name]), None)
+        changed = next((name for name, get in calls.SETTINGS.items() if get() != self._state[name]), None)
         if changed is None and (path := self._reach.changed()) is not None:
             changed = f"`{path}`"
         if changed is None and self._filled is not None:
@@ -139,9 +160,13 @@ class Watcher:
         return Guard(script, [])
 
     def _test_modes(self, script: Script) -> None:
-        for name, get in self._modes.items():
+        modes = calls.MODES | calls.autocast_getters(self._autocast_devices)
+        for name, get in modes.items():
             script.test_value(f"{script.constant(get)}()", self._state[name], name)
-        script.test_value(f"{script.constant(is_any_autocast_enabled)}()", self._under_autocast, "autocast")
+        script.test_value(f"{script.constant(is_any_autocast_enabled)}()", self._any_autocast, "autocast")
+        for device in sorted((calls.USUAL_DEVICES & NOT_IN_ANY_AUTOCAST) - self._autocast_devices):
+            is_enabled = script.constant(torch.is_autocast_enabled)
+            script.test_value(f"{is_enabled}({device!r})", False, f"autocast on {device}")
 
     def _settle(self) -> None:
         self._reach.settle()
@@ -169,10 +194,8 @@ class Watcher:
                 self._on_call(frame)
             elif event == "c_call":
                 self._on_c_call(frame, arg)
-            elif event == "return" and id(frame.f_code) in self._reach.cached_code:
-                self._on_cached_result(frame, arg)
-            elif event == "return" and frame.f_code is importlib.import_module.__code__:
-                self._reach.add_constant(arg, frame.f_locals["name"])
+            elif event == "return":
+                self._on_return(frame, arg)
             self._settle()
         except Unsupported as problem:
             self._refuse(problem.cause, problem.where)
@@ -190,12 +213,52 @@ class Watcher:
         if key not in self._entered:
             self._entered[key] = (code, names_in(code))
             self._on_new_code(frame, origin, self._entered[key][1])
+        if code is _READS_SIGNATURE:
+            self._reach.settle()
+            for attribute in ("__defaults__", "__kwdefaults__"):
+                self._reach.attributes.read_native(frame.f_locals["obj"], attribute)
         if origin is Origin.USER:
             if self._filling is None and self._reach.is_cached(frame):
                 self._filling = frame
+            self._follow_uses(frame)
             for opened in self._entered[key][1].opened:
                 self._reach.settle()
                 self._reach.attributes.open(resolve(opened, frame))
+
+    def _on_return(self, frame: FrameType, result: Any) -> None:
+        code = frame.f_code
+        if file_origin(code.co_filename) is Origin.USER:
+            self._follow_uses(frame)  # again, now that its local variables are set
+        if id(code) in self._reach.cached_code:
+            self._on_cached_result(frame, result)
+        elif code is importlib.import_module.__code__:
+            self._reach.add_constant(result, frame.f_locals["name"])
+
+    def _follow_uses(self, frame: FrameType) -> None:
+        uses = uses_in(frame.f_code)
+        for chain in uses.read_whole:
+            for obj in printed_by_c(resolve(chain, frame)):
+                self._reach.settle()
+                self._reach.attributes.open(obj)
+        for owner, attribute in uses.asked_for_names:
+            self._reach.settle()
+            self._reach.attributes.read_native(resolve(owner, frame), attribute)
+        for builtin, chain in uses.called_from_c:
+            self._on_handed_over(builtin, resolve(chain, frame))
+        for key in uses.module_keys:
+            if key is None:
+                self._refuse("it looks in sys.modules under a name that it computes")
+            elif type(name := _value_of(key, frame)) is str:
+                self._imports.add(name)
+                self._reach_imports()
+
+    def _on_handed_over(self, builtin: str, function: object) -> None:
+        """No hook sees a call from C to C."""
+        if type(function) in (BuiltinFunctionType, MethodDescriptorType):
+            verdict, label = calls.classify(function)
+            is_ordered_by_address = verdict is Call.ADDRESS and builtin != "map"
+            if verdict is Call.IMPURE or is_ordered_by_address:
+                self._refuse(f"it hands {label}() to {builtin}(), whose calls tgrad cannot see")
 
     def _on_cached_result(self, frame: FrameType, result: Any) -> None:
         """Later calls get a cached tensor as it then is, so this call's way of making it does not stand for them."""
@@ -217,17 +280,17 @@ class Watcher:
         if origin is Origin.STDLIB:
             return
         for chain in names.globals:
-            reach.attributes.add_global(frame.f_globals, frame.f_builtins, chain)
+            reach.attributes.add_global(frame.f_globals, frame.f_builtins, chain, by_user=origin is Origin.USER)
         if origin is Origin.TORCH:
             if not code.co_filename.startswith(_AUTOGRAD_FILES):
                 reach.add_tensor_facts(names.attributes & {"grad"})
             return
 
-        reach.add_tensor_facts(names.attributes)
+        reach.add_tensor_facts(names.attributes | uses_in(code).tensor_facts)
+        if "datetime64" in code.co_names and not names.strings.isdisjoint(("now", "today")):
+            self._refuse("it reads the clock through numpy.datetime64")
         if names.assigns_data is not None:
             self._refuse("it assigns to Tensor.data", f"{code.co_filename}:{names.assigns_data}")
-        if names.maps_print:
-            self._refuse("it hands print() to map(), whose calls tgrad cannot see")
         package = frame.f_globals.get("__package__")
         self._imports |= {importlib.util.resolve_name(n, package) for n in names.imports if package or n[0] != "."}
         for chain in names.globals:
@@ -251,6 +314,9 @@ class Watcher:
         elif code is _READS_LOG_LEVEL:
             logger, level = frame.f_locals["self"], frame.f_locals["level"]
             self._getters[f"logging at level {level} to {logger.name}"] = functools.partial(logger.isEnabledFor, level)
+        elif code is _GETS_LOG_LEVEL:
+            logger = frame.f_locals["self"]
+            self._getters[f"the level of the logger {logger.name}"] = logger.getEffectiveLevel
         elif code is _WRITES_LOG and self._filling is not None:  # as in `warning_once`
             frame = frame.f_back or frame
         elif code is torch.nn.Module.__init__.__code__:  # it names every attribute that modules have
@@ -279,15 +345,37 @@ class Watcher:
             return
         if verdict is Call.LOOKUP:
             self._on_lookup(frame, function)
+        elif verdict is Call.ADDRESS:
+            self._on_address(frame, function)
         elif verdict is Call.GETTER:
             if function not in calls.MODES.values():
                 self._getters[f"{label}()"] = function
         elif verdict is Call.AUTOCAST:
-            self._modes = calls.MODES | calls.AUTOCAST
+            self._on_autocast(frame, function.__name__)
         elif verdict is Call.ATTENTION:
             self._getters |= calls.ATTENTION
         elif not (_is_checkpointing(caller) or (function is print and self._filling is not None)):
             self._refuse(f"it calls {label}(), which tgrad cannot follow")
+
+    def _on_address(self, frame: FrameType, function: Any) -> None:
+        """An address that is only a key is covered by the guard's test for stored ones. Any other use pins it."""
+        code = frame.f_code
+        if file_origin(code.co_filename) is not Origin.USER or code.co_name == "__hash__":
+            return
+        if function is id and is_only_a_key(code, frame.f_lasti):
+            return
+        argument, *_ = (*call_arguments(code, frame.f_lasti), None)
+        obj = _value_of(argument, frame)
+        if obj is MISSING:
+            self._refuse(f"it computes with the {function.__name__}() of an object that tgrad cannot identify")
+        self._reach.pinned.update([id(obj)] if function is id else identity.ids_in_key(obj))
+
+    def _on_autocast(self, frame: FrameType, name: str) -> None:
+        self._autocast_devices |= calls.USUAL_DEVICES | set(name.split("_"))  # as in `is_autocast_xla_enabled`
+        if name in ("is_autocast_enabled", "get_autocast_dtype"):
+            for argument in call_arguments(frame.f_code, frame.f_lasti):
+                device = _value_of(argument, frame)
+                self._autocast_devices |= {device} if type(device) is str else calls.AUTOCAST_DEVICES
 
     def _on_lookup(self, frame: FrameType, function: Any) -> None:
         """Guards what `getattr` or one of its kin is about to read."""
@@ -297,14 +385,15 @@ class Watcher:
             return self._reach.attributes.open(frame.f_globals)
         by_user = file_origin(frame.f_code.co_filename) is Origin.USER
         target, key, *_ = (*call_arguments(frame.f_code, frame.f_lasti), None, None)
-        name = key if isinstance(key, str) else resolve(key, frame)
+        obj, name = _value_of(target, frame), _value_of(key, frame)
         if type(name) is str and name != "__dict__":
             if by_user:
                 self._reach.add_tensor_facts({name})
+                if name in TRACKED_BY_OWNER:
+                    self._reach.attributes.read_native(obj, name)
                 if function is setattr and name == "data":
                     self._refuse("it assigns to Tensor.data")
             return self._reach.attributes.add_names([name], by_user)
-        obj = target if isinstance(target, str) else resolve(target, frame)
         if obj is not MISSING or by_user:
             self._reach.attributes.open(obj)
 
@@ -328,6 +417,10 @@ class _Profiling:
             self._refuse("it replaces the profile hook that tgrad watches it with")
         if not callable(outer) and hasattr(outer, "enable"):
             outer.enable()  # before Python 3.12, cProfile's hook is a C function that only it can install
+
+
+def _value_of(operand: Operand, frame: FrameType) -> object:
+    return operand if isinstance(operand, str) else resolve(operand, frame)
 
 
 def _is_machinery(code: CodeType) -> bool:

@@ -1,0 +1,239 @@
+"""Writes the code that rebuilds the containers and objects which a function returned, around new tensors.
+
+An object is made by the builtin type that it derives from, and is then given the original's items and attributes.
+No constructor of the user's runs again, and objects that the result shares, or that form a cycle, still do.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import gc
+import operator
+import sys
+import weakref
+from collections import OrderedDict, defaultdict, deque
+from collections.abc import Callable, Iterable, Sequence
+from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
+from typing import Any
+
+import torch
+
+from tgrad import torch_private
+from tgrad.errors import Unsupported
+from tgrad.frontend.guards.bytecode import instructions
+from tgrad.frontend.guards.kinds import has_identity, is_handle
+from tgrad.frontend.guards.values import MISSING, contents, is_value, layout_of, slot
+from tgrad.frontend.hollow import Hollow
+
+Build = Callable[[Sequence[Any]], Any]
+
+_SCALARS: dict[type, Callable[[Any], Any]] = {
+    int: int.__int__,
+    float: float.__float__,
+    complex: complex.__complex__,
+    str: str.__str__,
+    bytes: bytes.__bytes__,
+}
+_MAPPINGS = (dict, OrderedDict, defaultdict)
+_FILLED_BY = {list: list.extend, deque: deque.extend, set: set.update}
+_LITERALS: dict[type, str] = {list: "[]", dict: "{}"}
+_CONTAINERS = (tuple, frozenset, *_MAPPINGS, *_FILLED_BY)
+
+
+class Structure:
+    """`build` makes the like of `value` from counterparts of `leaves`: its tensors and its objects from before."""
+
+    def __init__(self, value: Any, existed: Callable[[Any], bool]) -> None:
+        self.leaves: list[Any] = []
+        self.constants: list[Any] = []
+        self._existed = existed
+        self._lines: list[str] = []
+        self._made: dict[int, str] = {}  # the expression for each object met so far, by id
+        root = self._expression(value)
+        self.build = operator.itemgetter(0) if root == "found[0]" and not self._lines else self._compiled(root)
+
+    def _compiled(self, root: str) -> Build:
+        scope = {f"c{at}": constant for at, constant in enumerate(self.constants)}
+        source = "\n    ".join(["def build(found):", *self._lines, f"return {root}"])
+        exec(compile(source, f"{__file__}:build", "exec"), scope)
+        build: Build = scope.pop("build")
+        return build
+
+    def _expression(self, value: Any) -> str:
+        if id(value) in self._made:
+            return self._made[id(value)]
+        kind = type(value)
+        if is_value(value):
+            return self._constant(value)
+        if issubclass(kind, type | enum.Enum):
+            self._check_is_reusable(value if issubclass(kind, type) else kind)
+            return self._constant(value)
+        if kind is not tuple and self._existed(value):
+            return self._leaf(value)
+        if issubclass(kind, torch.Tensor):
+            return self._tensor(value)
+        if kind is FunctionType or (kind is BuiltinFunctionType and _is_importable(value)):
+            self._check_is_reusable(value)
+            return self._constant(value)
+        return self._new_object(value)
+
+    def _constant(self, value: Any) -> str:
+        if id(value) not in self._made:
+            self._made[id(value)] = f"c{len(self.constants)}"
+            self.constants.append(value)
+        return self._made[id(value)]
+
+    def _leaf(self, value: Any) -> str:
+        self._made[id(value)] = f"found[{len(self.leaves)}]"
+        self.leaves.append(value)
+        return self._made[id(value)]
+
+    def _define(self, value: Any, expression: str) -> str:
+        self._made[id(value)] = var = f"v{len(self._lines)}"
+        self._lines.append(f"{var} = {expression}")
+        return var
+
+    def _call(self, function: Any, *arguments: str) -> str:
+        return f"{self._constant(function)}({', '.join(arguments)})"
+
+    def _tuple(self, items: Iterable[Any]) -> str:
+        return f"({''.join(self._expression(item) + ', ' for item in items)})"
+
+    def _tensor(self, tensor: torch.Tensor) -> str:
+        if type(tensor) not in (torch.Tensor, Hollow):
+            raise Unsupported(f"it returns a new {type(tensor).__name__}, which tgrad cannot rebuild")
+        if tensor.is_leaf and tensor.grad is not None:
+            raise Unsupported("it returns a new tensor whose .grad it has set")
+        if any(getattr(tensor, "names", ())):
+            raise Unsupported("it returns a tensor with named dimensions")
+        var = self._leaf(tensor)
+        if type(tensor) is not Hollow:
+            self._set_attributes(var, tensor, ())
+        return var
+
+    def _new_object(self, value: Any) -> str:
+        kind = type(value)
+        base, slots = layout_of(kind)
+        is_record = dataclasses.is_dataclass(kind) or torch_private.is_pytree_node(kind)
+        if not (base in _CONTAINERS or base in _SCALARS or (base is object and is_record)):
+            raise Unsupported(f"it returns a new {kind.__name__}, which tgrad cannot rebuild")
+        if hasattr(kind, "__del__") or weakref.getweakrefcount(value):
+            raise Unsupported(f"it returns a new {kind.__name__} that has a finalizer or a weak reference")
+        self._check_is_reusable(kind)
+        if base in _SCALARS:
+            plain = self._constant(_SCALARS[base](value))
+            var = self._define(value, self._call(base.__new__, self._constant(kind), plain))
+        elif base in (tuple, frozenset):
+            items = self._tuple(base.__iter__(value))
+            if id(value) in self._made:  # one of its items holds it
+                return self._made[id(value)]
+            var = self._define(value, self._immutable(value, base, items))
+        else:
+            var = self._mutable(value, base)
+        self._set_attributes(var, value, slots)
+        return var
+
+    def _immutable(self, value: Any, base: type, items: str) -> str:
+        kind = type(value)
+        if kind is tuple:
+            return items
+        if hasattr(kind, "n_sequence_fields"):  # a named tuple written in C, such as the result of `torch.max`
+            if kind.n_fields != len(value):
+                raise Unsupported(f"it returns a new {kind.__name__}, which tgrad cannot rebuild")
+            return self._call(kind, items)
+        return self._call(base.__new__, self._constant(kind), items)
+
+    def _mutable(self, value: Any, base: Any) -> str:
+        """Defined before it is filled, so that its items may refer to it."""
+        kind = type(value)
+        empty = _LITERALS.get(kind) or self._call(base.__new__, self._constant(kind))
+        var = self._define(value, empty)
+        if base is deque:
+            maxlen = self._constant(deque.maxlen.__get__(value))
+            self._lines.append(self._call(deque.__init__, var, "()", maxlen))
+        if base is defaultdict:
+            factory = self._expression(slot(value, "default_factory"))
+            self._lines.append(self._call(defaultdict.__init__, var, factory))
+        if base in _FILLED_BY:
+            items = self._tuple(base.__iter__(value))
+            self._lines.append(f"{var} += {items}" if kind is list else self._call(_FILLED_BY[base], var, items))
+        for pair in base.items(value) if base in _MAPPINGS else ():
+            key, item = map(self._expression, pair)
+            self._lines.append(
+                f"{var}[{key}] = {item}" if kind is base else self._call(base.__setitem__, var, key, item)
+            )
+        return var
+
+    def _set_attributes(self, var: str, value: Any, slots: Sequence[str]) -> None:
+        for name in slots:
+            if (held := slot(value, name)) is not MISSING:
+                self._lines.append(self._call(getattr(type(value), name).__set__, var, self._expression(held)))
+        attributes: Any = slot(value, "__dict__")
+        if attributes is value:  # a dict whose items are also its attributes
+            self._lines.append(self._call(object.__setattr__, var, "'__dict__'", var))
+        elif attributes is not MISSING and attributes:
+            pairs = [f"{self._expression(name)}: {self._expression(held)}" for name, held in attributes.items()]
+            own = self._call(object.__getattribute__, var, "'__dict__'")
+            self._lines.append(f"{own}.update({{{', '.join(pairs)}}})")
+
+    def _check_is_reusable(self, definition: Any) -> None:
+        """A class or function that the call defined serves later calls too, unless it holds something of this one."""
+        if self._is_settled(definition):
+            return
+        members = vars(definition).items()
+        public = [held for name, held in members if not name.startswith("_")]
+        captured = [] if isinstance(definition, type) else _captured(definition)
+        is_stateful = any(isinstance(held, list | dict | set | deque) for held in (*public, *captured))
+        if is_stateful or _assigns_its_cells(definition) or self._holds_state(definition):
+            raise Unsupported(f"it returns `{definition.__name__}`, which it defines around the state of one call")
+
+    def _is_settled(self, definition: Any) -> bool:
+        return self._existed(definition) or _is_importable(definition)
+
+    def _holds_state(self, definition: Any) -> bool:
+        seen, stack = {id(definition)}, [definition]
+        while stack:
+            holder = stack.pop()
+            is_function = type(holder) is FunctionType
+            for held in [*_captured(holder), vars(holder)] if is_function else gc.get_referents(holder):
+                kind = type(held)
+                if id(held) in seen or is_value(held) or issubclass(kind, ModuleType | CodeType):
+                    continue
+                seen.add(id(held))
+                if issubclass(kind, type | enum.Enum) and self._is_settled(held if issubclass(kind, type) else kind):
+                    continue
+                if issubclass(kind, torch.Tensor) or (self._existed(held) and _is_data(held)):
+                    return True
+                if not (self._existed(held) or _is_importable(held)):
+                    stack.append(held)
+        return False
+
+
+def _assigns_its_cells(definition: Any) -> bool:
+    if isinstance(definition, type):
+        return False
+    return any(op.opname == "STORE_DEREF" for op in instructions(definition.__code__))
+
+
+def _is_data(obj: Any) -> bool:
+    """Whether it may be another object on the next call. Markers such as `dataclasses.MISSING` are not."""
+    return not (has_identity(obj) or _is_importable(obj))
+
+
+def _captured(function: Any) -> list[Any]:
+    cells = [contents(cell) for cell in function.__closure__ or ()]
+    return [*cells, *(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
+
+
+def _is_importable(definition: Any) -> bool:
+    if not issubclass(type(definition), type | FunctionType | BuiltinFunctionType):
+        return False
+    if type(definition) is BuiltinFunctionType:
+        return is_handle(definition)
+    if isinstance(definition, type) and layout_of(definition)[0] is definition:  # written in C
+        return True
+    found: Any = sys.modules.get(definition.__module__)
+    for name in definition.__qualname__.split("."):
+        found = getattr(found, "__dict__", {}).get(name)
+    return found is definition
