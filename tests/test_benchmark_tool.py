@@ -101,7 +101,9 @@ def test_it_never_times_an_eager_fallback(monkeypatch):
     [
         ({"against": ["jax"]}, "`against` takes"),
         ({"rounds": 1}, "at least 2 rounds"),
+        ({"rounds": float("nan")}, "at least 2 rounds"),
         ({"sizes": []}, "positive numbers"),
+        ({"sizes": [2.5]}, "positive numbers"),
         ({"sizes": [4]}, "no leading dimension to sweep"),
     ],
 )

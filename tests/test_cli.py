@@ -38,6 +38,14 @@ def wrong(x):
 class Layer(torch.nn.LayerNorm):
     def __init__(self):
         super().__init__(8)
+
+layer = Layer()
+
+def captures(x):
+    return x * Wrong.apply(layer.weight)
+
+def detached(x):
+    return x.detach() * 2
 """
 
 
@@ -87,6 +95,18 @@ def test_check_a_module(run):
     assert status == 0 and "gradient of self.weight" in out and "order 2 match finite differences" in out
 
 
+def test_check_takes_tolerances(run):
+    line = "check model.py:wrong 4 --backend interpreter"
+    assert [run(f"{line} {flags}")[0] for flags in ("--atol 2", "--rtol 0.6 --full", "--nondet-tol 1")] == [0, 0, 1]
+    assert "eps=0.001" in run(f"{line} --eps 1e-3")[2]
+    assert "in 4 of 16 elements" in run(f"{line} --full")[2]
+
+
+def test_check_says_when_it_has_checked_no_gradient(run):
+    status, out, _ = run("check model.py:wrong 4:nograd --backend interpreter")
+    assert status == 0 and "No gradient was checked" in out
+
+
 def test_bench(run, tmp_path):
     status, out, _ = run("bench model.py:scaled 4x8 8 --backend interpreter --no-compile --rounds 2 --json t.json")
     assert status == 0 and "peak memory" in out
@@ -106,6 +126,14 @@ def test_bench(run, tmp_path):
         ("explain model.py:scaled 4 4 --target cpu --html absent/p.html", "No such file"),
         ("check model.py:impure 4 --device cpu", "cannot be compiled because"),
         ("check model.py:wrong 4 --backend interpreter", "Wrong"),
+        ("check model.py:captures 8 --backend interpreter --device cpu", "captured `layer.weight`"),
+        ("check model.py:captures 8:nograd --backend interpreter --device cpu", "captured `layer.weight`"),
+        ("check model.py:detached 4 --backend interpreter", "autograd does not follow"),
+        ("check model.py:wrong 4 --atol -1", "atol must be finite and at least 0"),
+        ("check model.py:wrong 4 --rtol nan", "rtol must be finite"),
+        ("check model.py:wrong 4 --nondet-tol inf", "nondet_tol must be finite"),
+        ("check model.py:wrong 4 --eps 0", "eps must be finite and positive"),
+        ("check model.py:wrong 4:nograd --order -1", "--order must be an integer of at least 0"),
     ],
 )
 def test_failures_give_a_message(line, message, run):

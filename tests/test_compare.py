@@ -103,6 +103,7 @@ def test_one_wrong_element_of_a_gradient_fails(wrong, spoil):
 
 
 def test_integers_must_be_equal(spoil):
+    assert compare(lambda x: x + x, torch.tensor([2**60])).ok
     spoil("add", lambda y: y + 1)
     assert not compare(lambda x: x + x, torch.tensor([2**60])).ok
 

@@ -162,7 +162,7 @@ def test_the_profiler_shows_kernels_by_name(backend, device):
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiler:
         found = torch.autograd.grad(jitted(*args).sum(), args)
     names = [event.name for event in profiler.events() if event.name.startswith("swiglu")]
-    assert names == [kernel.name for kernel in tgrad.explain(jitted, args).kernels]
+    assert len(names) == 2 and names == [kernel.name for kernel in tgrad.explain(jitted, args).kernels]
     torch.testing.assert_close(found, expected, rtol=0, atol=0)
     assert tgrad.stats(jitted).traces == 1
 

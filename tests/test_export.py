@@ -2,6 +2,7 @@
 
 import contextlib
 import inspect
+import math
 import os
 import subprocess
 import sys
@@ -218,11 +219,107 @@ def test_refusals(fn, reason, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+TABLE = {32: 3.0}
+
+
+def is_special(n):
+    return n == 32
+
+
+DECIDING = {
+    "equal": lambda x: x.sin() if len(x) == 32 else x.cos(),
+    "in a helper": lambda x: x.sin() if is_special(len(x)) else x.cos(),
+    "a window": lambda x: x.sin() if 10 < x.shape[0] < 50 else x.cos(),
+    "a multiple": lambda x: x.sin() if x.size(0) % 77 == 0 else x.cos(),
+    "a whole shape": lambda x: x.sin() if x.shape == (32, 4) else x.cos(),
+    "a derived size": lambda x: x.sin() if x[1:].flatten().numel() / 4 == 31 else x.cos(),
+    "converted": lambda x: x.sin() if int(x.shape[0]) in (16, 32) else x.cos(),
+    "a key": lambda x: x * TABLE.get(len(x), 2.0),
+    "truth": lambda x: x.sin() if len(x) - 32 else x.cos(),
+    "only a number": lambda x: x / len(x) if len(x) < 10**5 else x / (len(x) + 0.5),
+}
+
+
+@pytest.mark.parametrize("case", DECIDING)
+def test_a_branch_on_the_leading_dimension_is_refused(case, tmp_path):
+    with pytest.raises(tgrad.NotCompilable, match=r"decides by the leading dimension, at .*test_export.py:.*free=\(\)"):
+        tgrad.export(DECIDING[case], torch.randn(5, 4), tmp_path / "f.py")
+    assert not list(tmp_path.iterdir())
+
+
+def test_the_file_takes_no_size_beyond_those_that_were_checked(exported):
+    function = exported(lambda x: x[: 10**8] * 2, torch.ones(5))
+    with pytest.raises(ValueError, match="leading dimension must be 1 <= n <= 10000000,"):
+        function(torch.ones(1, device=DEVICE).expand(10**8 + 1))
+
+
+def test_a_branch_that_the_example_takes(exported):
+    fn, x = DECIDING["equal"], leaf(32, 4)
+    with pytest.raises(tgrad.NotCompilable, match="decides by the leading dimension"):
+        exported(fn, x)
+    assert_like(exported(fn, x, free=()), fn, (x,))
+
+
+def test_tests_of_sizes_that_every_leading_dimension_passes(exported):
+    def fn(x, y):
+        rows, width = x.shape
+        if len(x) != len(y) or x.shape != y.shape or width % 2 or not x.numel():
+            raise ValueError("bad shapes")
+        return (x * y).view(rows, 2, width // 2).sum(1) / max(rows, 1) / math.sqrt(width)
+
+    assert_like(exported(fn, (leaf(5, 4), leaf(5, 4))), fn, (leaf(32, 4), leaf(32, 4)))
+
+
+@pytest.mark.parametrize("free", [None, ()])
+def test_the_file_is_held_against_eager_on_its_example(free, tmp_path):
+    with pytest.raises(tgrad.NotCompilable, match="on the example, its output would be wrong"):
+        tgrad.export(lambda x: x.sin() if x.is_contiguous() else x.cos(), leaf(5, 8)[:, ::2], tmp_path / "f", free=free)
+
+
+def test_the_file_refuses_other_containers_constants_and_unused_tensors(exported):
+    def fn(xs, like, dims, options, factor):
+        return sum(xs).sum(dims) * like.shape[1] * options.get("scale", 1) * factor
+
+    a, b, like = moved([torch.randn(3, 4, 2) for _ in range(3)], DEVICE)
+    good = {"xs": [a, b], "like": like, "dims": (1,), "options": {}, "factor": 2}
+    function = exported(fn, (), kwargs=good)
+    torch.testing.assert_close(function(**good), fn(**good))
+    for name, value in [
+        ("xs", [a, b, a]),
+        ("like", like[:, :2]),
+        ("like", None),
+        ("dims", (1, 2)),
+        ("options", {"scale": 2}),
+        ("factor", 2.0),
+    ]:
+        with pytest.raises(ValueError, match=name):
+            function(**good | {name: value})
+
+
+def test_the_file_refuses_to_write_to_memory_that_it_also_reads(exported):
+    function = exported(lambda a, b: a.add_(1) * b, (torch.ones(3), torch.ones(3)))
+    x = torch.ones(3, device=DEVICE)
+    with pytest.raises(ValueError, match="`a` is written to"):
+        function(x, x)
+    assert function(x, x * 3).tolist() == [6] * 3
+
+
+def test_a_file_exported_under_no_grad_refuses_to_drop_a_gradient(exported):
+    (x,) = moved([leaf(3, 4)], DEVICE)
+    with torch.no_grad():
+        function = exported(lambda x: x.sin(), x)
+        torch.testing.assert_close(function(x), x.sin())
+    with pytest.raises(ValueError, match="`x` requires grad"):
+        function(x)
+
+
 def test_bad_arguments(tmp_path):
     x, path = leaf(2, 3), tmp_path / "f.py"
     with pytest.raises(ValueError, match="`free` must name tensors of one length among a, b"):
         tgrad.export(swiglu, (x, x * 2), path, free=["c"])
     with pytest.raises(tgrad.NotCompilable, match="one tensor, `a`, for two arguments"):
         tgrad.export(swiglu, (x, x), path)
+    with pytest.raises(ValueError, match="at least one row"):
+        tgrad.export(torch.sin, x[:0], path)
     with pytest.raises(ValueError, match="unknown target 'cpu'"):
         tgrad.export(swiglu, (x, x * 2), path, target="cpu")

@@ -537,7 +537,7 @@ def test_bad_calls_get_clear_errors():
 def test_inputs_buffers_and_generators_are_left_as_they_were():
     class Counting(nn.BatchNorm1d):
         def forward(self, x, count):
-            return super().forward(x) * count.add_(1)
+            return super().forward(x) * count.add_(1) + 0 * torch.rand(())
 
     model, x, count = Counting(2), leaf(4, 2, dtype=torch.float32), torch.ones(())
     pending = x.exp().sum()

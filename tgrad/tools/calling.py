@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import numbers
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import torch
@@ -14,30 +15,11 @@ from tgrad import torch_private
 from tgrad._jit import Options, jit_function_of, name_of, switched_off, unwrap
 from tgrad.errors import NotCompilable
 from tgrad.frontend.trace import Trace, Tracer
+from tgrad.tools.snapshot import Snapshot
+from tgrad.tools.trees import leaves, map_leaves, tensor_leaves
 
 T = TypeVar("T")
 _MOST_GUESSES = 64
-
-
-def map_leaves(change: Callable[[str, Any], Any], tree: Any, path: str = "") -> Any:
-    """The tree with `change(path, leaf)` for each leaf. A container in which nothing changes is kept as it is."""
-    level = None if isinstance(tree, Tensor) else torch_private.flatten_one_level(tree)
-    if level is None:
-        return change(path, tree)
-    children, rebuild = level
-    keys = tree if isinstance(tree, Mapping) else range(len(children))
-    new = [map_leaves(change, child, f"{path}[{key!r}]") for key, child in zip(keys, children, strict=True)]
-    return tree if all(a is b for a, b in zip(new, children, strict=True)) else rebuild(new)
-
-
-def leaves(tree: Any) -> dict[str, Any]:
-    found: dict[str, Any] = {}
-    map_leaves(found.setdefault, vars(tree) if hasattr(tree, "__dataclass_fields__") else tree)
-    return found
-
-
-def tensors_of(tree: Any) -> dict[str, Tensor]:
-    return {path: x for path, x in leaves(tree).items() if isinstance(x, Tensor)}
 
 
 def state_of(fn: Any) -> dict[str, Tensor]:
@@ -60,36 +42,6 @@ def eagerly() -> Iterator[None]:
         yield
     finally:
         switched_off.reset(token)
-
-
-class Snapshot:
-    """Tensors and the default random generators, as they are now."""
-
-    def __init__(self, tensors: Iterable[Tensor]) -> None:
-        usable = [x for x in tensors if not torch.nn.parameter.is_lazy(x) and x.layout == torch.strided]
-        self._values = [(x, x.detach().clone(), torch_private.version(x)) for x in usable if not x.is_meta]
-        self._leaves = [
-            (x, x.requires_grad, x.grad, None if x.grad is None else x.grad.clone()) for x in usable if x.is_leaf
-        ]
-        self._states = [(generator, generator.get_state()) for generator in default_generators()]
-
-    def restore(self) -> None:
-        with torch.no_grad():
-            for x, value, version in self._values:
-                if x.shape == value.shape and not torch.equal(x, value) and 0 not in x.stride():
-                    x.copy_(value)
-                if version is not None:
-                    torch_private.set_version(x, version)
-            for x, requires_grad, grad, grad_value in self._leaves:
-                if x.is_leaf:
-                    x.requires_grad_(requires_grad)
-                    x.grad = grad if grad is None or grad_value is None else grad.copy_(grad_value)
-        for generator, state in self._states:
-            generator.set_state(state)
-
-
-def default_generators() -> list[torch.Generator]:
-    return [torch.default_generator, *(torch.cuda.default_generators if torch.cuda.is_initialized() else ())]
 
 
 class _Apart(torch.autograd.Function):
@@ -118,7 +70,7 @@ class Invocation(NamedTuple):
         given = (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), dict(kwargs or {}))
         with torch.enable_grad():
             anchor = torch.empty(0, device="cpu", requires_grad=True)
-            apart = {id(x): _Apart.apply(anchor, [x]) for x in tensors_of(given).values() if not x.is_leaf}
+            apart = {id(x): _Apart.apply(anchor, [x]) for x in tensor_leaves(given) if not x.is_leaf}
         return Invocation(unwrap(fn), *map_leaves(lambda _, x: apart.get(id(x), x), given))
 
     @property
@@ -127,12 +79,12 @@ class Invocation(NamedTuple):
 
     @property
     def tensors(self) -> list[Tensor]:
-        found = [*tensors_of((self.args, self.kwargs)).values(), *state_of(self.fn).values()]
+        found = [*tensor_leaves((self.args, self.kwargs)), *state_of(self.fn).values()]
         return list({id(x): x for x in found}.values())
 
     def make_leaves(self) -> None:
         """From now on gradients stop at the arguments."""
-        for x in tensors_of((self.args, self.kwargs)).values():
+        for x in tensor_leaves((self.args, self.kwargs)):
             if not x.is_leaf:
                 x.detach_().requires_grad_()
 
@@ -147,15 +99,16 @@ class Invocation(NamedTuple):
     def trace(self) -> tuple[Trace, Sequence[Any]]:
         """Runs the function and undoes that. Also gives the existing objects that the trace uses, inputs first."""
         for may_retry in (True, False):  # lazy set-up happens only once
-            tracer, before = Tracer(self.fn, self.args, self.kwargs), Snapshot(self.tensors)
+            before = Snapshot([*leaves((self.args, self.kwargs)).values(), *self.tensors])
             try:
-                tracer.run()
+                with before.watching():
+                    tracer = Tracer(self.fn, self.args, self.kwargs)
+                    tracer.run()
                 if tracer.failure is None:
                     tracer.rewind()
                     return tracer.trace, tracer.outside
                 failure = tracer.failure
             finally:
-                tracer.undo()
                 before.restore()
             if not (may_retry and tracer.had_side_effect):
                 break
@@ -178,13 +131,22 @@ def batch_guesses(candidates: Sequence[T], length: int) -> Iterator[Sequence[T]]
     return filter(None, guesses[::-1] if length == 1 else guesses)
 
 
-def cotangents_for(outputs: Sequence[Tensor]) -> list[Tensor]:
-    """The same on every call and device, and exact in every dtype. A loss gets 1, as from `.backward()`."""
+def cotangents_for(outputs: Sequence[Tensor], *, unit_loss: bool = False) -> list[Tensor]:
+    """The same on every call and device, and exact in every dtype.
+
+    With `unit_loss` a scalar gets 1, as from `.backward()`. That would hide a backward pass that ignores its cotangent.
+    """
     generator = torch.Generator().manual_seed(1)
 
     def uneven(like: Tensor) -> Tensor:
-        steps = torch.randint(-128, 128, (1 + like.is_complex(), *like.shape), generator=generator, device="cpu")
+        low, high = (-128, 128) if like.numel() > 1 else (72, 128)  # a lone value is well away from 0 and from 1
+        steps = torch.randint(low, high, (1 + like.is_complex(), *like.shape), generator=generator, device="cpu")
         parts = (2 * steps.float() + 1) / 128
         return (torch.complex(*parts) if like.is_complex() else parts[0]).to(like)
 
-    return [uneven(y) if y.ndim else torch.ones_like(y) for y in outputs]
+    return [torch.ones_like(y) if unit_loss and not y.ndim else uneven(y) for y in outputs]
+
+
+def check_count(name: str, value: Any, least: int) -> None:
+    if not isinstance(value, numbers.Integral) or int(value) < least:
+        raise ValueError(f"{name} must be an integer of at least {least}, not {value!r}")

@@ -24,14 +24,16 @@ def wide_dtype(dtype: torch.dtype) -> torch.dtype:
 @contextlib.contextmanager
 def lent(loans: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
     """Meanwhile the first tensor of each pair holds the second's data, wherever the function finds it."""
-    held = [x.data for x, _ in loans]
+    held = [(x.data, torch_private.version(x)) for x, _ in loans]
     try:
         for x, data in loans:
             x.data = data
         yield
     finally:
-        for (x, _), data in zip(loans, held, strict=True):
+        for (x, _), (data, version) in zip(loans, held, strict=True):
             x.data = data
+            if version is not None:  # its own data was not written to
+                torch_private.set_version(x, version)
 
 
 class InFloat64(torch_private.DispatchMode):
@@ -40,14 +42,12 @@ class InFloat64(torch_private.DispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self.was_needed = False
-        self.read: set[int] = set()  # tensors, by id
         self.written: set[int] = set()  # storages
 
     def __torch_dispatch__(self, op: schemas.Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         operands = list(schemas.tensors_in((args, kwargs)))
         written = schemas.written(op, args, kwargs)
-        self.read.update(map(id, operands))
         self.written.update(torch_private.storage_id(x) for x, _ in written if x.layout == torch.strided)
         if schemas.is_view(op):
             return op(*args, **kwargs)

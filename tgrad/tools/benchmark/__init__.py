@@ -7,6 +7,7 @@ import random
 import time
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -16,7 +17,9 @@ from tgrad._jit import Options, jit, jit_function_of
 from tgrad.errors import NotCompilable
 from tgrad.tools.benchmark.clocks import DeviceClock, HostClock
 from tgrad.tools.benchmark.results import Benchmark, Measurement, Timing
-from tgrad.tools.calling import Invocation, Snapshot, batch_guesses, cotangents_for, eagerly, options_of, tensors_of
+from tgrad.tools.calling import Invocation, batch_guesses, cotangents_for, eagerly, options_of
+from tgrad.tools.snapshot import Snapshot
+from tgrad.tools.trees import tensor_leaves, tensors_of
 
 __all__ = ["Benchmark", "benchmark"]
 
@@ -43,10 +46,10 @@ def benchmark(
     against = [against] if isinstance(against, str) else against
     if not set(against) <= set(RIVALS):
         raise ValueError(f"`against` takes any of {RIVALS}, not {against!r}")
-    if rounds < 2:
+    if not isinstance(rounds, Integral) or rounds < 2:
         raise ValueError(f"a spread needs at least 2 rounds, not {rounds}")
-    if sizes is not None and min(sizes, default=0) < 1:
-        raise ValueError(f"`sizes` must be one or more positive numbers, not {sizes!r}")
+    if sizes is not None and not (len(sizes) and all(isinstance(size, Integral) and size > 0 for size in sizes)):
+        raise ValueError(f"`sizes` must be one or more whole, positive numbers, not {sizes!r}")
     options, rows = options_of(fn, backend)._replace(strict=True), []
     for size, call in _calls(fn, inputs, kwargs, sizes):
         trace, outside = call.trace()
@@ -55,7 +58,8 @@ def benchmark(
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"benchmark times tensors on the CPU or on a GPU, not on {device}")
         call.make_leaves()
-        before = Snapshot(outside[at] for at in (*(w.target for w in trace.writes), *trace.made_to_require_grad))
+        changing = [outside[at] for at in (*(w.target for w in trace.writes), *trace.made_to_require_grad)]
+        before = Snapshot([*changing, *trace.generators])
         found = [Measurement(contender, size) for contender in (*dict.fromkeys(against), "tgrad")]
         try:
             with torch.cuda.device(device if device.type == "cuda" else -1):
@@ -76,7 +80,11 @@ def _calls(
     if sizes is None:
         yield None, Invocation.of(fn, inputs, kwargs)
     elif callable(inputs):
-        yield from ((size, Invocation.of(fn, inputs(size), kwargs)) for size in sizes)
+        for size in sizes:
+            generators = Snapshot()  # from which the inputs are likely drawn
+            made = inputs(size)
+            generators.restore()
+            yield size, Invocation.of(fn, made, kwargs)
     else:
         call = Invocation.of(fn, inputs, kwargs)
         batched = _batched(call)
@@ -84,7 +92,7 @@ def _calls(
 
 
 def _batched(call: Invocation) -> Sequence[Tensor]:
-    tensors = [x for x in tensors_of((call.args, call.kwargs)).values() if x.ndim and len(x)]
+    tensors = [x for x in tensor_leaves((call.args, call.kwargs)) if x.ndim and len(x)]
     length = len(tensors[0]) if tensors else 0
     for guess in batch_guesses([x for x in tensors if len(x) == length], length):
         with contextlib.suppress(RuntimeError, ValueError, IndexError):
@@ -142,7 +150,7 @@ def _measure(
     rounds: int,
 ) -> None:
     with eagerly():  # also pays for whatever torch sets up on a first backward pass
-        seeds = cotangents_for(_differentiable(call.run())) if sources else []
+        seeds = cotangents_for(_differentiable(call.run()), unit_loss=True) if sources else []
         _Contender(rows[0], call, sources, seeds).step()
     races: list[tuple[_Contender, Callable[[], Any], int, list[float]]] = []
     for row in rows:

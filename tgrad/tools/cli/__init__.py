@@ -17,17 +17,19 @@ import tgrad
 from tgrad.kernels import cache
 from tgrad.kernels.triton.backend import TARGETS
 from tgrad.runtime.backends import BACKENDS
+from tgrad.tools.calling import Invocation, check_count
 from tgrad.tools.cli.demo import demo
 from tgrad.tools.cli.doctor import doctor
 from tgrad.tools.cli.subjects import DTYPES, INPUTS_HELP, load_function, make_inputs
 from tgrad.tools.display import show, text
+from tgrad.tools.gradcheck.numerics import check_tolerances
 
 
 def _subject(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...], dict[str, Any]]:
     torch.manual_seed(0)
     fn, dtype = load_function(options.function), DTYPES[options.dtype]
-    if isinstance(fn, torch.nn.Module):
-        fn.to(options.device, dtype)
+    if isinstance(module := getattr(fn, "__self__", fn), torch.nn.Module):
+        module.to(options.device, dtype)
     return fn, *make_inputs(options.inputs, dtype, options.device)
 
 
@@ -41,13 +43,24 @@ def _explain(options: argparse.Namespace) -> bool:
 
 
 def _check(options: argparse.Namespace) -> bool:
+    tolerances = {name: getattr(options, name) for name in ("eps", "atol", "rtol", "nondet_tol")}
+    check_tolerances(**tolerances)
+    check_count("--order", options.order, 0)
     fn, args, kwargs = _subject(options)
     comparison = tgrad.compare(fn, args, kwargs=kwargs, backend=options.backend)
     comparison.show()
-    if comparison.ok and options.order and any(row.name.startswith("gradient") for row in comparison.rows):
-        tgrad.gradcheck(fn, args, kwargs=kwargs, backend=options.backend, order=options.order, fast_mode=True)
+    if not (comparison.ok and options.order):
+        return comparison.ok
+    # A function that detaches its result has no gradient to compare, and the differences are what shows that.
+    names, given = [row.name for row in comparison.rows], Invocation.of(fn, args, kwargs).tensors
+    should_flow = any(x.requires_grad for x in given) and any(name.startswith("output") for name in names)
+    if should_flow or any(name.startswith("gradient") for name in names):
+        how = {"backend": options.backend, "order": options.order, "fast_mode": not options.full}
+        tgrad.gradcheck(fn, args, kwargs=kwargs, **how, **tolerances)
         show(text(f"Gradients to order {options.order} match finite differences", "bold green"))
-    return comparison.ok
+    else:
+        show(text("No gradient was checked, because no result depends on a tensor that requires grad", "yellow"))
+    return True
 
 
 def _bench(options: argparse.Namespace) -> bool:
@@ -102,6 +115,11 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("check", _check, "compare with eager, then with finite differences", on_function=True)
     sub.add_argument("--backend", choices=BACKENDS)
     sub.add_argument("--order", type=int, default=1, help="of the finite differences; 0 leaves them out")
+    sub.add_argument("--eps", type=float, default=1e-6, help="the step of the finite differences")
+    sub.add_argument("--atol", type=float, help="their absolute tolerance; by default it follows the dtype")
+    sub.add_argument("--rtol", type=float, help="their relative tolerance; by default it follows the dtype")
+    sub.add_argument("--nondet-tol", type=float, default=0.0, help="how far two backward passes may differ")
+    sub.add_argument("--full", action="store_true", help="check the whole Jacobian, not random projections of it")
     sub = command("bench", _bench, "time and memory against eager and torch.compile", on_function=True)
     sub.add_argument("--backend", choices=BACKENDS)
     sub.add_argument("--no-compile", action="store_true", help="leave torch.compile out")

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Callable, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -12,9 +13,11 @@ from torch import Tensor
 from tgrad.frontend.trace import Trace
 from tgrad.runtime.backends import Compiler, check_backend
 from tgrad.runtime.call import CompiledCall
-from tgrad.tools.calling import Invocation, Snapshot, cotangents_for, eagerly, options_of, tensors_of
+from tgrad.tools.calling import Invocation, cotangents_for, eagerly, options_of
 from tgrad.tools.compare.draws import CompiledDraws
-from tgrad.tools.compare.verdicts import Comparison, Observed
+from tgrad.tools.compare.verdicts import Comparison
+from tgrad.tools.snapshot import Snapshot
+from tgrad.tools.trees import tensors_of
 from tgrad.tools.widening import InFloat64, is_inexact, lent, wide_dtype
 
 __all__ = ["Comparison", "compare", "compare_runs"]
@@ -31,31 +34,44 @@ def compare(
     """
     options, call = options_of(fn, backend), Invocation.of(fn, inputs, kwargs)
     check_backend(options.backend)
-    if any(x.is_meta for x in call.tensors):
-        raise ValueError("compare needs values, and meta tensors have none")
     trace, outside = call.trace()
+    if any(x.is_meta for x in (*call.tensors, *outside) if isinstance(x, Tensor)):
+        raise ValueError("compare needs values, and meta tensors have none")
     compiler = Compiler(call.name, options.backend, strict=options.backend != "auto", autotune=options.autotune)
     compiled = CompiledCall(trace, compiler, save_inputs=options.save_inputs)
     return compare_runs(call, trace, outside, lambda: compiled(outside))
 
 
+def _inputs_by_name(trace: Trace, outside: Sequence[Any]) -> dict[str, Tensor]:
+    """Two closures may each call a tensor of their own `weight`."""
+    count, named, uses = len(trace.graph.inputs) - len(trace.constants), {}, Counter[str]()
+    for node, x in zip(trace.graph.inputs[:count], outside, strict=False):
+        name = node.attrs[0]
+        uses[name] += 1
+        named[name if uses[name] == 1 else f"{name} ({uses[name]})"] = x
+    return named
+
+
 def compare_runs(call: Invocation, trace: Trace, outside: Sequence[Any], compiled: Callable[[], Any]) -> Comparison:
     """`compiled` runs some translation of the trace on the call's own tensors."""
     call.make_leaves()
-    count = len(trace.graph.inputs) - len(trace.constants)
-    used = {node.attrs[0]: x for node, x in zip(trace.graph.inputs[:count], outside, strict=False)}
-    wanted = {name: x for name, x in used.items() if x.requires_grad}
-    written = {name: x for at, (name, x) in enumerate(used.items()) if any(at == w.target for w in trace.writes)}
-    before, draws = Snapshot([*written.values(), *(outside[at] for at in trace.made_to_require_grad)]), CompiledDraws()
+    used, targets = _inputs_by_name(trace, outside), {id(outside[write.target]) for write in trace.writes}
+    before, draws = Snapshot([*outside, *trace.generators]), CompiledDraws()
     drawing = draws if trace.random else contextlib.nullcontext()
 
-    def observed(run: Callable[[], Any]) -> Observed:
+    def observed(run: Callable[[], Any]) -> dict[str, Tensor | None]:
         outputs = {f"output{path}": y for path, y in tensors_of(run()).items()}
         found: dict[str, Tensor | None] = {name: y.detach().clone() for name, y in outputs.items()}
+        wanted = {name: x for name, x in used.items() if x.requires_grad}
         if (ys := [y for y in outputs.values() if y.requires_grad]) and wanted:
-            gradients = torch.autograd.grad(ys, list(wanted.values()), cotangents_for(ys), allow_unused=True)
+            # The graph is retained since it may lead into the history of a captured tensor.
+            sources, seeds = list(wanted.values()), cotangents_for(ys)
+            gradients = torch.autograd.grad(ys, sources, seeds, retain_graph=True, allow_unused=True)
             found |= {f"gradient of {name}": g for name, g in zip(wanted, gradients, strict=True)}
-        return found | {f"{name} afterwards": x.detach().clone() for name, x in written.items()}
+        return found | afterwards(targets)
+
+    def afterwards(ids: Collection[int]) -> dict[str, Tensor]:
+        return {f"{name} afterwards": x.detach().clone() for name, x in used.items() if id(x) in ids}
 
     def rewind() -> None:
         before.restore()
@@ -64,14 +80,21 @@ def compare_runs(call: Invocation, trace: Trace, outside: Sequence[Any], compile
     try:
         with eagerly(), drawing:
             eager = observed(call.run)
+        if not eager:
+            raise ValueError(f"there is nothing to compare: `{call.name}` returns no tensor and changes none")
         rewind()
         ours = observed(compiled)
+        stray = {id(x) for x, _ in before.changed()} - targets
+        ours |= afterwards(stray)
         rewind()
+        eager |= afterwards(stray)
         notes, exact = ["Eager was given the compiled program's random draws."] * trace.random, dict[str, Any]()
+        if not torch.is_grad_enabled() and any(x.requires_grad for x in used.values()):
+            notes.append("No gradient was compared, because grad mode is off.")
         try:
-            wide = [(x, x.detach().to(wide_dtype(x.dtype))) for x in used.values() if is_inexact(x)]
+            wide = [(x, x.detach().to(wide_dtype(x.dtype), copy=True)) for x in used.values() if is_inexact(x)]
             with lent(wide), eagerly(), drawing, InFloat64():
-                exact = dict(observed(call.run))
+                exact = observed(call.run)
         except (RuntimeError, TypeError, ValueError) as error:
             notes.append(f"There is no float64 reference: {str(error).splitlines()[0]}")
     finally:

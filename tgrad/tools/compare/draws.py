@@ -16,7 +16,7 @@ from tgrad.frontend.values import as_real, packed_type
 from tgrad.ir import Node
 from tgrad.ir.calls import LIBRARY
 from tgrad.runtime.interpreter import evaluate
-from tgrad.tools.calling import default_generators
+from tgrad.tools.snapshot import default_generators
 
 
 class _OneOp(Recorder):

@@ -7,7 +7,7 @@ from typing import Any
 
 from tgrad._jit import name_of, unwrap
 from tgrad.runtime.backends import Job
-from tgrad.tools.calling import options_of, traced
+from tgrad.tools.calling import check_count, options_of, traced
 from tgrad.tools.explain.planning import check_target, default_target, plan_stages, renderer_for
 from tgrad.tools.explain.report import Report
 
@@ -30,8 +30,7 @@ def explain(
         order: how many backward passes to plan.
     """
     check_target(target)
-    if order < 0:
-        raise ValueError(f"order must be 0 or more, not {order}")
+    check_count("order", order, 0)
     trace, options, name = traced(fn, inputs, kwargs), options_of(fn), name_of(unwrap(fn))
     target = target or default_target(Job(trace.graph, (), ()).device, options.backend)
     return Report(name, target, plan_stages(trace, name, renderer_for(target), order, save_inputs=options.save_inputs))

@@ -22,6 +22,7 @@ from tgrad.kernels.triton.standalone import standalone_source
 from tgrad.tools.calling import Invocation, state_of
 from tgrad.tools.compare import compare_runs
 from tgrad.tools.explain.planning import default_target
+from tgrad.tools.export.branches import check_branches
 from tgrad.tools.export.formulas import Irregular
 from tgrad.tools.export.function import FunctionWriter
 from tgrad.tools.export.interface import CHECK, expressions_of, public_function, returned, state_name
@@ -31,6 +32,7 @@ from tgrad.version import __version__
 __all__ = ["export"]
 
 _LEAST_BASE = 131  # past the sizes that the planner treats specially
+_FAR = 10**7
 
 
 def export(
@@ -103,6 +105,8 @@ class _Exporter:
         self._free: Sequence[str] = [text for text, length in lengths.items() if length == next(iter(lengths.values()))]
         self._base = 0
         if self._free:
+            if not lengths[self._free[0]]:
+                raise ValueError(f"export needs an example with at least one row, and `{self._free[0]}` has none")
             # Blocks are chosen for a batch that fills a GPU, whatever the example's is.
             row = max(self._tensors[text][:1].numel() for text in self._free)
             self._base = max(lengths[self._free[0]], min(2**25 // max(row, 1), 2**14), _LEAST_BASE)
@@ -123,26 +127,42 @@ class _Exporter:
             raise
 
     def _checked_source(self, base: int) -> str:
-        write = self._planned(base)
+        write, largest = self._planned(base)
         source = write(1)
-        if not self._free:
-            return source
         namespace = load(source)
         namespace["INTERPRETED"] = True  # lets CPU tensors through, to tgrad's own emulation
-        if problem := self._problem(namespace, 2):
-            raise Irregular(problem)
-        if problem := self._problem(namespace, 1):
-            warnings.warn(f"The exported `{self._name}` needs at least 2 rows, because {problem}", stacklevel=4)
+        single = None
+        if self._free:
+            if problem := self._problem(namespace, 2):
+                raise Irregular(problem)
+            single = self._problem(namespace, 1)
+            check_branches(self._call, self._free, [3, 4, largest])
+        if problem := self._problem(namespace, None):
+            raise Unsupported(problem)
+        if single:
+            warnings.warn(f"The exported `{self._name}` needs at least 2 rows, because {single}", stacklevel=4)
             return write(2)
         return source
 
-    def _planned(self, base: int) -> Callable[[int], str]:
+    def _planned(self, base: int) -> tuple[Callable[[int], str], int]:
+        """The file for a given least number of rows, and the most that it takes."""
         first, *sizes = sizes_near(base) if self._free else [0, 0]
         traces, outsides = zip(*(probe(self._call, self._free, size) for size in [first, *sizes]), strict=True)
         function = FunctionWriter(self._name, traces, sizes, self._renderer)
-        for size in (self._base, min(function.largest or 64 * self._base, 10**7)) if self._free else ():
+
+        def check_at(size: int) -> None:
             even = size // 2 * 2
             check_regular([*traces[1:], probe(self._call, self._free, even)[0]], [*sizes, even])
+
+        largest = function.largest or max(64 * self._base, _FAR)
+        if self._free:
+            check_at(self._base)
+            check_at(far := min(largest, max(_FAR, self._base)))
+            try:
+                check_at(largest)
+            except Unsupported:  # in float32, n / (n - 1) is 1 there. The file takes only the sizes that were checked
+                largest = far
+        function.largest = largest
         imports, stand_ins, kernels = standalone_source(function.kernels)
         header = f'"""{self._name}, forward and backward, in Triton. Exported by tgrad {__version__}."""'
 
@@ -151,21 +171,25 @@ class _Exporter:
             parts = [f"{header}\n\n{imports}", kernels, function.source, public, CHECK, stand_ins]
             return "\n\n\n".join(part.strip("\n") for part in parts if part) + "\n"
 
-        return write
+        return write, largest
 
-    def _problem(self, namespace: Mapping[str, Any], size: int) -> str | None:
-        """Runs the file against eager at a small size, where simplifications and blocks are most unlike the plans'."""
+    def _problem(self, namespace: Mapping[str, Any], size: int | None) -> str | None:
+        """Runs the file against eager: on the example, or at a small size, which is most unlike those of the plans."""
         from tgrad.kernels.triton.audit import auditing
         from tgrad.kernels.triton.emulation import interpreting
 
-        call = self._call.resized([self._tensors[text] for text in self._free], size)
+        call, when = self._call, "on the example"
+        if size is not None:
+            call = call.resized([self._tensors[text] for text in self._free], size)
+            when = f"with a leading dimension of {size}"
         state = {state_name(call): found} if (found := state_of(call.fn)) else {}
         try:
             trace, outside = call.trace()
-            with auditing(), interpreting() if self._device.type == "cpu" else contextlib.nullcontext():
+            audit = contextlib.nullcontext() if size is None else auditing()  # too slow for a large example
+            with audit, interpreting() if self._device.type == "cpu" else contextlib.nullcontext():
                 exported = namespace[self._name]
                 comparison = compare_runs(call, trace, outside, lambda: exported(*call.args, **call.kwargs, **state))
         except Exception as error:
-            return f"with a leading dimension of {size}, it fails with {type(error).__name__}: {error}"
+            return f"{when}, it fails with {type(error).__name__}: {error}"
         wrong = [f"its {row.name} would be wrong ({row.problem})" for row in comparison.rows if not row.ok]
-        return f"with a leading dimension of {size}, {wrong[0]}" if wrong else None
+        return f"{when}, {wrong[0]}" if wrong else None

@@ -13,8 +13,9 @@ from torch import Tensor
 from tgrad.errors import Unsupported
 from tgrad.frontend.trace import Trace
 from tgrad.ir.printer import Names
-from tgrad.tools.calling import Invocation, leaves, state_of
+from tgrad.tools.calling import Invocation, state_of
 from tgrad.tools.export.function import FunctionWriter, listed
+from tgrad.tools.trees import leaves, tensor_leaves
 
 CHECK = """\
 def _checked(name, x, shape, dtype, device, has_gradient):
@@ -59,9 +60,13 @@ def state_name(call: Invocation) -> str:
     return "module_state" if "state" in parameters_of(call) else "state"
 
 
+def _arguments_of(call: Invocation) -> dict[str, Any]:
+    return {name + path: x for name, value in parameters_of(call).items() for path, x in leaves(value).items()}
+
+
 def expressions_of(call: Invocation) -> dict[str, Any]:
     """Every tensor and constant that the call is given, by the expression for it in the exported function."""
-    found = {name + path: x for name, value in parameters_of(call).items() for path, x in leaves(value).items()}
+    found = _arguments_of(call)
     for name, value in found.items():
         if not isinstance(value, Tensor) and not _is_literal(value):
             raise Unsupported(f"its argument `{name}` is a {type(value).__name__}, which a file cannot spell")
@@ -99,6 +104,33 @@ def _signature(call: Invocation) -> str:
     return ", ".join([*texts, *["*", state_name(call)] * bool(state_of(call.fn))])
 
 
+def _refusal(condition: str, message: str) -> list[str]:
+    return [f"if {condition}:", f"    raise ValueError({message!r})"]
+
+
+def _argument_checks(text: str, value: Any) -> list[str]:
+    """That containers have the example's lengths and keys, and that constants have its types and values."""
+    if isinstance(value, Tensor):
+        return []
+    if isinstance(value, Mapping):
+        keys = list(value)
+        lines = _refusal(f"list({text}) != {_spelled(keys)}", f"this file was exported for `{text}` with keys {keys}")
+    elif isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        keys, kind = list(range(len(value))), "tuple" if isinstance(value, tuple) else "list"
+        wrong = f"len({text}) != {len(keys)}"
+        if not tensor_leaves(value):  # as an index, a list means something else than a tuple
+            wrong = f"not isinstance({text}, {kind}) or {wrong}"
+        lines = _refusal(wrong, f"this file was exported for `{text}` as a {kind} of length {len(keys)}")
+    elif value is None or value is ... or isinstance(value, bool | torch.dtype):
+        return _refusal(f"{text} is not {value!r}", f"this file was exported for {text}={value!r}")
+    elif type(value).__module__ == "builtins":
+        wrong = f"not isinstance({text}, {type(value).__name__}) or {text} != {value!r}"
+        return _refusal(wrong, f"this file was exported for {text}={value!r}")
+    else:
+        raise Unsupported(f"its argument `{text}` is a {type(value).__name__}, which a file cannot spell")
+    return [*lines, *(line for key in keys for line in _argument_checks(f"{text}[{key!r}]", value[key]))]
+
+
 def public_function(
     name: str,
     call: Invocation,
@@ -115,24 +147,29 @@ def public_function(
     by_id = {id(x): text for text, x in reversed(expressions.items())}
     used = [by_id[id(x)] for x in outside]
     first = next((text for text in expressions if text in free), used[0])
-    lines = [f"{n}, {device} = {f'len({first})' if free else None}, {first}.device"]
+    lines = [line for text, value in parameters_of(call).items() for line in _argument_checks(text, value)]
+    lines.append(f"{n}, {device} = {f'len({first})' if free else None}, {first}.device")
     if free:
-        allowed = f"{smallest} <= {n}" + (f" <= {function.largest}" if function.largest else "")
+        allowed = f"{smallest} <= {n} <= {function.largest}"
         lines += [
             f"if not {allowed}:",
             f'    raise ValueError(f"the leading dimension must be {allowed}, not {{{n}}}")',
         ]
-    for text, value in expressions.items():
-        if not isinstance(value, Tensor):
-            message = f"this file was exported for {text}={value!r}"
-            lines += [
-                f"if {text} {'is not' if value is None else '!='} {value!r}:",
-                f"    raise ValueError({message!r})",
-            ]
+
+    def shape_of(text: str, x: Tensor) -> str:
+        return _spelled(tuple(_Named(n) if text in free and not at else size for at, size in enumerate(x.shape)))
+
+    # The trace may have read the shape of a tensor whose values it does not use.
+    arguments = _arguments_of(call).items()
+    unused = {text: x for text, x in arguments if isinstance(x, Tensor) and text not in used}
+    for text, x in unused.items():
+        differs = f"{text}.shape != {shape_of(text, x)} or {text}.dtype != {x.dtype}"
+        message = f"`{text}` must be {x.dtype} of shape {shape_of(text, x)}"
+        lines += _refusal(f"not torch.is_tensor({text}) or {differs}", message)
     lines.append(f"{inputs} = [")
     for text, x in zip(used, outside, strict=True):
-        shape = _spelled(tuple(_Named(n) if text in free and not at else size for at, size in enumerate(x.shape)))
-        lines.append(f"    _checked({text!r}, {text}, {shape}, {x.dtype}, {device}, has_gradient={x.requires_grad}),")
+        gradient = f"has_gradient={x.requires_grad and torch.is_grad_enabled()}"
+        lines.append(f"    _checked({text!r}, {text}, {shape_of(text, x)}, {x.dtype}, {device}, {gradient}),")
     for constant in trace.constants:
         values = repr(constant.tolist()).replace("inf", "torch.inf").replace("nan", "torch.nan")
         lines.append(f"    torch.tensor({values}, dtype={constant.dtype}, device={device}),")
@@ -141,7 +178,14 @@ def public_function(
         f"torch.cuda.device_of({first})",
         *[f"torch.autocast({device}.type, enabled=False)"] * function.has_products,
     ]
-    lines += ["]", f"with {', '.join(contexts)}:"]
+    lines.append("]")
+    if trace.writes:
+        memories = names.new("memories")
+        lines.append(f"{memories} = [x.untyped_storage().data_ptr() for x in {_spelled([*map(_Named, used)])}]")
+        for at, _, _ in trace.writes:
+            message = f"`{used[at]}` is written to, so it must share no memory with another input"
+            lines += _refusal(f"{memories}.count({memories}[{at}]) > 1", message)
+    lines.append(f"with {', '.join(contexts)}:")
     lines.append(f"    {listed(results)} = {function.class_name}.apply({n}, {device}, *{inputs})")
     results = [
         f"torch.view_as_complex({y})" if r.is_complex else y for y, r in zip(results, trace.results, strict=True)

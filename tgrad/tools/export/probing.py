@@ -16,9 +16,10 @@ from tgrad.frontend.trace import Trace
 from tgrad.ir import Graph, Node
 from tgrad.ir.markers import CUSTOM
 from tgrad.ir.sources import CONST
-from tgrad.tools.calling import Invocation, batch_guesses, map_leaves
+from tgrad.tools.calling import Invocation, batch_guesses
 from tgrad.tools.export.formulas import polynomial, primes_from
 from tgrad.tools.export.interface import expressions_of, returned
+from tgrad.tools.trees import map_leaves
 
 _NUMBER = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
 
@@ -36,7 +37,7 @@ class _KeepingLiterals(torch.overrides.TorchFunctionMode):
 
 
 @contextlib.contextmanager
-def _on_meta(call: Invocation, free: Collection[str], size: int) -> Iterator[Invocation]:
+def on_meta(call: Invocation, free: Collection[str], size: int) -> Iterator[Invocation]:
     expressions = expressions_of(call)
 
     def stand_in(x: Any, is_free: bool) -> Tensor:
@@ -60,7 +61,7 @@ def _on_meta(call: Invocation, free: Collection[str], size: int) -> Iterator[Inv
 def probe(call: Invocation, free: Collection[str], size: int) -> tuple[Trace, list[Any]]:
     """The trace, and the call's own tensor for each of its inputs."""
     originals = expressions_of(call)
-    with _on_meta(call, free, size) as meta:
+    with on_meta(call, free, size) as meta:
         try:
             trace, outside = meta.trace()
         except NotCompilable as error:

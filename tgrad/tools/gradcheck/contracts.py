@@ -74,7 +74,7 @@ def undefined_cotangents(d: Derivatives) -> Iterator[str]:
 
 
 def undefined_tangents(d: Derivatives) -> Iterator[str]:
-    for at in d.variables:
+    for at in d.subject.replaceable:
         tangent = _random_like(d, d.subject.values[at])
         if not _agree(d, d.tangents(at, tangent, zeros=False), d.tangents(at, tangent)):
             yield f"forward mode from {d.subject.names[at]} tells undefined tangents from zeros (check_undefined_grad)"
@@ -89,7 +89,7 @@ def batched_cotangents(d: Derivatives) -> Iterator[str]:
 
 
 def batched_tangents(d: Derivatives) -> Iterator[str]:
-    for at in d.variables:
+    for at in d.subject.replaceable:
         what = f"forward-mode gradients from {d.subject.names[at]}"
         yield from _batched(d, functools.partial(d.tangents, at), d.subject.values[at], what)
 

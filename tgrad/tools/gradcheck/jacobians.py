@@ -24,6 +24,9 @@ _WORTH_BATCHING = 8
 _PROJECTIONS = 2
 _SCREEN = 1 / 30  # a projection only raises a suspicion, so it can be much stricter than the verdict on an element
 _ROUNDING = 4 * torch.finfo(torch.float64).eps
+_SHARE_OF_SMALL = 0.05
+_TIMES_NOISE = 30
+_MOST_ROUNDING = 0.05  # of the largest derivative. Differences that are coarser than this prove nothing
 
 
 class Mismatch(NamedTuple):
@@ -73,7 +76,7 @@ class Derivatives:
         """Forward mode. The other variables get tangents of zero, or none."""
         values = list(point or self.subject.values)
         with forward_ad.dual_level():
-            for place in self.variables if zeros else [at]:
+            for place in self.subject.replaceable if zeros else [at]:
                 given = tangent if place == at else torch.zeros_like(values[place])
                 values[place] = forward_ad.make_dual(values[place].clone(), given)
             duals = [forward_ad.unpack_dual(y) for y in self.subject.eager(values)]
@@ -91,6 +94,31 @@ class Derivatives:
         return [flat(a - b).view(*direction.shape[:-1], -1 if a.numel() else 0) / (2 * step) for a, b in pairs]
 
 
+def atol_for_small_derivatives(d: Derivatives) -> float:
+    """Under the usual `atol` no derivative of a mean of a million terms could fail.
+
+    So it is lowered to a share of an input's largest derivative, as far as the noise in the differences allows.
+    """
+    atol, generator = d.tolerance.atol, torch.Generator().manual_seed(2)
+    pulled = [d.pull(k, random_direction(d.outputs[k], generator)) for k in d.checked]
+    largest = {at: _largest(row[at] for row in pulled) for at in d.variables}
+    if all(_SHARE_OF_SMALL * value >= atol for value in largest.values()):
+        return atol
+    noise, slopes = _ROUNDING * _largest(flat(d.outputs[k]) for k in d.checked) / d.eps, {}
+    for at in d.variables:
+        u = torch.nn.functional.normalize(random_direction(d.subject.values[at], generator), dim=0)
+        short, long = (d.differences(at, u, step) for step in (d.eps, 10 * d.eps))
+        slopes[at] = _largest(long[k] for k in d.checked)
+        noise = max(noise, _largest(short[k] - long[k] for k in d.checked))
+    floor = _TIMES_NOISE * noise
+    wanted = [_SHARE_OF_SMALL * max(largest[at], slope) for at, slope in slopes.items() if slope > floor]
+    return min(atol, max(floor, min(wanted, default=atol)))
+
+
+def _largest(tensors: Iterable[Tensor]) -> float:
+    return max((float(x.abs().nan_to_num(math.inf).max()) for x in tensors), default=0.0)
+
+
 def compare_jacobians(d: Derivatives, *, forward: bool) -> Iterator[Mismatch]:
     """The worst element of each block that has a wrong one."""
     values = d.subject.values
@@ -99,7 +127,7 @@ def compare_jacobians(d: Derivatives, *, forward: bool) -> Iterator[Mismatch]:
         raise ValueError(f"the Jacobian of `{d.subject.name}` has {height} x {width} elements; pass fast_mode=True")
     with progress(d.subject.name, width + (width if forward else height)) as advance:
         by_rows = {} if forward else {k: _rows(d, k, advance) for k in d.checked}
-        for at in d.variables:
+        for at in d.subject.replaceable if forward else d.variables:
             numerical = _differences(d, at, advance)
             by_columns = _columns(values[at], functools.partial(d.push, at), advance) if forward else []
             for k in d.checked:
@@ -140,7 +168,7 @@ def _columns(x: Tensor, column: Callable[[Tensor], list[Tensor]], advance: Advan
 def _differences(d: Derivatives, at: int, advance: Advance) -> list[Tensor]:
     """Many points at once under vmap, if that works for this function and agrees with a plain call."""
     x = d.subject.values[at]
-    if d.subject.may_batch and size(x) >= _WORTH_BATCHING:
+    if d.subject.may_batch(at) and size(x) >= _WORTH_BATCHING:
         with contextlib.suppress(Exception), warnings.catch_warnings(action="ignore"):
             batches = []
             for batch in _basis(x, [*d.outputs, *(d.subject.values if d.subject.lifts else ())]):
@@ -160,7 +188,7 @@ def compare_projections(d: Derivatives, *, forward: bool) -> Iterator[Mismatch]:
         for _ in range(_PROJECTIONS):
             weights = {k: random_direction(d.outputs[k], d.generator) for k in d.checked}
             gradients = {} if forward else {k: d.pull(k, v) for k, v in weights.items()}
-            for at in advance(d.variables):
+            for at in advance(d.subject.replaceable if forward else d.variables):
                 u = random_direction(d.subject.values[at], d.generator)
                 slopes = _slopes(d, at, u)
                 for k, v in weights.items():
@@ -217,8 +245,9 @@ class _Projection(NamedTuple):
             analytical = line[column]
         # A sum of a million terms is large, and its differences are no finer than its last bit.
         rounding = _ROUNDING * float(flat(d.outputs[k])[row].nan_to_num(0, 0, 0).abs()) / d.eps
-        tolerance = d.tolerance._replace(atol=d.tolerance.atol + rounding)
         scale = torch.cat([line.to(numerical.device), numerical])
+        rounding = min(rounding, _MOST_ROUNDING * float(scale.nan_to_num(0, 0, 0).abs().max()))
+        tolerance = d.tolerance._replace(atol=d.tolerance.atol + rounding)
         got, expected = analytical.to(numerical.device), numerical[row]
         excess, beyond_rounding = (float(t.excess(got, expected, scale)) for t in (tolerance, tolerance.loose))
         return Mismatch(k, row, at, column, float(got), float(expected), excess, beyond_rounding <= 1)

@@ -77,6 +77,7 @@ class Point:
 
 def _traced(subject: Subject) -> tuple[list[Node | None], dict[int, Node], dict[Node, Tensor]]:
     """The nodes of the subject's outputs and of its values, and the tensor for each input of that graph."""
+    subject.before.restore_tensors()
     with subject.arguments(subject.values) as (args, kwargs):
         tracer = Tracer(subject.fn, args, kwargs)
         returned = named_outputs(tracer.run()).values()

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import NamedTuple, SupportsFloat
 
 import torch
 from torch import Tensor
@@ -73,6 +74,17 @@ TOLERANCES = {
     torch.float32: Tolerance(1e-5, 1e-3, 1e-5, 1e-4),
     torch.float64: Tolerance(1e-5, 1e-3, 0, 0),
 }
+
+
+def check_tolerances(eps: float, **tolerances: float | None) -> None:
+    """No error exceeds a tolerance that is NaN or infinite, and a negative one can turn a comparison round."""
+    for name, value in {"eps": eps, **tolerances}.items():
+        if value is None and name in ("atol", "rtol"):
+            continue
+        if not isinstance(value, SupportsFloat):
+            raise TypeError(f"{name} must be a number, not {value!r}")
+        if not 0 <= float(value) < math.inf or (name == "eps" and not value):
+            raise ValueError(f"{name} must be finite and {'positive' if name == 'eps' else 'at least 0'}, not {value}")
 
 
 def tolerance_for(tensors: Iterable[Tensor], atol: float | None, rtol: float | None) -> Tolerance:

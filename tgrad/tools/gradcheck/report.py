@@ -25,9 +25,10 @@ def is_rounding(d: Derivatives, m: Mismatch, *, forward: bool) -> bool:
     """Whether an error is a small one in low precision, from rules that are right in float64."""
     if not m.small:
         return False
+    strict = TOLERANCES[torch.float64]._replace(atol=d.tolerance.atol)
     if not forward:
         with contextlib.suppress(Unsupported, RuntimeError):  # no graph, or a library call that has no float64 form
-            return TOLERANCES[torch.float64].accepts(GraphAudit(d, m).derivative(wide=True), m.numerical)
+            return strict.accepts(GraphAudit(d, m).derivative(wide=True), m.numerical)
     with d.subject.in_float64(d.subject.wide) as values:
         x = values[m.at]
         if forward:
@@ -37,7 +38,7 @@ def is_rounding(d: Derivatives, m: Mismatch, *, forward: bool) -> bool:
             exact = flat(g.to_dense())[m.column]
         else:
             return False
-    return TOLERANCES[torch.float64].accepts(float(exact), m.numerical)
+    return strict.accepts(float(exact), m.numerical)
 
 
 def describe(d: Derivatives, m: Mismatch, backend: str | None, *, forward: bool) -> str:
