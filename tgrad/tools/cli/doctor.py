@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import importlib.metadata
+import importlib
 import os
 import platform
 import subprocess
@@ -19,9 +19,10 @@ _VARIABLES = ("TGRAD_CACHE_DIR", "TGRAD_DISABLE", "CC", "TRITON_INTERPRET", "CUD
 
 
 def _version(package: str) -> str | None:
+    """Asks the module, because ROCm's and XPU's Triton come in distributions of other names."""
     try:
-        return importlib.metadata.version(package)
-    except importlib.metadata.PackageNotFoundError:
+        return str(importlib.import_module(package).__version__)
+    except ImportError:
         return None
 
 

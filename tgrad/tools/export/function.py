@@ -25,7 +25,6 @@ from tgrad.tools.export.formulas import Formulas, polynomial, same
 from tgrad.tools.export.kernels import FreeRenderer
 
 _RESERVED = ("n", "device", "ctx", "torch", "triton", "tl", "min")
-_NARROW_OFFSETS = 2**31 - 2**20
 
 
 class _Unrendered(NamedTuple):
@@ -150,7 +149,7 @@ class FunctionWriter:
                 steps.append(launch.versions)
                 statements |= dict.fromkeys(launch.versions, functools.partial(_statement, launch.call))
                 self.kernels.append(launch.function)
-                self._limit(launch.versions)
+                self._limit(launch.versions, launch.overrun)
         variants = []
         for at, stage in enumerate(stages):
             plan = replace(stage.plan, steps=[versions[at] for versions in steps])
@@ -163,12 +162,12 @@ class FunctionWriter:
         decorators = ["@staticmethod", *["@torch.autograd.function.once_differentiable"] * order]
         return "".join(f"    {line}\n" for line in [*decorators, lines[0], *(f"    {line}" for line in lines[1:])])
 
-    def _limit(self, versions: Sequence[Kernel]) -> None:
+    def _limit(self, versions: Sequence[Kernel], overrun: int) -> None:
         if len(versions) == 1 or versions[0].needs_wide_offsets:
             return
         for reach in zip(*([extent(k.axes), *(buffer.span for buffer in k.buffers)] for k in versions), strict=True):
             a, b, c = polynomial(self._sizes, reach) or (0, 0, 0)
             if a > 0 or b > 0:
-                room = _NARROW_OFFSETS - max(c, 0)
+                room = 2**31 - 1 - overrun - max(c, 0)
                 most = int((room / (a + max(b, 0))) ** 0.5) if a > 0 else room // b
                 self.largest = min(self.largest or most, most)

@@ -12,6 +12,7 @@ from tgrad.kernels.index import Axis
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.transforms import split
 from tgrad.kernels.triton.backend import TritonLaunch
+from tgrad.kernels.triton.standalone import portable_options
 from tgrad.kernels.triton.tiling import Device, Tiling, choose_tiling
 from tgrad.tools.export.formulas import Formulas, Irregular, same
 
@@ -22,6 +23,7 @@ class FreeLaunch(NamedTuple):
     versions: Sequence[Kernel]
     function: str
     call: str  # with `{tensors}` for its buffers
+    overrun: int  # see Tiling.overrun
 
 
 class FreeRenderer:
@@ -86,6 +88,7 @@ class FreeRenderer:
                 is_real = isinstance(values[0], float)
                 scalars[at] = formulas.real(values, column[0].dtype) if is_real else formulas.integer(values)
         grid = formulas.integer([launch.tiling.grid for launch in launches])
-        arguments = ["{tensors}", *scalars.values(), *(f"{key}={value}" for key, value in first.options.items())]
+        arguments = ["{tensors}", *scalars.values(), portable_options(first)]
         call = f"{first.name}[({grid},)]({', '.join(arguments)})"
-        return FreeLaunch([launch.kernel for launch in launches], first.function(list(scalars)), call)
+        overrun = max(launch.tiling.overrun for launch in launches)
+        return FreeLaunch([launch.kernel for launch in launches], first.function(list(scalars)), call, overrun)
