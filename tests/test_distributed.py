@@ -34,7 +34,7 @@ def train(model, ranks):
 
 def work(rank, store):
     from torch.distributed.device_mesh import init_device_mesh
-    from torch.distributed.fsdp import fully_shard
+    from torch.distributed.fsdp import FSDPModule, fully_shard
 
     torch.set_num_threads(1)
     warnings.simplefilter("error", tgrad.EagerFallbackWarning)
@@ -60,7 +60,10 @@ def work(rank, store):
     }
     expected = train(make_model(plain), range(RANKS))
     for name, make in ways.items():
-        torch.testing.assert_close(train(make(), [rank]), expected, msg=f"{name}: {{}}".format)
+        model, before = make(), sum(tgrad.stats(each).compiled_calls for each in jitted)
+        torch.testing.assert_close(train(model, [rank]), expected, msg=f"{name}: {{}}".format)
+        assert tgrad.stats(model).compiled_calls == sum(tgrad.stats(each).compiled_calls for each in jitted) - before
+        assert isinstance(model, FSDPModule) == name.startswith("FSDP2")
     assert [(s.traces, s.compiled_calls, s.eager_calls) for s in map(tgrad.stats, jitted)] == [(1, 3, 0)] * 6
 
     # What has communication inside it runs eagerly, and still trains as it should.

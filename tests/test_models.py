@@ -177,6 +177,19 @@ def test_checkpointing_outside(reentrant):
     assert tgrad.stats(jitted).traces == 1 + reentrant
 
 
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize("checkpointed", [False, True])
+def test_hugging_faces_blocks(checkpointed):
+    eager = llama()
+    model = copy.deepcopy(eager)
+    model.model.layers[0] = tgrad.jit(model.model.layers[0], backend="interpreter", strict=True)
+    if checkpointed:
+        model.gradient_checkpointing_enable()
+    same(train(model, text_loss), train(eager, text_loss), rtol=1e-4, atol=1e-4)
+    stats = tgrad.stats(model)
+    assert (stats.traces, stats.compiled_calls, stats.eager_calls) == (1, 3, 0)
+
+
 def test_identical_blocks_share_their_kernels():
     def block():
         return nn.Sequential(nn.Linear(12, 12), nn.Softsign(), nn.LayerNorm(12), nn.Mish())

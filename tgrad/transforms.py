@@ -17,7 +17,10 @@ Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
 _KEPT_FUNCTIONS = 64
 
+torch_private.outside_dynamo(Linearization.pull_back)  # `vjp` hands it to the caller
 
+
+@torch_private.outside_dynamo
 def grad(
     fn: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str = "auto", strict: bool = False
 ) -> Function:
@@ -31,6 +34,7 @@ def grad(
     return _compiled(functools.partial(_grad, _plain(fn), _checked(argnums), has_aux), "grad", backend, strict)
 
 
+@torch_private.outside_dynamo
 def grad_and_value(
     fn: Function, argnums: Argnums = 0, has_aux: bool = False, *, backend: str = "auto", strict: bool = False
 ) -> Function:
@@ -39,6 +43,7 @@ def grad_and_value(
     return _compiled(transformed, "grad_and_value", backend, strict)
 
 
+@torch_private.outside_dynamo
 def vjp(fn: Function, *primals: Any, has_aux: bool = False, backend: str = "auto", strict: bool = False) -> Any:
     """`(output, pull_back)`, and `aux` after them if asked. `pull_back(cotangents)` gives each primal's gradient."""
     fn = _plain(fn)
@@ -49,6 +54,7 @@ def vjp(fn: Function, *primals: Any, has_aux: bool = False, backend: str = "auto
     return (linear.output, linear.pull_back, linear.aux) if has_aux else (linear.output, linear.pull_back)
 
 
+@torch_private.outside_dynamo
 def jvp(
     fn: Function, primals: Any, tangents: Any, *, has_aux: bool = False, backend: str = "auto", strict: bool = False
 ) -> Any:
