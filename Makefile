@@ -2,7 +2,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: test demo lint test-targets test-oldest test-install opinfo fuzz bench gpu
+.PHONY: test demo lint test-targets test-oldest test-install test-third-party opinfo fuzz bench gpu
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -22,6 +22,10 @@ test-targets: .venv/installed
 # The oldest torch and Triton that tgrad supports.
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
+
+# Training jobs on other people's libraries, against eager. Downloads DistilGPT2.
+test-third-party: .venv-third-party/installed
+	.venv-third-party/bin/python -m pytest -rP tests/third_party/check.py $(ARGS)
 
 # Every OpInfo sample against eager. Rewrites docs/operators.md, unless ARGS gives other options.
 opinfo: .venv/installed
@@ -48,7 +52,9 @@ gpu:
 	benchmarks/gpu_check.sh $(if $(OUT),"$(OUT)")
 
 .venv-oldest/installed: PINS := "torch==2.11.*" "triton==3.6.*; sys_platform == 'linux'"
-.venv/installed .venv-oldest/installed: pyproject.toml
+.venv-third-party/installed: PINS := -r tests/third_party/requirements.txt
+.venv-third-party/installed: tests/third_party/requirements.txt
+.venv/installed .venv-oldest/installed .venv-third-party/installed: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -e ".[dev]" $(PINS)
 	touch $@
