@@ -24,8 +24,9 @@ test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
 
 # Training jobs on other people's libraries, against eager. Downloads DistilGPT2.
+# Output is not captured: e3nn can reach sys.stderr, and a readable file in its place would make that job eager.
 test-third-party: .venv-third-party/installed
-	.venv-third-party/bin/python -m pytest -rP tests/third_party/check.py $(ARGS)
+	.venv-third-party/bin/python -m pytest -s tests/third_party/check.py $(ARGS)
 
 # Every OpInfo sample against eager. Rewrites docs/operators.md, unless ARGS gives other options.
 opinfo: .venv/installed

@@ -5,15 +5,18 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any
+from types import FunctionType
+from typing import Any, TypeVar
 
 import torch
 import torch.utils.checkpoint
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
+from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch, _pytree
 
 _C: Any = torch._C
+F = TypeVar("F", bound=Callable[..., Any])
 
 # One quick call for all device types: guards make it on every call.
 is_any_autocast_enabled = torch._C._is_any_autocast_enabled
@@ -40,6 +43,7 @@ without_torch_function = _C.DisableTorchFunction
 without_autocast = _C._DisableAutocast
 in_transform = _C._are_functorch_transforms_active
 _dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
+_Module, _module_call = torch.nn.Module, _symbolic_trace._orig_module_call
 
 
 @contextlib.contextmanager
@@ -69,6 +73,9 @@ def foreign_context() -> str | None:
         return "forward-mode differentiation"
     if _dispatch_modes() or _function_modes():
         return "a torch dispatch mode, function mode or default device"
+    # torch.fx replaces `Module.__call__` while it traces, which is quicker to test than its flag.
+    if _Module.__call__ is not _module_call and _symbolic_trace.is_fx_symbolic_tracing():
+        return "torch.fx"
     return "torch.jit.trace" if _C._is_tracing() else None
 
 
@@ -102,6 +109,44 @@ def without_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(enabled)
+
+
+# Torch's other tracers. Nothing here imports Dynamo unless it is running.
+
+TORCHSCRIPT_MODIFIER = "_torchscript_modifier"  # what `torch.jit.export` and `torch.jit.ignore` set on a function
+
+
+def is_capturing_program() -> bool:
+    """Whether torch.fx, make_fx, torch.export or torch.jit.trace is recording."""
+    return bool(_symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_compiling() or _C._is_tracing())
+
+
+def skip_frames_in_dynamo(*members: object) -> None:
+    """Dynamo compiles no frame of these functions and properties, nor of what they call. It may still inline them."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for member in members:
+        for function in (member.fget, member.fset) if type(member) is property else (member,):
+            if type(function) is FunctionType:
+                frames.set_code_exec_strategy(function.__code__, skip)
+
+
+def outside_dynamo(function: F) -> F:
+    """Like `torch.compiler.disable`, without its import of Dynamo or its wrapper."""
+    skip_frames_in_dynamo(function)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def dynamo_needs_one_graph() -> bool:
+    """Whether a graph break would be an error, as in torch.export. Dynamo runs this while it traces."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    translator = InstructionTranslator.current_tx()
+    return bool(translator.one_graph or translator.export)
+
+
+dynamo_needs_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 # Ops
@@ -210,6 +255,7 @@ def stops_recomputation(error: Exception) -> bool:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper, whose work for torch.func costs as much as a small kernel."""
+    skip_frames_in_dynamo(function.backward)  # torch.compile may be active around `loss.backward()`
     context_class(function).apply = function.backward  # type: ignore[attr-defined]  # and likewise its backward
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
@@ -225,6 +271,11 @@ def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any],
     for prefix, owner in module.named_modules():
         for table in (owner._parameters, owner._buffers):
             yield from ((f"{prefix}.{key}".lstrip("."), table, key) for key, x in table.items() if x is not None)
+
+
+def member_tables(module: Any) -> tuple[dict[str, Any], ...]:
+    """Where `Module.__getattr__` looks."""
+    return module._parameters, module._buffers, module._modules
 
 
 def autograd_vmap(function: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.guards import Guard, Origin, definition_of, file_origin
@@ -23,9 +24,10 @@ from tgrad.frontend.transcript import Transcript
 from tgrad.ir.calls import ValueChanged
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.call import CompiledCall
+from tgrad.runtime.capture import FunctionLike, call_under_dynamo
 from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
 from tgrad.runtime.first_call import checked_first_run
-from tgrad.torch_private import foreign_context
+from tgrad.torch_private import foreign_context, is_capturing_program, skip_frames_in_dynamo
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -79,10 +81,11 @@ class _Entry:
     is_last_resort: bool = False  # its guard is loose, so every other entry is tried first
 
 
-class JitFunction:
+class JitFunction(FunctionLike):
     """What `jit` makes of a function."""
 
-    __wrapped__: Callable[..., Any]
+    # Kept out of `__dict__`, which `functools.wraps` copies into other libraries' wrappers.
+    __slots__ = ("_entries", "_failures", "_tracing", "compiler", "options", "stats")
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -93,11 +96,13 @@ class JitFunction:
         self._tracing = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return call_under_dynamo(self, args, kwargs)
         fn = self.__wrapped__
         if switched_off.get():
             return fn(*args, **kwargs)
         if (context := foreign_context()) is not None:
-            if active_tracer.get() is not None:
+            if active_tracer.get() is not None or is_capturing_program():
                 return fn(*args, **kwargs)  # becomes part of the outer trace
             return self._run_eagerly(Unsupported(f"it is called under {context}"), args, kwargs)
         value_misses: tuple[str, ...] = ()
@@ -233,7 +238,8 @@ class JitFunction:
         self.stats.count_eager_call(reason)
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
-        return self if instance is None else types.MethodType(self, instance)
+        bind = functools.partial if is_dynamo_compiling() else types.MethodType  # Dynamo cannot make this method
+        return self if instance is None else bind(self, instance)
 
     def __reduce__(self) -> Any:
         """By name, like a function, if the name leads here. Traces are never kept."""
@@ -245,6 +251,9 @@ class JitFunction:
 
     def __repr__(self) -> str:
         return f"<tgrad.jit of {self.__wrapped__!r}>"
+
+
+skip_frames_in_dynamo(*vars(JitFunction).values())
 
 
 def name_of(fn: Any) -> str:

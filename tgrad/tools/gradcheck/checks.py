@@ -141,9 +141,10 @@ class _Check:
         self._subject = subject = Subject(unwrap(fn), args, kwargs or {}, masked=masked)
         try:
             self._outputs = subject.run(self._fn, subject.values)
-            if not stats(self._fn).compiled_calls:  # a side effect is forgiven once
+            own = getattr(self._fn, "forward", self._fn)  # without the calls of jitted submodules
+            if not stats(own).compiled_calls:  # a side effect is forgiven once
                 subject.run(self._fn, subject.values)
-            if not stats(self._fn).compiled_calls:
+            if not stats(own).compiled_calls:
                 raise NotCompilable(f"`{subject.name}` was not compiled because tgrad.jit is turned off.")
         except NotCompilable as cause:
             warnings.warn(f"{cause}\nChecking its eager gradient instead.", EagerFallbackWarning, stacklevel=3)
