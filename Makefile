@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTHON314 ?= python3.14
 BIN := .venv/bin
 
-.PHONY: test demo lint test-targets test-oldest test-python314 test-install opinfo fuzz bench gpu
+.PHONY: test demo lint test-targets test-oldest test-python314 test-install test-third-party opinfo fuzz bench gpu
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -28,6 +28,11 @@ test-oldest: .venv-oldest/installed
 GUARD_TESTS := $(addprefix tests/test_,guards.py jit.py identity.py hidden_state.py results.py)
 test-python314: .venv-python314/installed
 	.venv-python314/bin/python -m pytest -n 2 $(GUARD_TESTS) $(ARGS)
+
+# Training jobs on other people's libraries, against eager. Downloads DistilGPT2.
+# Output is not captured: e3nn can reach sys.stderr, and a readable file in its place would make that job eager.
+test-third-party: .venv-third-party/installed
+	.venv-third-party/bin/python -m pytest -s tests/third_party/check.py $(ARGS)
 
 # Every OpInfo sample against eager. Rewrites docs/operators.md, unless ARGS gives other options.
 opinfo: .venv/installed
@@ -55,7 +60,9 @@ gpu:
 
 .venv-oldest/installed: PINS := "torch==2.11.*" "triton==3.6.*; sys_platform == 'linux'"
 .venv-python314/installed: override PYTHON := $(PYTHON314)
-.venv/installed .venv-oldest/installed .venv-python314/installed: pyproject.toml
+.venv-third-party/installed: PINS := -r tests/third_party/requirements.txt
+.venv-third-party/installed: tests/third_party/requirements.txt
+.venv/installed .venv-oldest/installed .venv-python314/installed .venv-third-party/installed: pyproject.toml
 	test -x $(@D)/bin/pip || $(PYTHON) -m venv $(@D)
 	$(@D)/bin/python -m pip install --quiet -e ".[dev]" $(PINS)
 	touch $@
