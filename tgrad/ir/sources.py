@@ -32,7 +32,7 @@ def _rounded(value: float, dtype: torch.dtype) -> float:
     return torch.tensor(value, dtype=torch.float64, device="cpu").to(dtype).item()
 
 
-def _representable(value: Scalar, dtype: torch.dtype) -> Scalar:
+def representable(value: Scalar, dtype: torch.dtype) -> Scalar:
     if dtype == torch.bool:
         return bool(value)
     if dtype == torch.float64 or (dtype.is_floating_point and value in (0, 1, -1)):
@@ -44,7 +44,7 @@ def _representable(value: Scalar, dtype: torch.dtype) -> Scalar:
 
 
 def full(value: Scalar, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Node:
-    return make(CONST, (), (_representable(value, dtype), tuple(shape), dtype, device), shape, dtype, device)
+    return make(CONST, (), (representable(value, dtype), tuple(shape), dtype, device), shape, dtype, device)
 
 
 def full_like(x: Node, value: Scalar, shape: Sequence[int] | None = None) -> Node:

@@ -6,7 +6,7 @@ import math
 
 from tgrad import ir
 from tgrad.frontend.lowerings.logic import clamped
-from tgrad.frontend.lowerings.registry import axis_of, lowers, pointwise
+from tgrad.frontend.lowerings.registry import Scalars, axis_of, lowers, pointwise
 from tgrad.frontend.lowerings.slopes import with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
@@ -53,9 +53,14 @@ def _leaky_relu(x: Node, slope: Node) -> Node:
     return ir.where(x > 0, x, x * slope)
 
 
+def is_at_most(x: Node, limit: Scalar) -> Node:
+    """The test in `threshold`. Eager rounds the limit to a half on a GPU, and not on a CPU."""
+    return (ir.widen(x) if x.device.type == "cpu" else x) <= limit
+
+
 @lowers(aten.threshold.default)
 def threshold(x: Node, limit: Scalar, value: Scalar) -> Node:
-    return ir.where(ir.widen(x) <= limit, value, x)
+    return ir.where(is_at_most(x, limit), value, x)
 
 
 def _elu_slope(g: Node, y: Node, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
@@ -115,12 +120,12 @@ def hardswish(x: Node) -> Node:
     return x * clamped(x + 3, 0, 6) / 6
 
 
-@pointwise(aten.hardshrink.default)
+@pointwise(aten.hardshrink.default, rounded=Scalars.ALL)
 def hardshrink(x: Node, limit: float = 0.5) -> Node:
     return ir.where(ir.absolute(x) <= limit, 0, x)
 
 
-@pointwise(aten.softshrink.default)
+@pointwise(aten.softshrink.default, rounded=Scalars.ALL)
 def softshrink(x: Node, limit: float = 0.5) -> Node:
     return ir.where(ir.absolute(x) <= limit, 0, x - ir.where(x > 0, ir.full_like(x, limit), -limit))
 

@@ -7,7 +7,7 @@ import math
 import torch
 
 from tgrad import ir
-from tgrad.frontend.lowerings.registry import Lowered, pointwise
+from tgrad.frontend.lowerings.registry import Lowered, Scalars, Site, pointwise
 from tgrad.frontend.lowerings.slopes import Elementwise, with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
@@ -23,27 +23,27 @@ def _scaled(x: Operand, alpha: Scalar) -> Operand:
     return x if alpha == 1 else x * alpha
 
 
-@pointwise(aten.add.Tensor, aten.add.Scalar)
+@pointwise(aten.add.Tensor, aten.add.Scalar, rounded=Scalars.AS_IN_SUMS)
 def add(a: Node, b: Operand, alpha: Scalar = 1) -> Node:
     return a + _scaled(b, alpha)
 
 
-@pointwise(aten.sub.Tensor, aten.sub.Scalar)
+@pointwise(aten.sub.Tensor, aten.sub.Scalar, rounded=Scalars.AS_IN_SUMS)
 def sub(a: Node, b: Operand, alpha: Scalar = 1) -> Node:
     return a - _scaled(b, alpha)
 
 
-@pointwise(aten.rsub.Tensor, aten.rsub.Scalar)
+@pointwise(aten.rsub.Tensor, aten.rsub.Scalar, rounded=Scalars.AS_IN_SUMS)
 def rsub(a: Node, b: Operand, alpha: Scalar = 1) -> Node:
     return b - a * alpha
 
 
-@pointwise(aten.mul.Tensor, aten.mul.Scalar)
+@pointwise(aten.mul.Tensor, aten.mul.Scalar, rounded=Scalars.AS_IN_PRODUCTS)
 def mul(a: Node, b: Operand) -> Node:
     return a * b
 
 
-@pointwise(aten.div.Tensor, aten.div.Scalar)
+@pointwise(aten.div.Tensor, aten.div.Scalar, rounded=Scalars.AS_IN_PRODUCTS)
 def div(a: Node, b: Operand) -> Node:
     if a.device.type == "cuda" and not isinstance(b, Node):
         return a * (1 / ir.full_like(a, b, ()))  # as eager does on a GPU
@@ -101,18 +101,26 @@ def _small_power(x: Node, exponent: Scalar) -> Node:
     return ir.sqrt(x) if exponent == 0.5 else ir.rsqrt(x) if exponent == -0.5 else ir.power(x, exponent)
 
 
-def _power_slope(g: Node, y: Node, x: Node, exponent: Scalar) -> Node:
-    return ir.full_like(g, 0) if exponent == 0 else g * (exponent * constant_power(x, exponent - 1))
+def _power_of(x: Node, exponent: Scalar, dtype: torch.dtype | None = None) -> Node:
+    """Eager rounds the exponent to a half `dtype`, but takes the slope's factor and exponent from the exact one."""
+    return _small_power(x, ir.representable(exponent, dtype) if dtype in ir.HALVES else exponent)
 
 
-constant_power = ir.differentiated_by(_power_slope)(_small_power)
+def _power_slope(g: Node, y: Node, x: Node, exponent: Scalar, dtype: torch.dtype | None = None) -> Node:
+    return ir.full_like(g, 0) if exponent == 0 else g * (exponent * constant_power(x, exponent - 1, dtype))
 
 
-@pointwise(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor, aten.pow.Scalar)
-def power(x: Node, exponent: Operand) -> Lowered:
+constant_power = ir.differentiated_by(_power_slope)(_power_of)
+
+
+@pointwise(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
+def power(site: Site, x: Node, exponent: Operand) -> Lowered:
     if not x.dtype.is_floating_point and (isinstance(exponent, Node) or exponent not in (0, 1, 2, 3)):
         return NotImplemented
-    return ir.power(x, exponent) if isinstance(exponent, Node) else constant_power(x, exponent)
+    return ir.power(x, exponent) if isinstance(exponent, Node) else constant_power(x, exponent, site.dtype)
+
+
+pointwise(aten.pow.Scalar, rounded=Scalars.ALL)(power)
 
 
 def _whole_power(base: int, n: Node) -> Node:

@@ -13,7 +13,7 @@ from tgrad.frontend.lowerings import activations, indexing, losses, views
 from tgrad.frontend.lowerings.moments import squared_deviations
 from tgrad.frontend.lowerings.norms import batch_axes, per_channel
 from tgrad.frontend.lowerings.reductions import count, mean_over
-from tgrad.frontend.lowerings.registry import lowers, pointwise
+from tgrad.frontend.lowerings.registry import Scalars, lowers, pointwise
 from tgrad.frontend.lowerings.slopes import pulled_back
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
@@ -32,11 +32,13 @@ for _name in (
     "hardtanh",
     "hardsigmoid",
     "hardswish",
-    "hardshrink",
-    "softshrink",
     "glu",
 ):
     pointwise(getattr(aten, f"{_name}_backward").default)(_backward_of(getattr(activations, _name)))
+for _name in ("hardshrink", "softshrink"):
+    pointwise(getattr(aten, f"{_name}_backward").default, rounded=Scalars.ALL)(
+        _backward_of(getattr(activations, _name))
+    )
 for _name in ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"):
     pointwise(getattr(aten, f"{_name}_backward").default)(_backward_of(getattr(losses, _name)))
 lowers(aten.multi_margin_loss_backward.default)(_backward_of(losses.multi_margin_loss))
@@ -57,9 +59,9 @@ def log_sigmoid_backward(g: Node, x: Node, buffer: Node) -> Node:
     return ir.widen(g) * ir.sigmoid(-ir.widen(x))
 
 
-@pointwise(aten.threshold_backward.default)
+@pointwise(aten.threshold_backward.default, widen=False)
 def threshold_backward(g: Node, x: Node, limit: Scalar) -> Node:
-    return ir.where(x <= limit, 0, g)
+    return ir.where(activations.is_at_most(x, limit), 0, g)
 
 
 @pointwise(aten.leaky_relu_backward.default)

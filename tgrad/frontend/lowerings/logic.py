@@ -9,7 +9,7 @@ from collections.abc import Callable
 import torch
 
 from tgrad import ir
-from tgrad.frontend.lowerings.registry import Site, lowers, pointwise
+from tgrad.frontend.lowerings.registry import Scalars, Site, lowers, pointwise
 from tgrad.frontend.lowerings.slopes import Elementwise, eager_slope, flat, with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
@@ -179,7 +179,7 @@ _between_tensors = ir.differentiated_by(_slopes_between_tensors)(clamped)
 _at_least, _at_most = _one_sided(ir.maximum, operator.gt), _one_sided(ir.minimum, operator.lt)
 
 
-@pointwise(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+@pointwise(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor, rounded=Scalars.ALL)
 def clamp(x: Node, low: Operand | None = None, high: Operand | None = None) -> Node:
     if isinstance(low, Node) and isinstance(high, Node):
         shape = ir.common_shape([x.shape, low.shape, high.shape])
@@ -192,6 +192,6 @@ def clamp(x: Node, low: Operand | None = None, high: Operand | None = None) -> N
     return _between_numbers(x, low, high)
 
 
-@pointwise(aten.clamp_max.default, aten.clamp_max.Tensor)
+@pointwise(aten.clamp_max.default, aten.clamp_max.Tensor, rounded=Scalars.ALL)
 def clamp_max(x: Node, high: Operand) -> Node:
     return clamp(x, None, high)

@@ -7,9 +7,10 @@ in-place and `out=` forms of an op use its lowering too. A first parameter named
 
 from __future__ import annotations
 
+import enum
 import functools
 import inspect
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias, TypeVar
 
@@ -31,6 +32,7 @@ class Site:
     random_key: Callable[[torch.device], Node]  # new int32 words, drawn afresh on each call of the program
     position: int = 0  # which view is wanted, of an op that returns several
     writes: dict[int, Node] = field(default_factory=dict)  # new values of arguments, by position
+    from_cpu: Collection[Node] = ()  # arguments that eager had on the CPU, when the results are not
 
     @property
     def shape(self) -> Shape:
@@ -129,7 +131,30 @@ def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
     return dtype
 
 
-def pointwise(*ops: Op, widen: bool = True) -> Callable[[F], F]:
+class Scalars(enum.Enum):
+    """Which scalars eager rounds to a half dtype before it computes in float32.
+
+    A number is a Python number, or a zero-dimensional CPU tensor among operands on a GPU.
+    """
+
+    TENSORS = enum.auto()  # tensors of any rank, and no Python number
+    ALL = enum.auto()
+    AS_IN_SUMS = enum.auto()  # all on a CPU; on a GPU, all but numbers
+    AS_IN_PRODUCTS = enum.auto()  # on a CPU, all but a second operand of one element; on a GPU, all but numbers
+
+
+def _is_rounded(scalars: Scalars, site: Site, x: Any, position: int) -> bool:
+    if scalars is Scalars.TENSORS:
+        return isinstance(x, Node)
+    if scalars is Scalars.ALL:
+        return True
+    is_number = not isinstance(x, Node) or (not x.ndim and x in site.from_cpu)
+    if site.device.type != "cpu":
+        return not is_number
+    return scalars is Scalars.AS_IN_SUMS or position != 1 or not (is_number or x.numel == 1)
+
+
+def pointwise(*ops: Op, widen: bool = True, rounded: Scalars = Scalars.TENSORS) -> Callable[[F], F]:
     """Tensor arguments, and the first argument in any case, come as nodes of the dtype that eager computes in."""
 
     def register(function: F) -> F:
@@ -139,13 +164,18 @@ def pointwise(*ops: Op, widen: bool = True) -> Callable[[F], F]:
             dtype = promoted_dtype(args)
             if site.dtype.is_floating_point and not dtype.is_floating_point:
                 dtype = site.dtype
-            first = args[0] if isinstance(args[0], Node) else ir.full(args[0], (), dtype, site.device)
             arithmetic = torch.float32 if widen and dtype in ir.HALVES else dtype
-            # A zero-dimensional tensor acts like a number, which eager does not round to a half first.
-            promoted = map_instances(
-                Node, lambda x: ir.cast(ir.cast(x, dtype) if x.ndim else x, arithmetic), (first, *args[1:])
-            )
-            return lowering(site, *promoted, **kwargs)
+
+            def promoted(x: Any, position: int) -> Any:
+                is_rounded = dtype in ir.HALVES and _is_rounded(rounded, site, x, position)
+                if isinstance(x, Node):
+                    return ir.cast(ir.cast(x, dtype) if is_rounded else x, arithmetic)
+                return ir.representable(x, dtype) if is_rounded and isinstance(x, int | float) else x
+
+            first, *rest = (promoted(x, position) for position, x in enumerate(args))
+            if not isinstance(first, Node):
+                first = ir.full(first, (), arithmetic, site.device)
+            return lowering(site, first, *rest, **{name: promoted(x, len(args)) for name, x in kwargs.items()})
 
         _register(REAL, ops, lower)
         return function

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from tgrad import ir
-from tgrad.frontend.lowerings.registry import pointwise
+from tgrad.frontend.lowerings.registry import Scalars, pointwise
 from tgrad.frontend.lowerings.slopes import Elementwise, flat, with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand
@@ -58,14 +58,20 @@ def _truncated_quotient(a: Node, b: Node) -> Node:
     return ir.trunc(a / b) if a.dtype.is_floating_point else ir.idiv(a, b)
 
 
-@pointwise(aten.div.Tensor_mode, aten.div.Scalar_mode, aten.floor_divide.default, aten.floor_divide.Scalar)
+@pointwise(
+    aten.div.Tensor_mode,
+    aten.div.Scalar_mode,
+    aten.floor_divide.default,
+    aten.floor_divide.Scalar,
+    rounded=Scalars.AS_IN_PRODUCTS,
+)
 def divide(a: Node, b: Operand, rounding_mode: str | None = "floor") -> Node:
     if rounding_mode is None:
         return a / b
     return (_floored_quotient if rounding_mode == "floor" else _truncated_quotient)(a, _divisor(a, b))
 
 
-@pointwise(aten.fmod.Tensor, aten.fmod.Scalar)
+@pointwise(aten.fmod.Tensor, aten.fmod.Scalar, rounded=Scalars.ALL)
 def fmod(a: Node, b: Operand) -> Node:
     return ir.fmod(a, _divisor(a, b))
 
@@ -76,6 +82,6 @@ def _remainder(a: Node, b: Node) -> Node:
     return ir.where(_overshoots(rest, b), rest + b, rest)
 
 
-@pointwise(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor)
+@pointwise(aten.remainder.Tensor, aten.remainder.Scalar, aten.remainder.Scalar_Tensor, rounded=Scalars.ALL)
 def remainder(a: Node, b: Operand) -> Node:
     return _remainder(a, _divisor(a, b))

@@ -11,7 +11,7 @@ import torch
 
 from tgrad import ir
 from tgrad.frontend.lowerings.logic import clamped, isinf
-from tgrad.frontend.lowerings.registry import pointwise
+from tgrad.frontend.lowerings.registry import Lowered, Scalars, Site, pointwise
 from tgrad.frontend.lowerings.slopes import Elementwise, with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
@@ -62,8 +62,10 @@ def _times_log(log: Elementwise, pole: int) -> Elementwise:
     return times_log
 
 
-pointwise(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other)(_times_log(ir.log, 0))
-pointwise(aten.special_xlog1py)(_times_log(ir.log1p, -1))
+pointwise(aten.xlogy.Tensor, aten.xlogy.Scalar_Self, aten.xlogy.Scalar_Other, rounded=Scalars.ALL)(
+    _times_log(ir.log, 0)
+)
+pointwise(aten.special_xlog1py, rounded=Scalars.ALL)(_times_log(ir.log1p, -1))
 
 
 @pointwise(aten.special_entr.default)
@@ -72,20 +74,25 @@ def entr(x: Node) -> Node:
     return ir.where(x < 0, -math.inf, ir.where(ir.eq(x, 0), 0, -x * ir.log(x)))
 
 
-def _logit_slope(g: Node, y: Node, x: Node, eps: float | None) -> Node:
+def _logit_slope(g: Node, y: Node, x: Node, eps: float | None, dtype: torch.dtype) -> Node:
     outside = (x < 0) | (x > 1) if eps is None else (x < eps) | (x > 1 - eps)
     return ir.where(outside, math.nan if eps is None else 0, g / (x * (1 - x)))
 
 
 @ir.differentiated_by(_logit_slope)
-def _logit(x: Node, eps: float | None) -> Node:
-    x = x if eps is None else clamped(x, eps, 1 - eps)
+def _logit(x: Node, eps: float | None, dtype: torch.dtype) -> Node:
+    """The bounds are rounded to `dtype`."""
+    if eps is not None:
+        low = ir.representable(eps, dtype)
+        x = clamped(x, low, ir.representable(1 - low, dtype))
     return ir.log(x / (1 - x))
 
 
 @pointwise(aten.logit.default)
-def logit(x: Node, eps: float | None = None) -> Node:
-    return NotImplemented if eps is not None and not 0 <= eps <= 0.5 else _logit(x, eps)
+def logit(site: Site, x: Node, eps: float | None = None) -> Lowered:
+    if eps is not None and not 0 <= eps <= 0.5:
+        return NotImplemented
+    return _logit(x, eps, site.dtype if x.device.type == "cpu" else x.dtype)
 
 
 @pointwise(aten.sinc.default)
