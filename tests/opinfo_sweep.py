@@ -26,6 +26,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 import tgrad
 from tests.spying import spy_on_calls
 from tests.support import moved, tensors_of
+from tgrad.frontend.trace import Tracer
 
 DIFFERS, EAGER, LIBRARY_CALLS, FUSED = OUTCOMES = ("differs", "eager fallback", "compiled with library calls", "fused")
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}
@@ -33,6 +34,7 @@ EDGES = [0.0, -0.0, 0.5, -0.5, 1.0, -1.0, 2.0, 3.0, -3.0, 6.0, 30.0, -30.0, math
 # Their values are whatever the memory held.
 UNINITIALISED = ("empty*", "new_empty*", "resize_", "resize_as_")
 DEFAULT_DTYPES = ("float32", "float64", "bfloat16", "int64", "bool", "complex64")
+PAGE = Path(__file__).parents[1] / "docs" / "operators.md"
 
 
 @dataclass
@@ -43,6 +45,7 @@ class Verdict:
     differentiable: bool
     samples: int = 0
     causes: dict = field(default_factory=lambda: collections.defaultdict(list))
+    fallbacks: list = field(default_factory=list)  # the causes, in every dtype and variant
 
     @property
     def outcome(self):
@@ -54,6 +57,14 @@ class Verdict:
 
 def entries(patterns=("*",)):
     return [op for op in common_methods_invocations.op_db if matches(op.full_name, patterns)]
+
+
+@functools.cache
+def listed_as_eager():
+    """The entries that docs/operators.md says run eagerly. Any other that does so has regressed."""
+    table = PAGE.read_text().partition(f"\n## {EAGER.capitalize()}\n")[2].partition("\n## ")[0]
+    rows = [line.split(" | ")[0].removeprefix("| ") for line in table.strip().splitlines()[2:]]
+    return {name for row in rows for name in row.split(", ")}
 
 
 def matches(name, patterns):
@@ -246,6 +257,33 @@ def run_case(op, sample, variant, dtype, backend, device, order):
     return (LIBRARY_CALLS, ", ".join(calls)) if calls else (FUSED, "")
 
 
+@contextlib.contextmanager
+def _quiet_and_unseeded():
+    """Some entries reseed inside the call. `observe` seeds outside it, as a user would."""
+    unseeded = mock.patch.object(common_methods_invocations, "wrapper_set_seed", lambda f, *args, **kw: f(*args, **kw))
+    with warnings.catch_warnings(), unseeded:
+        warnings.simplefilter("ignore")
+        yield
+
+
+def fallback_of(op):
+    """Why tracing an entry's first sample fails; None if it does not, or if the entry does not run on a CPU."""
+    dtypes = (getattr(torch, name) for name in DEFAULT_DTYPES)
+    dtype = next((dtype for dtype in dtypes if dtype in op.supported_dtypes("cpu")), None)
+    if dtype is None or op.name.startswith("jiterator"):
+        return None
+    requires_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
+    with _quiet_and_unseeded():
+        sample = next(iter(op.sample_inputs_func(op, "cpu", dtype, requires_grad)))  # `sample_inputs` walks the stack
+        function, tensors = as_function(op, sample, "plain")
+        for _ in range(2):  # a first call may set something up
+            tracer = Tracer(function, tuple(tensors), {})
+            tracer.run()
+            if not tracer.had_side_effect:
+                break
+    return tracer.failure and tracer.failure.cause
+
+
 def sweep(
     op,
     *,
@@ -261,16 +299,15 @@ def sweep(
     """The first of `dtypes` that the entry supports decides how it counts. The others can only show differences."""
     verdict = Verdict(op.full_name, op.supports_autograd)
     supported = [dtype for dtype in (getattr(torch, name) for name in dtypes) if dtype in op.supported_dtypes(device)]
-    # Some entries reseed inside the call. `observe` seeds outside it, as a user would.
-    unseeded = mock.patch.object(common_methods_invocations, "wrapper_set_seed", lambda f, *args, **kw: f(*args, **kw))
-    with warnings.catch_warnings(), unseeded:
-        warnings.simplefilter("ignore")
+    with _quiet_and_unseeded():
         for dtype in supported:
             for sample, variant in cases(
                 op, dtype, device, samples if dtype is supported[0] else others, seed, variants
             ):
                 if (found := run_case(op, sample, variant, dtype, backend, device, order)) is not None:
                     verdict.samples += 1
+                    if found[0] == EAGER:
+                        verdict.fallbacks.append(found[1])
                     if found[0] == DIFFERS or (dtype is supported[0] and variant == "plain"):
                         verdict.causes[found[0]].append(found[1])
     return verdict if verdict.causes else None
@@ -352,10 +389,12 @@ def main(argv):
                 print(verdict, flush=True)
     differentiable = counts(v for v in verdicts if v.differentiable)
     print(f"all entries: {dict(counts(verdicts))}\ndifferentiable: {dict(differentiable)}")
+    regressed = [v.name for v in verdicts if v.outcome == EAGER and v.name not in listed_as_eager()]
+    if regressed:
+        print(f"run eagerly, and {PAGE.name} does not say so: {', '.join(regressed)}")
     if path:
         path.write_text(page(verdicts, " ".join(["python -m tests.opinfo_sweep", *argv])))
-    too_eager = names == ["*"] and differentiable[EAGER] > 0.05 * differentiable.total()
-    return int(too_eager or counts(verdicts)[DIFFERS] > 0)
+    return int(bool(regressed) or counts(verdicts)[DIFFERS] > 0)
 
 
 if __name__ == "__main__":

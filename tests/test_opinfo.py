@@ -6,11 +6,12 @@ import pytest
 import torch
 
 from tgrad import ir
+from tgrad.errors import Unsupported
 from tgrad.frontend.lowerings import REAL
 
 pytest.importorskip("expecttest", reason="PyTorch's OpInfo database imports it")
 from tests import opinfo_sweep
-from tests.opinfo_sweep import DIFFERS, EAGER, FUSED, LIBRARY_CALLS, entries, sweep
+from tests.opinfo_sweep import DIFFERS, EAGER, FUSED, LIBRARY_CALLS, entries, listed_as_eager, sweep
 
 SLICE = random.Random(0).sample(entries(), 16)
 FOR_KERNELS = ["max.reduction_with_dim", "index_add"]
@@ -19,7 +20,26 @@ FOR_KERNELS = ["max.reduction_with_dim", "index_add"]
 @pytest.mark.parametrize("op", SLICE, ids=lambda op: op.full_name)
 def test_samples_agree_with_eager(op):
     verdict = sweep(op, samples=2, others=1, dtypes=("float32", "int64", "bfloat16", "complex64", "bool"))
-    assert verdict is None or verdict.outcome != DIFFERS, str(verdict)
+    assert verdict.samples and verdict.outcome != DIFFERS, str(verdict)
+    assert not verdict.fallbacks or op.full_name in listed_as_eager()
+
+
+def test_every_entry_compiles_unless_the_page_says_otherwise():
+    """Traces one sample of each. The slice above, and `make opinfo`, also run and compare."""
+    causes = {op.full_name: opinfo_sweep.fallback_of(op) for op in entries() if op.full_name not in listed_as_eager()}
+    assert len(causes) > 600
+    assert {name: cause for name, cause in causes.items() if cause} == {}
+
+
+def test_an_entry_that_starts_to_fall_back_is_caught(monkeypatch):
+    def refuse(site, x):
+        raise Unsupported("it is refused")
+
+    monkeypatch.setitem(REAL, torch.ops.aten.sin.default, refuse)
+    (op,) = entries(["sin"])
+    assert opinfo_sweep.fallback_of(op) == "it is refused"
+    with pytest.raises(AssertionError):
+        test_samples_agree_with_eager(op)
 
 
 @pytest.mark.parametrize("name", FOR_KERNELS)
