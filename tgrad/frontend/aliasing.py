@@ -20,7 +20,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tgrad import ir, torch_private
 from tgrad.autodiff.reverse import vjp
 from tgrad.errors import Unsupported
-from tgrad.frontend.values import packed_type
+from tgrad.frontend.values import library_type, packed_type
 from tgrad.ir import Node, TensorType
 from tgrad.ir.sources import CONST
 from tgrad.ir.strides import same_layout
@@ -33,10 +33,15 @@ class Cell:
     is_complex: bool
     source: torch.Tensor | None = None  # the tensor from outside the call that owns this memory
     written: bool = False
-    written_openly: bool = False  # with a version bump; BatchNorm updates its statistics without one
+    version: int | None = None  # of `source` before any write, if that is known
     frozen: bool = False  # another cell stands for the same memory, so neither may be written
     detached: list[History] = field(default_factory=list)
     serial: int = field(default_factory=itertools.count().__next__)
+
+    @property
+    def written_openly(self) -> bool:
+        """Whether eager's writes bumped the version of `source`. BatchNorm's do not, nor do those through `.data`."""
+        return self.source is None or self.version is None or torch_private.version(self.source) != self.version
 
 
 @dataclass(eq=False)
@@ -109,12 +114,17 @@ class Memory:
     def knows(self, tensor: torch.Tensor) -> bool:
         return tensor in self._aliases
 
+    def forget(self, tensor: torch.Tensor) -> None:
+        del self._aliases[tensor]
+
     def is_whole(self, tensor: torch.Tensor) -> bool:
         return math.prod(packed_type(tensor).shape) == self.alias(tensor).cell.value.numel
 
     def bind(self, tensor: torch.Tensor, value: Node, *, external: bool = False) -> Cell:
         """Makes `tensor` the owner of new memory that holds `value`."""
-        cell = Cell(value, packed_type(tensor), tensor.is_complex(), tensor if external else None)
+        cell = Cell(value, library_type(tensor), tensor.is_complex())
+        if external:
+            cell.source, cell.version = tensor, torch_private.version(tensor)
         self._aliases[tensor] = Alias(cell, History(value if external or torch.is_grad_enabled() else None))
         self._newest = cell.serial
         return cell
@@ -183,7 +193,6 @@ class Memory:
             whole = self._whole(alias, self.owner(tensor) if recorded else None)
             value = written_through(functools.partial(_through, alias.steps), whole, value)
         cell.value, cell.written = value, True
-        cell.written_openly |= openly
         if recorded:
             alias.history.owner = value
 

@@ -34,7 +34,7 @@ def run_hollow(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], error: Ex
     tensors = list(tensors_in((args, kwargs)))
     devices = [kwargs.get("device"), *(x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu")]
     device = next(filter(None, devices))
-    twins = {id(x): _on_meta(x) for x in tensors}
+    twins = {id(x): on_meta(x) for x in tensors}
     originals = {id(twins[id(x)]): x for x in tensors}
     meta_args, meta_kwargs = map_instances(torch.Tensor, lambda x: twins[id(x)], (args, dict(kwargs)))
     if "device" in meta_kwargs:
@@ -56,6 +56,6 @@ def run_hollow(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], error: Ex
     return map_instances(torch.Tensor, hollowed, output)
 
 
-def _on_meta(x: torch.Tensor) -> torch.Tensor:
+def on_meta(x: torch.Tensor) -> torch.Tensor:
     memory = torch.empty(2**60 // x.element_size(), dtype=x.dtype, device="meta")
     return memory.as_strided(x.shape, x.stride(), x.storage_offset())

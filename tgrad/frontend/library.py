@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import enum
 import functools
 import itertools
+import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -13,14 +15,17 @@ import torch
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
-from tgrad.frontend import schemas
+from tgrad.frontend import cudnn_rnn, schemas
 from tgrad.frontend.schemas import Op, map_instances, tensors_in
-from tgrad.frontend.values import as_real, packed_type
+from tgrad.frontend.undo import Generator, generators_of
+from tgrad.frontend.values import as_real, library_type
 from tgrad.ir import Node, TensorType
-from tgrad.ir.calls import result
+from tgrad.ir.calls import copied_as, result
 from tgrad.ir.strides import dense_strides, span
 
 Function = Callable[..., Sequence[torch.Tensor]]
+FLAG = TensorType((), (), torch.bool, torch.device("cpu"))
+_ALIGNMENT = 16  # bytes; the widest access that a library's kernel makes
 _KEPT_SAMPLE_SIZE = 1 << 16
 _KEY_WORDS = 4  # two are used; four keep every key aligned alike
 _KEYS_PER_CALL = 16
@@ -49,13 +54,15 @@ class LibraryRoutine:
     record_formula: RecordFormula | None = None
     signature: Hashable = None  # equal for routines that share their formulas
     known_operands: Mapping[int, torch.Tensor] = field(default_factory=dict)
+    generators: Sequence[Generator] = ()  # those that it may draw from
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.function(*tensors)
 
     def samples(self) -> list[torch.Tensor]:
         """Operands to run on while the formula is recorded. Small index tensors are the ones seen in tracing."""
-        return [self.known_operands.get(at, sample(operand)) for at, operand in enumerate(self.operands)]
+        known = self.known_operands
+        return [copied_as(known[at], like) if at in known else sample(like) for at, like in enumerate(self.operands)]
 
     def derivative(self, node: Node, cotangents: Sequence[Node | None], needed: Sequence[bool]) -> list[Node | None]:
         present = tuple(g is not None for g in cotangents)
@@ -127,23 +134,44 @@ class _Slot(NamedTuple):
     position: int
 
 
-Call = Callable[[Sequence[torch.Tensor]], Any]
+Call = Callable[[list[torch.Tensor]], Any]
 
 
-def _bound(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Call:
-    """`op`, with tensors put into the slots among its arguments. This runs on every call, so it searches no further."""
-    holes = [at for at, value in enumerate(args) if _has_slot(value)]
-    named_holes = [name for name, value in kwargs.items() if _has_slot(value)]
+def bound_to_slots(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, list[torch.Tensor], str]:
+    """One call as a function of its distinct tensors, packed if complex; those tensors; and its other arguments' text.
 
-    def call(tensors: Sequence[torch.Tensor]) -> Any:
-        call_args, call_kwargs = list(args), dict(kwargs)
+    The function runs on every call of a program, so it searches the arguments no further.
+    """
+    operands = list({id(tensor): tensor for tensor in tensors_in((args, kwargs))}.values())
+    places = {id(tensor): at for at, tensor in enumerate(operands)}
+    template = map_instances(torch.Tensor, lambda tensor: _Slot(places[id(tensor)]), (tuple(args), dict(kwargs)))
+    slotted_args, slotted_kwargs = template
+    holes = [at for at, value in enumerate(slotted_args) if _has_slot(value)]
+    named_holes = [name for name, value in slotted_kwargs.items() if _has_slot(value)]
+    complexes = [at for at, tensor in enumerate(operands) if tensor.is_complex()]
+    run = cudnn_rnn.run_forward if op is cudnn_rnn.FORWARD else op
+
+    def call_op(tensors: list[torch.Tensor]) -> Any:
+        for at in complexes:
+            tensors[at] = _as_complex(tensors[at])
+        call_args, call_kwargs = list(slotted_args), dict(slotted_kwargs)
         for at in holes:
-            call_args[at] = _filled(args[at], tensors)
+            call_args[at] = _filled(slotted_args[at], tensors)
         for name in named_holes:
-            call_kwargs[name] = _filled(kwargs[name], tensors)
-        return op(*call_args, **call_kwargs)
+            call_kwargs[name] = _filled(slotted_kwargs[name], tensors)
+        return run(*call_args, **call_kwargs)
 
-    return call
+    return call_op, operands, repr((template, complexes))
+
+
+def raised_by_op(error: Exception) -> bool:
+    """Whether the op of a library call raised it."""
+    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
+    return any(frame.f_globals is globals() and frame.f_code.co_name == "call_op" for frame in frames)
+
+
+def as_flag(holds: bool) -> torch.Tensor:
+    return torch.tensor(holds, device="cpu")
 
 
 def _has_slot(value: Any) -> bool:
@@ -157,7 +185,7 @@ def _filled(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def _in_grad_mode(call: Call) -> Call:
-    def call_in_grad_mode(tensors: Sequence[torch.Tensor]) -> Any:
+    def call_in_grad_mode(tensors: list[torch.Tensor]) -> Any:
         tensors = tensors if torch.is_grad_enabled() else [tensor.detach() for tensor in tensors]
         with torch.enable_grad():
             return call(tensors)
@@ -170,54 +198,67 @@ def routine_for(
 ) -> tuple[LibraryRoutine, list[torch.Tensor], list[torch.Tensor]]:
     """A pure routine for one call, with its operand tensors and the tensors that its results stand for.
 
-    Arguments that the op writes are copied first and returned after its fresh results. A call that returns no tensor
-    gives one flag: whether it returned what it did in tracing.
+    Arguments that the op writes are copied first and returned after its fresh results. If Python got anything but
+    tensors from it, the last result is a flag: whether that is what it was in tracing.
     """
-    operands = list({id(tensor): tensor for tensor in tensors_in((args, kwargs))}.values())
+    call, operands, other_arguments = bound_to_slots(op, args, kwargs)
+    if schemas.name_of(op) in _READ_GRAD_MODE and torch.is_grad_enabled():
+        call = _in_grad_mode(call)
+    types = [library_type(tensor) for tensor in operands]
     places = {id(tensor): at for at, tensor in enumerate(operands)}
-    template = map_instances(torch.Tensor, lambda tensor: _Slot(places[id(tensor)]), (tuple(args), dict(kwargs)))
     writes = list(dict.fromkeys(places[id(tensor)] for tensor, _ in schemas.written(op, args, kwargs)))
     fresh = [at for at, tensor in enumerate(tensors_in(output)) if places.get(id(tensor)) not in writes]
     results = [tensor for at, tensor in enumerate(tensors_in(output)) if at in fresh] + [operands[at] for at in writes]
-    complexes = [at for at, tensor in enumerate(operands) if tensor.is_complex()]
     must_copy = schemas.is_view(op)
-    expected = None if results else output
-    call = _bound(op, *template)
-    if schemas.name_of(op) in _READ_GRAD_MODE and torch.is_grad_enabled():
-        call = _in_grad_mode(call)
+    # The numbers that torch's own ops return beside tensors are sizes.
+    expected = _numbers_in(output)
+    has_flag = not results or (op.namespace != "aten" and bool(expected))
+    # A program leaves out copies, so an operand that eager had aligned may arrive as a slice that is not.
+    aligned = [
+        (at, _ALIGNMENT // types[at].dtype.itemsize)
+        for at, tensor in enumerate(operands)
+        if tensor.storage_offset() * tensor.element_size() % _ALIGNMENT == 0
+    ]
 
     def function(*packed: torch.Tensor) -> list[torch.Tensor]:
         tensors = list(packed)
-        for at in complexes:
-            tensors[at] = _as_complex(tensors[at])
+        for at, elements in aligned:
+            if tensors[at].storage_offset() % elements and torch_private.is_in_memory(tensors[at]):
+                tensors[at] = copied_as(tensors[at], types[at])
         for at in writes:
             tensors[at] = tensors[at].clone()
         returned = call(tensors)
-        if not fresh and not writes:
-            return [torch.tensor(returned == expected, device="cpu")]
         found = list(tensors_in(returned))
         found = [found[at].clone() if must_copy else found[at] for at in fresh] + [tensors[at] for at in writes]
-        return [as_real(tensor) for tensor in found]
+        found = [as_real(tensor) for tensor in found]
+        return [*found, as_flag(_numbers_in(returned) == expected)] if has_flag else found
 
-    types = [packed_type(tensor) for tensor in operands]
-    flag = TensorType((), (), torch.bool, torch.device("cpu"))
     known = {
         at: tensor.clone()
         for at, tensor in enumerate(operands)
         if not types[at].dtype.is_floating_point and tensor.numel() <= _KEPT_SAMPLE_SIZE
     }
+    is_random = schemas.is_random(op, args, kwargs)
     routine = LibraryRoutine(
         schemas.name_of(op),
         function,
         types,
-        [_dense(packed_type(tensor)) for tensor in results] or [flag],
-        schemas.is_random(op, args, kwargs),
+        [_dense(library_type(tensor)) for tensor in results] + [FLAG] * has_flag,
+        is_random,
         # Another library's op may have effects, so it is never run on made-up operands.
         record_formula if op.namespace == "aten" and not schemas.shape_depends_on_values(op, args) else None,
-        (op, repr(template), tuple(types), tuple(complexes)),
+        (op, other_arguments, tuple(types)),
         known,
+        generators_of(args, kwargs) if is_random else (),
     )
     return routine, operands, results
+
+
+def _numbers_in(output: Any) -> list[Any]:
+    """All that an op returned besides tensors."""
+    if isinstance(output, list | tuple):
+        return [number for item in output for number in _numbers_in(item)]
+    return [] if output is None or isinstance(output, torch.Tensor) else [output]
 
 
 def _as_complex(packed: torch.Tensor) -> torch.Tensor:
@@ -226,22 +267,36 @@ def _as_complex(packed: torch.Tensor) -> torch.Tensor:
     return torch.view_as_complex(packed)
 
 
-def transferred(x: Node, device: torch.device) -> Node:
-    """`x` on another device."""
+class Transfer(enum.Enum):
+    """How a tensor gets to another device."""
+
+    BLOCKING = enum.auto()
+    NON_BLOCKING = enum.auto()
+    AS_NUMBER = enum.auto()  # as a kernel's argument, which neither waits for the device nor breaks graph capture
+
+
+def transferred(x: Node, device: torch.device, how: Transfer = Transfer.BLOCKING) -> Node:
+    """`x` on another device. A copy to the CPU always waits, since the program may go on to read it."""
     if x.device == device:
         return x
     if (value := ir.constant_of(x)) is not None:
         return ir.full(value, x.shape, x.dtype, device)
-    return _transfer(x, device)
+    return _transfer(x, device, Transfer.BLOCKING if device.type == "cpu" else how)
 
 
-@ir.differentiated_by(lambda g, y, x, device: transferred(g, x.device))
-def _transfer(x: Node, device: torch.device) -> Node:
+def _transferred_back(g: Node, y: Node, x: Node, device: torch.device, how: Transfer) -> Node:
+    return transferred(g, x.device)
+
+
+@ir.differentiated_by(_transferred_back)
+def _transfer(x: Node, device: torch.device, how: Transfer) -> Node:
+    def function(tensor: torch.Tensor) -> list[torch.Tensor]:
+        if how is Transfer.AS_NUMBER:
+            return [torch.full((), tensor.item(), dtype=tensor.dtype, device=device)]
+        return [tensor.to(device, non_blocking=how is Transfer.NON_BLOCKING)]
+
     source = TensorType(x.shape, dense_strides(x.shape), x.dtype, x.device)
-    routine = LibraryRoutine(
-        "to_device", lambda tensor: [tensor.to(device)], [source], [source._replace(device=device)]
-    )
-    return ir.library(routine, [x])[0]
+    return ir.library(LibraryRoutine("to_device", function, [source], [source._replace(device=device)]), [x])[0]
 
 
 def random_keys(device: torch.device) -> Iterator[Node]:

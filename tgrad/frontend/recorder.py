@@ -3,47 +3,49 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import sys
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any, NoReturn
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported, as_unsupported
-from tgrad.frontend import lowerings, schemas
+from tgrad.frontend import caught_errors, cudnn_rnn, lowerings, schemas
 from tgrad.frontend.aliasing import Cell, Memory, Step
+from tgrad.frontend.formulas import record_formula
 from tgrad.frontend.guards import user_line
 from tgrad.frontend.hollow import is_out_of_memory, run_hollow
-from tgrad.frontend.library import (
-    Formula,
-    LibraryRoutine,
-    plain_autograd,
-    random_keys,
-    routine_for,
-    sample,
-    transferred,
-)
+from tgrad.frontend.library import Transfer, random_keys, routine_for, transferred
 from tgrad.frontend.lowerings.registry import ON_EMPTY, Site
 from tgrad.frontend.lowerings.slopes import constant_in, overwriting
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
 from tgrad.frontend.transcript import Transcript
-from tgrad.frontend.values import Complex, Value, convert, pack, packed_type, unpack
+from tgrad.frontend.unseen import Snapshot, blank_value, formula_reads_values, holds_only
+from tgrad.frontend.values import (
+    Complex,
+    Value,
+    convert,
+    has_kernels,
+    pack,
+    packed_type,
+    unpack,
+    without_kernels,
+)
 from tgrad.ir import Node, TensorType
 from tgrad.ir.strides import may_overlap
 
 _METADATA_QUERIES = {
-    "is_same_size",
-    "_fused_sdp_choice",
-    "_has_compatible_shallow_copy_type",
-    "_use_cudnn_ctc_loss",
-    "_has_same_storage_numel",
+    aten.is_same_size.default,
+    aten._fused_sdp_choice.default,
+    aten._has_compatible_shallow_copy_type.default,
+    aten._use_cudnn_ctc_loss.default,
+    aten._has_same_storage_numel.default,
 }
-_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # These never read their first argument, and yet eager gives it a gradient of zeros.
 _OVERWRITING = {"copy", "fill", "zero", "uniform", "bernoulli", "exponential", "random"}
-_KEPT_FORMULAS = 512
-_LONGEST_FORMULA = 64  # more ops are a loop in torch, as over a matrix's columns, with little to fuse
 MAX_OPS = 20_000  # in one call, not counting views
 
 
@@ -66,7 +68,7 @@ class Recorder(torch_private.DispatchMode):
         self.library_results: list[list[Node]] = []
         self.random = False
         self.op_count = 0
-        self.is_full = False
+        self.has_stopped = False  # it has failed, and no longer looks at ops at all
         self.data_dependent = False  # some shape came from values
         self.accepts_literals = True
         self.out_of_memory: Exception | None = None  # if set, the run's results are hollow
@@ -74,6 +76,9 @@ class Recorder(torch_private.DispatchMode):
         self.transcript = Transcript()
         self._before_effect = before_effect
         self._blank: set[Cell] = set()  # from `empty`, and not used since
+        self._whole_storages: Any = WeakIdKeyDictionary()  # tensors that `set_` pointed at a storage, and their views
+        self._made_in_handlers: list[Node] = []  # by ops whose errors the function might catch
+        self._record_formula = functools.partial(record_formula, Recorder)
         self._keys: dict[torch.device, Iterator[Node]] = {}
 
     @contextlib.contextmanager
@@ -90,6 +95,17 @@ class Recorder(torch_private.DispatchMode):
             self.failure = as_unsupported(error).with_traceback(None)  # whose frames hold tensors
             self.failure.where = self.failure.where or user_line()
 
+    def stop(self, cause: Unsupported) -> None:
+        self.fail(cause)
+        self.has_stopped = True
+
+    def check_unused_ops(self, inputs: Collection[Node], results: Sequence[Node]) -> None:
+        """An op whose result is not used must still run if the function might catch its error."""
+        used, known = [*results, *self.checks], {*inputs, *self.constants}
+        for flag in caught_errors.unused_that_may_raise(self._made_in_handlers, used, known):
+            with ir.coming_from(flag.origin):
+                self._check(flag, True)
+
     def attempt(self, action: Callable[..., None], *args: Any) -> None:
         if self.failure is None:
             try:
@@ -99,8 +115,9 @@ class Recorder(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.is_full:
-            return op(*args, **kwargs)
+        if self.has_stopped:
+            with torch_private.resolving_lazy_views(True):
+                return op(*args, **kwargs)
         hook = sys.getprofile()
         if callable(hook):  # before Python 3.12 cProfile's is not, and could not be put back
             sys.setprofile(None)
@@ -111,22 +128,54 @@ class Recorder(torch_private.DispatchMode):
                         return torch_private.expand_composite(op, *args, **kwargs)
                 if any(self.memory.is_protected(tensor) for tensor, _ in schemas.written(op, args, kwargs)):
                     raise RuntimeError("it writes to a tensor that it did not create")
-                self.attempt(self._prepare, op, args, kwargs)
-                output = self._run(op, args, kwargs)
-                if self.failure is None:
-                    self.attempt(self.transcript.add_call, op, args, kwargs, output)
-                    with ir.coming_from(ir.Origin(schemas.name_of(op), user_line())):
-                        self.attempt(self._record, op, args, kwargs, output)
-                return output
+                if self._reaches_whole_storage(op, args):
+                    return self._run_on_whole_storage(op, args, kwargs)
+                return self._run_and_record(op, args, kwargs)
         finally:
             if callable(hook):
                 sys.setprofile(hook)
+
+    def _reaches_whole_storage(self, op: Op, args: Sequence[Any]) -> bool:
+        if op is aten.set_.source_Storage and self.memory.knows(args[0]):
+            return self.memory.alias(args[0]).cell.source is None and not args[0].numel()
+        return schemas.is_view(op) and args[0] in self._whole_storages and not self.memory.knows(args[0])
+
+    def _run_on_whole_storage(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        """Torch finds the flat buffer of an RNN's weights so. Any other use of the result is of an unknown tensor."""
+        output = op(*args, **kwargs)
+        if self.memory.knows(args[0]):
+            self.memory.forget(args[0])
+        self._whole_storages.update((tensor, None) for tensor in tensors_in(output))
+        return output
+
+    def _run_and_record(self, op: Op, given: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        args = given
+        try:
+            args = cudnn_rnn.recorded_arguments(op, given)
+        except Unsupported as cause:
+            self.fail(cause)
+        self.attempt(self._prepare, op, args, kwargs)
+        if self.failure is not None:
+            return op(*given, **kwargs)
+        origin = ir.Origin(schemas.name_of(op), user_line())
+        snapshot = Snapshot(op, args, kwargs)
+        try:
+            output = self._run(op, given, kwargs)
+        except Exception as error:
+            with ir.coming_from(origin):
+                self.attempt(self._record_error, error, op, args, kwargs)
+            raise
+        self.attempt(snapshot.check)
+        self.attempt(self.transcript.add_call, op, args, kwargs, output)
+        with ir.coming_from(origin):
+            self.attempt(self._record, op, args, kwargs, output)
+        return output
 
     def _run(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         try:
             return op(*args, **kwargs)
         except (RuntimeError, MemoryError) as error:
-            if self.failure is not None or not is_out_of_memory(error):
+            if not is_out_of_memory(error):
                 raise
             self.out_of_memory = error.with_traceback(None)
         return run_hollow(op, args, kwargs, self.out_of_memory)
@@ -136,20 +185,26 @@ class Recorder(torch_private.DispatchMode):
             raise Unsupported(f"it communicates with other processes through {op}")
         self.op_count += not schemas.is_view(op)
         if self.op_count > MAX_OPS:
-            self.is_full = True
-            raise Unsupported(f"it runs more than {MAX_OPS:,} ops, which is the limit for one graph")
+            return self.stop(Unsupported(f"it runs more than {MAX_OPS:,} ops, which is the limit for one graph"))
+        if (formula := formula_reads_values()) is not None:
+            raise Unsupported(f"it runs {formula}, which reads a tensor in C++, where tgrad cannot see it")
         if op is not aten.lift_fresh.default:
             for tensor in tensors_in((args, kwargs)):
                 if (cell := self.memory.alias(tensor).cell) in self._blank:
                     self._blank.remove(cell)
-                    if tensor.count_nonzero():
+                    if not holds_only(tensor, blank_value(tensor.dtype)):
                         raise Unsupported("one of its ops fills a tensor in C++, where tgrad cannot see it")
         if self._before_effect:
             self._before_effect(op, args, kwargs)
 
+    def _record_error(self, error: Exception, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """If the trace is ever finished, the function has caught this error."""
+        if not (is_out_of_memory(error) or caught_errors.follows_from_types(error, op, args, kwargs)):
+            self.random |= schemas.is_random(op, args, kwargs)
+            self._check(caught_errors.raises_again(error, op, args, kwargs, self.memory), True)
+
     def _record(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
-        name = schemas.name_of(op)
-        if op.namespace == "profiler" or name in _METADATA_QUERIES:
+        if op.namespace == "profiler" or op in _METADATA_QUERIES:
             return
         if op is aten.lift_fresh.default:
             self._record_literal(output)
@@ -164,18 +219,25 @@ class Recorder(torch_private.DispatchMode):
                 self.memory.bind_view(view, args[0], self._step(op, args, kwargs, output, position))
                 if self.new_views is not None:
                     self.new_views.append((args[0], view))
-        elif name in _UNINITIALISED:
-            shape, strides, dtype, device = packed_type(output)
-            if may_overlap(shape, strides):
-                raise Unsupported("it makes a tensor whose elements share memory")
-            output.zero_()  # so that the two runs can be compared
-            self._store(output, ir.full(0, shape, dtype, device), schemas.written(op, args, kwargs))
-            if output.is_cpu and not self.out_of_memory and self.memory.alias(output).cell.source is None:
-                self._blank.add(self.memory.alias(output).cell)
+        elif schemas.is_uninitialised(op):
+            self._record_uninitialised(output, schemas.written(op, args, kwargs))
         else:
             self.random |= schemas.is_random(op, args, kwargs)
             if not self._record_lowered(op, args, kwargs, output):
                 self._record_library(op, args, kwargs, output)
+            if (first := next(tensors_in(output), None)) is not None and caught_errors.is_in_handler():
+                self._made_in_handlers.append(self.memory.alias(first).cell.value)
+
+    def _record_uninitialised(self, tensor: torch.Tensor, writes: Sequence[tuple[torch.Tensor, bool]]) -> None:
+        shape, strides, _, device = packed_type(tensor)
+        if may_overlap(shape, strides):
+            raise Unsupported("it makes a tensor whose elements share memory")
+        fill = blank_value(tensor.dtype)
+        tensor.fill_(fill)  # so that the two runs can be compared
+        value = ir.full(fill, tensor.shape, tensor.dtype.to_real(), device)
+        self._store(tensor, _fitted(value, tensor), writes)
+        if tensor.is_cpu and not self.out_of_memory and self.memory.alias(tensor).cell.source is None:
+            self._blank.add(self.memory.alias(tensor).cell)
 
     def _check(self, value: Node, seen: ir.Scalar) -> None:
         if ir.constant_of(value) is None:
@@ -215,9 +277,11 @@ class Recorder(torch_private.DispatchMode):
         if schemas.name_of(op) == "as_strided":
             return lowerings.strided_step(self.memory.alias(source), source, view, replay)
         lowering = (lowerings.COMPLEX if dtype.is_complex or view.is_complex() else lowerings.REAL).get(op)
-        if lowering is not None:
+        if lowering is not None and has_kernels(dtype) and has_kernels(view.dtype):
             return Step(lambda node: pack(lowering(site, unpack(node, dtype), *rest, **kwargs)), replay)
-        routine, _, _ = routine_for(op, args, kwargs, output, record_formula)
+        routine, _, _ = routine_for(op, args, kwargs, output, self._record_formula)
+        if view.is_floating_point() and not has_kernels(view.dtype) and self.memory.read(source).tracked:
+            raise without_kernels(view.dtype)
         return Step(lambda node: ir.library(routine, [node])[position], replay, writable=False)
 
     def _record_lowered(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> bool:
@@ -230,14 +294,20 @@ class Recorder(torch_private.DispatchMode):
         if (
             lowered_op not in table
             or not results
+            or not all(has_kernels(tensor.dtype) for tensor in touched)
             or any(isinstance(x, torch.Generator) for x in (*args, *inputs.values()))
         ):
             return False
-        site = Site([TensorType.of(tensor) for tensor in results], self._random_key)
+        from_cpu: set[Node] = set()
+        site = Site([TensorType.of(tensor) for tensor in results], self._random_key, from_cpu=from_cpu)
         operands = list(tensors_in((args, inputs)))
 
         def value_of(tensor: torch.Tensor) -> Value:
-            return unpack(transferred(self.memory.read(tensor), site.device), tensor.dtype)
+            value = self.memory.read(tensor)
+            if value.device != site.device:
+                value = transferred(value, site.device, _how_transferred(value, op, args, kwargs))
+                from_cpu.update([value] if tensor.is_cpu else [])
+            return unpack(value, tensor.dtype)
 
         if not any(tensor.numel() for tensor in (*results, *(tensor for tensor, _ in writes))):
             nothing = [ir.full(0, shape, dtype, device) for shape, _, dtype, device in map(packed_type, results)]
@@ -262,10 +332,11 @@ class Recorder(torch_private.DispatchMode):
     def _record_library(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
         if op.namespace != "aten" and output is None and not schemas.written(op, args, kwargs):
             raise Unsupported(f"it calls {op}, which returns nothing and so must have an effect")
-        routine, operands, results = routine_for(op, args, kwargs, output, record_formula)
+        routine, operands, results = routine_for(op, args, kwargs, output, self._record_formula)
         writes = schemas.written(op, args, kwargs)
         memories = {torch_private.storage_id(tensor) for tensor in operands}
-        for tensor in results:
+        # cuDNN's RNN returns the weights' flat buffer last, for its backward op alone.
+        for tensor in results[:-1] if op is cudnn_rnn.FORWARD else results:
             if torch_private.storage_id(tensor) in memories and not any(tensor is x for x, _ in writes):
                 raise Unsupported(f"{op} returned one of its arguments without saying so in its schema")
         nodes = [self.memory.read(tensor) for tensor in operands]
@@ -275,10 +346,16 @@ class Recorder(torch_private.DispatchMode):
             for node, like in zip(nodes, routine.operands, strict=True)
         ]
         values = ir.library(routine, nodes)
+        for value in values:
+            if value.tracked and value.dtype not in ir.DTYPES:  # its gradients would have to be summed
+                raise without_kernels(value.dtype)
         self.library_results.append(values)
         self.data_dependent |= schemas.shape_depends_on_values(op, args)
-        if not results:
-            self._check(values[0], True)
+        if len(values) > len(results):
+            self._check(values[-1], True)
+        if op.namespace != "aten":  # a custom op bumps versions before it reaches the recorder
+            for tensor, _ in writes:
+                self.memory.alias(tensor).cell.version = None
         for tensor, value in zip(results, values, strict=False):
             self._store(tensor, value, writes)
 
@@ -297,6 +374,12 @@ class Recorder(torch_private.DispatchMode):
         return next(self._keys.setdefault(device, random_keys(device)))
 
 
+def _how_transferred(value: Node, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Transfer:
+    if schemas.argument(op, "non_blocking", args, kwargs):
+        return Transfer.NON_BLOCKING
+    return Transfer.AS_NUMBER if value.device.type == "cpu" and not value.ndim else Transfer.BLOCKING
+
+
 def _no_key(device: torch.device) -> NoReturn:
     raise ValueError("a view draws no random numbers")
 
@@ -312,51 +395,3 @@ def _fitted(value: Value, tensor: torch.Tensor) -> Node:
         return ir.full(0, shape, dtype, device)
     value = convert(value, tensor.dtype)
     return pack(Complex(fit(value.re), fit(value.im))) if isinstance(value, Complex) else fit(value)
-
-
-_formulas: dict[Any, Formula | None] = {}
-
-
-def record_formula(routine: LibraryRoutine, present: tuple[bool, ...], needed: tuple[bool, ...]) -> Formula | None:
-    """Torch's derivative of a library call, or None if it is long or depends on the operands' values."""
-    key = (routine.signature, present, needed, torch.are_deterministic_algorithms_enabled())
-    if key not in _formulas:
-        if len(_formulas) >= _KEPT_FORMULAS:
-            _formulas.clear()
-        devices = {x.device for x in routine.results if x.device.type == "cuda"} if routine.random else ()
-        try:
-            with plain_autograd(), torch.random.fork_rng(devices), torch.autograd.set_multithreading_enabled(False):
-                _formulas[key] = _recorded_formula(routine, present, needed)
-        except (RuntimeError, IndexError, Unsupported):  # no formula, or one that rejects the made-up operands
-            _formulas[key] = None
-    return _formulas.get(key)
-
-
-def _recorded_formula(routine: LibraryRoutine, present: Sequence[bool], needed: Sequence[bool]) -> Formula | None:
-    def refuse(tensor: torch.Tensor) -> None:
-        raise Unsupported("the formula uses a tensor of unknown origin")
-
-    recorder = Recorder(refuse)
-
-    def stand_in(tensor: torch.Tensor, tracked: bool) -> Node:
-        node = ir.placeholder("operand", tensor.shape, tensor.dtype, tensor.device, tracked=tracked)
-        recorder.memory.bind(tensor.requires_grad_(node.tracked), node, external=True)
-        return node
-
-    tensors = routine.samples()
-    operands = [stand_in(tensor, True) for tensor in tensors]
-    seeds = {at: sample(like) for at, like in enumerate(routine.results) if present[at]}
-    cotangents = [stand_in(seeds[at], True) if at in seeds else None for at in range(len(present))]
-    wanted = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]
-    with recorder.recording():
-        outputs = routine(*tensors)
-        recorder.random = False
-        found = torch.autograd.grad(
-            [outputs[at] for at in seeds], wanted, list(seeds.values()), create_graph=True, allow_unused=True
-        )
-    if recorder.failure or recorder.checks or recorder.constants or recorder.random or recorder.data_dependent:
-        return None
-    if recorder.op_count > _LONGEST_FORMULA:
-        return None
-    gradients = iter([None if g is None else recorder.memory.read(g) for g in found])
-    return Formula(operands, recorder.library_results[0], cotangents, [next(gradients) if n else None for n in needed])

@@ -14,6 +14,15 @@ Op: TypeAlias = Any  # an OpOverload, such as aten.add.Tensor
 aten: Any = torch.ops.aten
 
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
+_UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
+# Writes that neither a schema nor torch's own table of exceptions admits.
+_UNDECLARED_WRITES = {
+    "batch_norm_update_stats": ("running_mean", "running_var"),
+    "batch_norm_gather_stats": ("running_mean", "running_var"),
+    "batch_norm_gather_stats_with_counts": ("running_mean", "running_var"),
+    "_cudnn_rnn_backward": ("reserve",),
+    "miopen_rnn_backward": ("reserve",),
+}
 
 
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
@@ -53,10 +62,18 @@ def is_view(op: Op) -> bool:
     return bool(op.is_view) or (op.namespace == "aten" and name_of(op) in _UNDECLARED_VIEWS)
 
 
+def is_uninitialised(op: Op) -> bool:
+    return op.namespace == "aten" and name_of(op) in _UNINITIALISED
+
+
 @functools.cache
 def _writes(op: Op) -> list[tuple[str, bool]]:
-    parameters = torch_private.schema(op).arguments
-    return [(p.name, bool(p.is_write)) for at, p in enumerate(parameters) if torch_private.may_write(op, at)]
+    undeclared = _UNDECLARED_WRITES.get(name_of(op), ()) if op.namespace == "aten" else ()
+    return [
+        (parameter.name, bool(parameter.is_write))
+        for at, parameter in enumerate(torch_private.schema(op).arguments)
+        if torch_private.may_write(op, at) or parameter.name in undeclared
+    ]
 
 
 def written(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[torch.Tensor, bool]]:
@@ -91,7 +108,14 @@ def functional_twin(op: Op) -> Op | None:
 
 
 def is_random(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
-    return torch.Tag.nondeterministic_seeded in op.tags and argument(op, "dropout_p", args, kwargs) != 0
+    if torch.Tag.nondeterministic_seeded not in op.tags:
+        return False
+    if argument(op, "philox_seed", args, kwargs) is not None:  # attention's backward repeats the forward's draws
+        return False
+    rnn_dropout = argument(op, "dropout", args, kwargs)
+    if rnn_dropout is not None:
+        return bool(rnn_dropout and argument(op, "train", args, kwargs) is not False)
+    return bool(argument(op, "dropout_p", args, kwargs) != 0)
 
 
 def shape_depends_on_values(op: Op, args: Sequence[Any]) -> bool:

@@ -104,12 +104,28 @@ def is_plain(tensor: torch.Tensor) -> bool:
     return not (tensor.is_complex() or tensor.is_neg())
 
 
+def has_kernels(dtype: torch.dtype) -> bool:
+    return dtype in ir.DTYPES or dtype in _COMPLEX
+
+
+def without_kernels(dtype: torch.dtype) -> Unsupported:
+    return Unsupported(f"it uses a tensor of {dtype}, which tgrad's kernels do not support")
+
+
 def packed_type(tensor: torch.Tensor) -> TensorType:
-    """The type of the real node that stands for a tensor."""
+    """The type of the real node that stands for a tensor which kernels may read or write."""
+    found = library_type(tensor)
+    if not has_kernels(tensor.dtype):
+        raise without_kernels(tensor.dtype)
+    return found
+
+
+def library_type(tensor: torch.Tensor) -> TensorType:
+    """Like `packed_type`, for a tensor that may only pass between library calls, and so be of any real dtype."""
     if tensor.layout != torch.strided or tensor.is_nested or tensor.is_quantized:
         raise Unsupported("it uses a sparse, nested or quantized tensor")
-    if tensor.dtype not in ir.DTYPES and tensor.dtype not in _COMPLEX:
-        raise Unsupported(f"it uses a tensor of {tensor.dtype}, which tgrad's kernels do not support")
+    if tensor.is_complex() and not has_kernels(tensor.dtype):
+        raise without_kernels(tensor.dtype)
     shape, strides, dtype, device = TensorType.of(tensor)
     if dtype.is_complex:
         return TensorType((*shape, 2), (*(2 * stride for stride in strides), 1), dtype.to_real(), device)

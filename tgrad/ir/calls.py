@@ -10,6 +10,7 @@ import torch
 from tgrad.ir.movement import PERMUTE, reshape, swap_axes
 from tgrad.ir.node import Kind, Node, Primitive, Scalar, Shape, make
 from tgrad.ir.reductions import reduce_sum
+from tgrad.ir.strides import dense_strides, may_overlap
 
 
 class TensorType(NamedTuple):
@@ -21,6 +22,25 @@ class TensorType(NamedTuple):
     @staticmethod
     def of(tensor: torch.Tensor) -> TensorType:
         return TensorType(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+
+    @property
+    def unexpanded_shape(self) -> Shape:
+        """The shape with each axis that only repeats an element cut to one."""
+        return tuple(size if stride else min(size, 1) for size, stride in zip(self.shape, self.strides, strict=True))
+
+    @property
+    def strides_for_copy(self) -> Shape:
+        """Its own strides, gaps and repeats included, unless they make windows that overlap."""
+        overlaps = may_overlap(self.unexpanded_shape, self.strides)
+        return dense_strides(self.shape, self.strides) if overlaps else self.strides
+
+
+def copied_as(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
+    """A copy that is laid out as eager's operand was. Where that was expanded, `tensor` must repeat too."""
+    strides = like.strides_for_copy
+    shape = like._replace(strides=strides).unexpanded_shape
+    copy = tensor.new_empty_strided(shape, strides).copy_(tensor[tuple(map(slice, shape))])
+    return copy if shape == like.shape else copy.as_strided(like.shape, strides).detach()
 
 
 def matmul(a: Node, b: Node, *bias: Node) -> Node:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from tgrad.ir.calls import EXPECT, LIBRARY, RESULT
 from tgrad.ir.elementwise import DTYPES
 from tgrad.ir.graph import Graph
-from tgrad.ir.markers import CUSTOM, CUSTOM_RESULT
+from tgrad.ir.markers import COPY, CUSTOM, CUSTOM_RESULT
 from tgrad.ir.node import Kind, Node
 from tgrad.ir.sources import INPUT
 
@@ -19,7 +19,8 @@ class InvalidGraph(Exception):
 def _fault(node: Node, inputs: set[Node]) -> str | None:
     if node.op is INPUT:
         return None if node in inputs else "is not among the graph's inputs"
-    if node.dtype not in DTYPES:
+    computes = node.op.kind not in (Kind.OPAQUE, Kind.MARKER, Kind.SOURCE) and node.op is not COPY
+    if computes and any(x.dtype not in DTYPES for x in (node, *node.inputs)):
         return "has a dtype that kernels do not support"
     if any(_READERS_OF_TUPLES.get(x.op, node.op) is not node.op for x in node.inputs):
         return "reads a tuple as if it were a tensor"

@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
-from tgrad.ir import Graph, Kind, Node, Shape, TensorType
+from tgrad.ir import DTYPES, Graph, Kind, Node, Shape, TensorType
 from tgrad.ir.calls import LIBRARY, MATMUL, RESULT
 from tgrad.ir.markers import COPY, copy
 from tgrad.ir.movement import BROADCAST, NARROW, PERMUTE, RESHAPE, VIEWS, inverse_order
-from tgrad.ir.strides import dense_strides, reshaped_strides, same_layout
+from tgrad.ir.strides import dense_strides, may_overlap, reshaped_strides, same_layout
 from tgrad.passes.ownership import Request, Sharing
 
 
@@ -54,9 +54,9 @@ class Layout:
                 self.stored.setdefault(node, self.natural(node))
 
     def is_call(self, node: Node) -> bool:
-        """Whether torch computes it. That goes for small work on another device too."""
-        elsewhere = node.device != self._device and node.op.kind is not Kind.INPUT
-        return node.op.kind is Kind.OPAQUE or elsewhere
+        """Whether torch computes it. That goes for small work on another device, or in a dtype without kernels, too."""
+        beyond_kernels = node.device != self._device or node.dtype not in DTYPES
+        return node.op.kind is Kind.OPAQUE or (beyond_kernels and node.op.kind is not Kind.INPUT)
 
     def natural(self, node: Node) -> Shape:
         """Dense strides in the order in which the node's operands lie, so that one loop runs through all of them."""
@@ -96,12 +96,20 @@ class Layout:
         return self._place(node, strides, fits, exact=True)._replace(strides=strides)
 
     def _as_eager_had_it(self, node: Node, like: TensorType) -> Placement:
-        dense = dense_strides(node.shape, like.strides)
-        view = self._place(
-            node, dense, lambda v: any(same_layout(v.shape, v.strides, s) for s in (like.strides, dense))
-        )
+        """A library's kernel may need eager's strides: attention wants a mask's rows padded, for one."""
+        is_expanded = like.unexpanded_shape != like.shape
+
+        def has_them(view: Placement) -> bool:
+            return same_layout(like.unexpanded_shape, view.strides, like.strides)
+
+        def fits(view: Placement) -> bool:
+            # No kernel can store an expanded tensor, so the program lays one out just before the call if it must.
+            return is_expanded or has_them(view) or same_layout(node.shape, view.strides, like.strides_for_copy)
+
+        strides = like.strides_for_copy
+        view = self._place(node, strides, fits)
         # Kernels of the library pick a memory format by the strides of axes of size 1 too.
-        return view._replace(strides=like.strides) if same_layout(node.shape, view.strides, like.strides) else view
+        return view._replace(strides=like.strides) if has_them(view) else view
 
     def _for_product(self, node: Node) -> Placement:
         def has_unit_stride(view: Placement) -> bool:
@@ -120,10 +128,12 @@ class Layout:
         strides = self.stored.get(base)
         if strides is None and (chain or not exact):
             strides = _pulled_back(chain, preferred or self.natural(node))
+        if strides is not None and base not in self.stored:
+            strides = _storable(base.shape, strides)
         if strides is not None and (view := _viewed(base, strides, chain[::-1])) is not None and fits(view):
             self.stored[base] = strides
             return view
-        strides = preferred if preferred is not None else self.natural(node)
+        strides = _storable(node.shape, preferred) if preferred is not None else self.natural(node)
         if node in self.stored:
             original, node = node, copy(node, strides)
             if node not in self.stored:
@@ -133,6 +143,10 @@ class Layout:
                     self.operands[node] = [self.anyhow(original)]
         self.stored[node] = strides
         return Placement(node, node.shape, strides)
+
+
+def _storable(shape: Shape, strides: Shape) -> Shape:
+    return dense_strides(shape, strides) if may_overlap(shape, strides) else strides
 
 
 def _strides_of_view(view: Node, strides: Shape) -> Shape | None:
@@ -164,7 +178,9 @@ def _pulled_back(chain: Sequence[Node], strides: Shape) -> Shape | None:
         if view.op is PERMUTE:
             strides = tuple(strides[axis] for axis in inverse_order(view.attrs[0]))
         elif view.op is BROADCAST:
-            strides = dense_strides(source.shape, strides)
+            # Strides that already repeat each new element say how the source itself is wanted, gaps included.
+            is_expanded = _strides_of_view(view, strides) == strides
+            strides = strides if is_expanded else dense_strides(source.shape, strides)
         elif view.op is NARROW or (found := reshaped_strides(view.shape, strides, source.shape)) is None:
             return None
         else:

@@ -25,6 +25,11 @@ _INTERPRETED_ELEMENTS = 1 << 27  # over all of a graph's nodes
 Tensors = Sequence[torch.Tensor]
 
 
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured. It would take in the traced run, and a first run synchronises."""
+    return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
+
+
 def checked_first_run(call: CompiledCall, outside: Sequence[Any], expected: Sequence[torch.Tensor | None]) -> Tensors:
     """Builds and runs the forward program. Raises Bug on a difference from `expected` that rounding cannot explain.
 

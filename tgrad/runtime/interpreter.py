@@ -9,8 +9,8 @@ import torch
 
 from tgrad import torch_private
 from tgrad.ir import Graph, Node, Shape, TensorType
-from tgrad.ir.calls import LIBRARY, ValueChanged
-from tgrad.ir.strides import dense_strides, same_layout
+from tgrad.ir.calls import LIBRARY, ValueChanged, copied_as
+from tgrad.ir.strides import same_layout
 from tgrad.passes.ownership import Request, Sharing
 
 
@@ -30,17 +30,20 @@ def conformed(tensor: torch.Tensor, expected: TensorType) -> torch.Tensor:
     return with_strides(tensor, expected.strides)
 
 
-def _as_operand(tensor: torch.Tensor, operand: TensorType) -> torch.Tensor:
-    if same_layout(tensor.shape, tensor.stride(), operand.strides) or not torch_private.is_in_memory(tensor):
+def as_operand(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
+    """`tensor` with the strides that eager gave a library op, whose kernels may accept no others."""
+    if tensor.stride() == like.strides or not torch_private.is_in_memory(tensor):
         return tensor
-    return with_strides(tensor, dense_strides(operand.shape, operand.strides))
+    if same_layout(like.unexpanded_shape, tensor.stride(), like.strides):
+        return tensor.as_strided(like.shape, like.strides)
+    return tensor if tensor.stride() == like.strides_for_copy else copied_as(tensor, like)
 
 
 def evaluate(node: Node, *operands: Any) -> Any:
     if node.op is not LIBRARY:
         return node.op.evaluate(node, *operands)
     routine = node.attrs[0]
-    results = routine(*map(_as_operand, operands, routine.operands))
+    results = routine(*map(as_operand, operands, routine.operands))
     if any(tensor.shape != expected.shape for tensor, expected in zip(results, routine.results, strict=True)):
         raise ValueChanged("a result whose size depends on the values of a tensor changed its size")
     return results

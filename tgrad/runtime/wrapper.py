@@ -15,7 +15,7 @@ from tgrad.ir.calls import EXPECT, LIBRARY, MATMUL, matmul_function
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Bind, Product, Statement
 from tgrad.passes.plan import Call, Plan, View
-from tgrad.runtime.interpreter import conformed
+from tgrad.runtime.interpreter import as_operand, conformed
 
 logger = logging.getLogger("tgrad")
 
@@ -105,6 +105,9 @@ class Writer:
             self.lines.append(f"{self.define(call.results[0])} = {product}")
             return
         if node.op is LIBRARY:
+            for at, (view, like) in enumerate(zip(call.operands, node.attrs[0].operands, strict=True)):
+                if view.strides not in (like.strides, like.strides_for_copy):
+                    operands[at] = f"{self.bind(as_operand)}({operands[at]}, {self.bind(like)})"
             value = f"{self.bind(node.attrs[0].function)}({', '.join(operands)})"
         else:
             value = f"[{self.bind(node.op.evaluate)}({', '.join([self.bind(node), *operands])})]"
