@@ -10,6 +10,12 @@ from tests.support import gradients, leaf
 pytestmark = pytest.mark.filterwarnings("ignore:flex_attention called without")
 
 
+@pytest.fixture(autouse=True, scope="module")
+def _autograd_first():
+    """If its first run comes after Dynamo's, autograd starts device threads, and later tests cannot fork."""
+    leaf().backward()
+
+
 def cond(x):
     return torch.cond(x.sum() > 0, torch.sin, torch.cos, (x,))
 

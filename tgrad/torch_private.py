@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from types import CodeType
 from typing import Any
 
 import torch
@@ -33,7 +34,34 @@ class DispatchMode(_python_dispatch.TorchDispatchMode):
         return self
 
     def __exit__(self, *exception: object) -> None:
-        _python_dispatch._pop_mode()
+        remove_dispatch_mode(self)
+
+
+def remove_dispatch_mode(mode: object) -> bool:
+    """Takes `mode` out of the stack, from under any others. False if it is not there."""
+    stack = _python_dispatch._get_current_dispatch_mode_stack()
+    if mode not in stack:
+        return False
+    above = [_python_dispatch._pop_mode() for _ in stack[stack.index(mode) :]][:-1]
+    for other in reversed(above):
+        _python_dispatch._push_mode(other)
+    return True
+
+
+def resolve_lazy_views_again() -> None:
+    """Ends the effect of an enclosing `resolving_lazy_views(False)`."""
+    for key in ("Conjugate", "Negative", "ZeroTensor"):
+        _C._dispatch_tls_set_dispatch_key_excluded(_C._parse_dispatch_key(key), False)
+
+
+def starts_another_tracer(code: CodeType) -> bool:
+    """Whether this is the code of a higher-order op's call, or of what prepares or runs a function under Dynamo."""
+    enters_dynamo = code.co_name in _ENTER_DYNAMO and code.co_filename.startswith(torch.__path__[0])
+    return enters_dynamo or code is _CALLS_HIGHER_ORDER_OP
+
+
+_ENTER_DYNAMO = {"compile", "compile_wrapper", "is_dynamo_supported", "setup_compilation_env", "_set_compilation_env"}
+_CALLS_HIGHER_ORDER_OP = torch._ops.HigherOrderOperator.__call__.__code__
 
 
 without_torch_function = _C.DisableTorchFunction
@@ -144,6 +172,11 @@ def generator_id(generator: Any) -> int:
     return int(generator._cdata)
 
 
+def owns_memory(tensor: torch.Tensor) -> bool:
+    """Whether a tensor has a storage with bytes behind it."""
+    return bool(_has_storage(tensor) and not tensor._is_zerotensor())
+
+
 def is_in_memory(tensor: torch.Tensor) -> bool:
     """Whether a kernel can read a tensor's values at its address: it is not batched, lazy or of a subclass."""
     plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
@@ -180,6 +213,11 @@ next_autograd_sequence_number = _C._autograd._get_sequence_nr
 def running_autograd_sequence_number() -> int | None:
     node = _C._current_autograd_node()
     return None if node is None else int(node._sequence_nr())
+
+
+def running_autograd_node_name() -> str | None:
+    node = _C._current_autograd_node()
+    return None if node is None else str(node.name())
 
 
 def saves_its_result(tensor: torch.Tensor) -> bool:

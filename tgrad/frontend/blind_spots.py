@@ -12,8 +12,8 @@ from torch.overrides import TorchFunctionMode
 from tgrad import torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.recorder import Recorder
+from tgrad.frontend.unseen import composite_reads_values
 
-_READ_THEIR_SECOND_ARGUMENT = {"tensor_split", "_pad_packed_sequence", "lstm", "gru", "rnn_tanh", "rnn_relu"}
 _OVERRIDE_TESTS = (torch.overrides.has_torch_function, torch.overrides.has_torch_function_unary,
                    torch.overrides.has_torch_function_variadic)  # fmt: skip
 # A short cut that matters, since every call made here is an event for the watcher.
@@ -39,9 +39,9 @@ class BlindSpots(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
-        second = args[1] if len(args) > 1 else kwargs.get("tensor_indices_or_sections")
-        if name in _READ_THEIR_SECOND_ARGUMENT and isinstance(second, torch.Tensor) and not second.is_floating_point():
-            self._recorder.fail(Unsupported(f"it calls {name} with sizes taken from a tensor"))
+        second = args[1] if len(args) > 1 else None
+        if (cause := composite_reads_values(name, args, kwargs)) is not None:
+            self._recorder.fail(cause)
         if name == "linalg_matrix_rank" and kwargs.get("out") is not None:
             self._recorder.fail(
                 Unsupported("it calls matrix_rank with `out=`, which torch leaves unwritten in a trace")
@@ -59,8 +59,13 @@ class BlindSpots(TorchFunctionMode):
             self._recorder.accepts_literals = previous
 
     def __exit__(self, *exception: object) -> None:
-        if not self._hidden:  # it is only after an interrupt
+        if not self._hidden:  # it is only after an interrupt, or `step_aside`
             super().__exit__(*exception)  # type: ignore[no-untyped-call]
+
+    def step_aside(self) -> bool:
+        """Leaves the stack of modes for good, if it is on top."""
+        self._hidden = self._hidden or torch_private.pop_function_mode(self)
+        return self._hidden
 
     def on_event(self, event: str, function: Any) -> None:
         """Steps aside while torch asks whether any mode is on, so that eager takes the paths that it always takes."""

@@ -24,7 +24,7 @@ from tgrad.frontend.guards import Watcher
 from tgrad.frontend.outputs import Build, Recipe, Result, flatten, plan_outputs
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.transcript import Transcript
-from tgrad.frontend.undo import Undo
+from tgrad.frontend.undo import Generator, Undo
 from tgrad.frontend.values import as_real, is_plain, packed_type
 from tgrad.ir import Graph, Node, Shape
 from tgrad.ir.strides import dense_strides
@@ -55,7 +55,7 @@ class Trace:
     recipes: Sequence[Recipe]
     build: Build
     random: bool
-    generators: Sequence[torch.Generator]  # those that it may draw from
+    generators: Sequence[Generator]  # those that it may draw from
     depends_on_values: bool  # so its program may stop with ValueChanged
     transcript: Transcript
     differentiated_inputs: Sequence[int]  # those that an inner `autograd.grad` differentiates by
@@ -173,8 +173,10 @@ class Tracer:
             sys.setprofile(hook)
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self.recorder.is_full and event == "call":
-            return self.watcher.stop()
+        if event == "call" and torch_private.starts_another_tracer(frame.f_code):
+            self.recorder.stop(Unsupported("it calls torch.compile, or a higher-order op such as torch.cond"))
+        if self.recorder.has_stopped and event == "call":
+            return self._step_aside()
         if event not in ("call", "return"):
             self._blind_spots.on_event(event, argument)
         elif frame.f_code is _GRAD and event == "call":
@@ -182,6 +184,12 @@ class Tracer:
         elif frame.f_code is _ENTERS_HOOKS and event == "call" and not _only_moves_tensors(frame.f_locals["self"]):
             self.recorder.fail(Unsupported("it installs saved-tensor hooks, which may change what the backward sees"))
         self._functions.on_event(frame, event, argument)
+
+    def _step_aside(self) -> None:
+        """Lets the rest of the call run as plain eager code. Inside an op the modes are off the stack, so it waits."""
+        if self._blind_spots.step_aside() and torch_private.remove_dispatch_mode(self.recorder):
+            torch_private.resolve_lazy_views_again()
+            self.watcher.stop()
 
     def _bind_input(self, tensor: torch.Tensor) -> None:
         if not self.watcher.knows(tensor):
@@ -226,6 +234,7 @@ class Tracer:
                 strides = dense_strides(node.shape, cell.type.strides)
                 results.append(Result(ir.stop_gradient(cell.value), strides, cell.is_complex, may_be_saved=True))
         constants = self.recorder.constants
+        self.recorder.check_unused_ops(self._inputs, [result.node for result in results])
         nodes = without_variables([*(result.node for result in results), *self.recorder.checks])
         results = [result._replace(node=node) for result, node in zip(results, nodes, strict=False)]
         self.trace = Trace(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +15,12 @@ from tgrad.frontend.trace import Trace
 from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real
 from tgrad.ir.calls import ValueChanged
+from tgrad.ir.strides import span
 from tgrad.passes.early_gradients import with_early_gradients
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.bridge import Differentiable
 from tgrad.runtime.faults import BackwardRescue
+from tgrad.runtime.overlap import first_shared
 
 
 class CompiledCall:
@@ -28,7 +29,10 @@ class CompiledCall:
     ) -> None:
         self.trace = trace
         self._input_count = len(trace.graph.inputs) - len(trace.constants)
-        volatile = {write.target for write in trace.writes} if save_inputs else set(range(self._input_count))
+        layouts = zip(trace.graph.inputs, trace.input_strides, strict=True)
+        self._input_bytes = [span(x.shape, strides) * x.dtype.itemsize for x, strides in layouts]
+        self._written = {write.target for write in trace.writes}
+        volatile = self._written if save_inputs else set(range(self._input_count))
         graph = with_early_gradients(trace.graph)
         results = [result._replace(node=node) for result, node in zip(trace.results, graph.outputs, strict=True)]
         self.forward = Differentiable(graph, trace.input_strides, results, compiler, volatile, rescue=rescue)
@@ -93,12 +97,9 @@ class CompiledCall:
 
     def check_independence(self, inputs: Sequence[torch.Tensor]) -> None:
         trace = self.trace
-        if trace.writes:
-            users = Counter(map(torch_private.storage_id, inputs))
-            for write in trace.writes:
-                if users[torch_private.storage_id(inputs[write.target])] > 1:
-                    name = trace.graph.inputs[write.target].attrs[0]
-                    raise Unsupported(f"it writes to `{name}`, which shares memory with another of its inputs")
+        if trace.writes and (target := first_shared(inputs, self._input_bytes, self._written)) is not None:
+            name = trace.graph.inputs[target].attrs[0]
+            raise Unsupported(f"it writes to `{name}`, which shares memory with another of its inputs")
         if trace.differentiated_inputs:
             sources = [inputs[position] for position in trace.differentiated_inputs]
             if any(x.grad_fn is not None and is_derived(x, sources) for x in inputs):

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
+from tgrad.frontend.caught_errors import is_about_values
 from tgrad.frontend.guards import Guard, Origin, definition_of, file_origin
 from tgrad.frontend.trace import Tracer, active_tracer
 from tgrad.frontend.transcript import Transcript
@@ -24,7 +25,7 @@ from tgrad.ir.calls import ValueChanged
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.call import CompiledCall
 from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
-from tgrad.runtime.first_call import checked_first_run
+from tgrad.runtime.first_call import checked_first_run, is_capturing
 from tgrad.torch_private import foreign_context
 
 Args = tuple[Any, ...]
@@ -35,6 +36,7 @@ KEPT_TRACES = 256
 TRACES_FOR_VALUES = 8  # of one set of guards, told apart only by values read from tensors
 FAILURES_IN_A_ROW = 32  # after which one failed trace stands for all calls with such arguments
 _KEPT_REASONS = 100
+_OP_RAISED = "one of its ops raised an error"
 _PATIENCE_SECONDS = 5.0  # with another thread's trace, which may in turn be waiting for this thread
 
 switched_off: ContextVar[bool] = ContextVar("switched_off", default=False)
@@ -118,6 +120,9 @@ class JitFunction:
             except Exception as error:
                 if is_for_the_caller(error):
                     raise
+                if is_about_values(error):  # another trace, or a new one, finds out whether the function catches it
+                    value_misses += (_OP_RAISED,)
+                    continue
                 failure = _without_frames(as_unsupported(error))
             else:
                 if entry is not entries[0]:
@@ -125,6 +130,9 @@ class JitFunction:
                 self.stats.compiled_calls += 1
                 return output
             return self._recover(entry, call.trace.transcript, failure, outside, args, kwargs)
+        if is_capturing():
+            reason = "it would be traced during CUDA graph capture; call it once before the capture"
+            return self._run_eagerly(Unsupported(reason), args, kwargs)
         return self._trace_in_turn(entries, value_misses, args, kwargs)
 
     def _trace_in_turn(self, tried: list[_Entry], value_misses: Sequence[str], args: Args, kwargs: Kwargs) -> Any:
@@ -145,7 +153,12 @@ class JitFunction:
             self.stats.retrace_reasons[:] = [*self.stats.retrace_reasons, reason][-_KEPT_REASONS:]
             logger.info("retracing %s: %s", self.compiler.name, reason)
         tracer = Tracer(fn, args, kwargs)
-        output = tracer.run()
+        try:
+            output = tracer.run()
+        except Exception:
+            if _OP_RAISED in value_misses:
+                self.stats.count_eager_call("it raised an error")
+            raise
         self.stats.traces += 1
         if len(value_misses) >= TRACES_FOR_VALUES and not (tracer.failure or tracer.recorder.out_of_memory):
             tracer.failure = Unsupported(f"its Python code depends on values that keep changing: {value_misses[0]}")
