@@ -14,6 +14,8 @@ def pytest_addoption(parser):
 
 def pytest_configure(config):
     torch.set_num_threads(1)
+    # If Dynamo runs before a process's first backward pass, its forked children cannot run one.
+    torch.ones((), requires_grad=True).backward()
 
 
 @pytest.fixture(autouse=True)

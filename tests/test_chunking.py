@@ -59,6 +59,25 @@ def test_losses_match_eager_to_second_order_in_chunks(name, small_chunks):
     assert max(call.bytes for call in report.library_calls) < whole / 2
 
 
+def with_backward(backward):
+    class Custom(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+
+    Custom.backward = staticmethod(lambda ctx, g: backward(g))
+    return lambda h, w, b, t: F.cross_entropy(Custom.apply(F.linear(h, w, b)), t)
+
+
+@pytest.mark.parametrize("backward", [lambda g: g.clamp(-1e-3, 1e-3), torch.sign, lambda g: g + 1, lambda g: g * g])
+def test_gradients_are_not_taken_early_through_a_backward_that_is_not_linear(backward, small_chunks):
+    assert_like_eager(with_backward(backward), arguments(), "interpreter", order=2)
+
+
+def test_gradients_are_taken_early_through_a_linear_backward(small_chunks):
+    args = arguments()
+    report = tgrad.explain(assert_like_eager(with_backward(lambda g: -2 * g), args, "interpreter"), args)
+    assert {call.phase for call in report.library_calls} == {"forward"}
+
+
 def test_chunks_on_each_back_end(small_chunks, backend, device):
     assert_like_eager(LOSSES["cross_entropy"], arguments(), backend, device)
 

@@ -1,5 +1,8 @@
 """A custom Function or op keeps its own backward. Most backwards here are wrong on purpose, to show that they ran."""
 
+import inspect
+import types
+
 import numpy as np
 import pytest
 import torch
@@ -331,12 +334,13 @@ def test_applications_that_run_eagerly(fn, because):
     assert_same_story_eagerly(story_of(fn), because)
 
 
-@pytest.mark.filterwarnings("ignore::tgrad.EagerFallbackWarning")
 def test_applied_from_c_code():
-    """It compiles where `apply` is written in Python, and otherwise runs eagerly."""
-    x, w = inputs = data(3), data(3)
-    got = tgrad.jit(lambda x, w: list(map(Cube.apply, (x, w))), backend="interpreter")(x, w)
-    torch.testing.assert_close(orders(got, inputs, 2), orders([Cube.apply(x), Cube.apply(w)], inputs, 2))
+    """It compiles in the releases of torch whose `apply` is written in Python, and otherwise runs eagerly."""
+    story = story_of(lambda x, w: list(map(Cube.apply, (x, w))))
+    if inspect.ismethod(Cube.apply):
+        assert_same_story(story)
+    else:
+        assert_same_story_eagerly(story, "from C code")
 
 
 def test_backward_with_an_effect_has_it_once_per_backward_pass():
@@ -369,6 +373,75 @@ def test_state_that_backward_reads_is_guarded():
         return found
 
     assert_same_story(story)
+
+
+class Scaled(Function):
+    @staticmethod
+    def forward(ctx, x, owner):
+        ctx.owners = [owner]
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * ctx.owners[0].strength, None
+
+
+def test_each_owner_of_a_shared_trace_is_checked_for_itself():
+    fn = tgrad.jit(lambda x, owner: Scaled.apply(x, owner) * owner.gain, backend="interpreter", strict=True)
+    x, owners = data(3), [types.SimpleNamespace(strength=2.0, gain=3.0) for _ in range(2)]
+    first, second = (fn(x, owner) for owner in owners)
+    owners[0].gain, owners[1].strength = 4.0, 5.0  # the backward reads only the second of these
+    assert torch.autograd.grad(first.sum(), x)[0].tolist() == [6, 6, 6]
+    with pytest.raises(RuntimeError, match=r"Scaled\.backward .*strength changed from 2\.0 to 5\.0"):
+        second.sum().backward()
+    assert (tgrad.stats(fn).traces, tgrad.stats(fn).compiled_calls) == (1, 2)
+
+
+@pytest.mark.parametrize("change", [lambda o: o.strength.fill_(5), lambda o: setattr(o, "strength", o.strength * 5)])
+def test_tensor_that_backward_reads_and_is_changed_after_the_forward_pass_is_named(change):
+    owner = types.SimpleNamespace(strength=torch.tensor(2.0))
+    y = tgrad.jit(lambda x: Scaled.apply(x, owner), backend="interpreter", strict=True)(data(3))
+    change(owner)
+    with pytest.raises(RuntimeError, match="a tensor that it did not save was replaced or changed in place"):
+        y.sum().backward()
+
+
+def test_tensor_that_backward_reads_is_read_when_it_runs():
+    def story(jit):
+        owner, x = types.SimpleNamespace(strength=torch.tensor(2.0, dtype=torch.float64)), data(3)
+        y = jit(lambda x: Scaled.apply(x, owner).sin())(x)
+        owner.strength.data.fill_(5)
+        return grad(y, x)
+
+    assert_same_story(story)
+
+
+@pytest.mark.parametrize("change", [lambda o: o.strength.mul_(5), lambda o: setattr(o, "strength", 5.0)])
+def test_what_backward_reads_is_changed_later_in_the_call(change):
+    def fn(x, w):
+        owner = types.SimpleNamespace(strength=w.detach() + 1)
+        y = Scaled.apply(x, owner)
+        change(owner)
+        return y * w
+
+    assert_same_story_eagerly(story_of(fn, order=1), "changes something that Scaled.backward reads")
+
+
+ASKS = {
+    "grad_mode": lambda ctx, g: g * ctx.saved_tensors[0] if torch.is_grad_enabled() else g.clamp(-0.1, 0.1),
+    "flag_of_the_cotangent": lambda ctx, g: g * 2 if g.requires_grad else g * ctx.saved_tensors[0].cos(),
+}
+
+
+@pytest.mark.parametrize("order", [1, 3])
+@pytest.mark.parametrize("name", ASKS)
+def test_backward_that_asks_whether_it_is_differentiated(name, order):
+    custom = function(lambda ctx, x: saving(ctx, x.exp(), x), ASKS[name])
+    assert_same_story(story_of(lambda x, w: custom.apply(x * w).sin(), order))
+
+
+def test_backward_that_is_not_linear_sees_whole_cotangents_at_every_order():
+    assert_same_story(story_of(lambda x, w: (Round.apply(x * w * 4) * x).sin() * w, order=3))
 
 
 @torch.library.custom_op("tgrad_tests::sine", mutates_args=())

@@ -176,13 +176,27 @@ def test_a_drawn_normal_is_not_differentiable_by_its_mean():
     assert not torch.autograd.grad(interpreted(lambda m: torch.normal(m, 1.0))(mean).sum(), mean)[0].any()
 
 
-def test_an_explicit_generator_gives_eagers_values():
+def test_an_explicit_generator_makes_the_call_eager_and_advances_once_a_call():
     generator = torch.Generator().manual_seed(3)
     draw = tgrad.jit(lambda generator: torch.randn(4, generator=generator), backend="interpreter")
-    with pytest.warns(match="a random number generator"):
-        got = [draw(generator) for _ in range(2)]
+    with pytest.warns(tgrad.EagerFallbackWarning, match="a random number generator"):
+        got = [draw(generator) for _ in range(3)]
+    assert (tgrad.stats(draw).compiled_calls, tgrad.stats(draw).eager_calls) == (0, 3)
     generator.manual_seed(3)
-    torch.testing.assert_close(got, [torch.randn(4, generator=generator) for _ in range(2)])
+    torch.testing.assert_close(got, [torch.randn(4, generator=generator) for _ in range(3)])
+
+
+def test_ops_that_stay_library_calls_draw_eagers_values_in_eagers_order(backend):
+    def draws(x):
+        torch.randperm(7)  # unused, and yet it moves the generator
+        late = torch.poisson(x.exp())
+        return torch.randperm(5) if torch.multinomial(x, 1).item() >= 0 else None, late
+
+    jitted, x = tgrad.jit(draws, backend=backend, strict=True), torch.ones(1)
+    got = [jitted(x) for _ in range(3)]
+    assert tgrad.stats(jitted).compiled_calls == 3
+    torch.manual_seed(0)
+    torch.testing.assert_close(got, [draws(x) for _ in range(3)])
 
 
 @pytest.mark.parametrize("draw", [torch.bernoulli, lambda x: torch.normal(0.0, x)], ids=["bernoulli", "normal"])

@@ -221,7 +221,7 @@ def generator_id(generator: Any) -> int:
     return int(generator._cdata)
 
 
-def owns_memory(tensor: torch.Tensor) -> bool:
+def has_bytes(tensor: torch.Tensor) -> bool:
     """Whether a tensor has a storage with bytes behind it."""
     return bool(_has_storage(tensor) and not tensor._is_zerotensor())
 
@@ -414,7 +414,7 @@ def _saved_attributes(kind: type) -> list[str]:
 
 
 def saved_by(autograd_node: Any) -> Iterator[torch.Tensor]:
-    """The tensors that a node holds for its backward pass. Those that it has freed, or given to a hook, are left out."""
+    """The tensors that a node holds for its backward pass, less those that it has freed or given to a hook."""
     for name in _saved_attributes(type(autograd_node)):
         try:
             held = getattr(autograd_node, name)

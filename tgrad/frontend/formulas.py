@@ -58,7 +58,7 @@ class ValuesWithheld(torch_private.DispatchMode):
 
 
 def _host_storages(values: Any) -> Iterable[torch.UntypedStorage]:
-    tensors = (x for x in schemas.tensors_in(values) if x.is_cpu and torch_private.owns_memory(x))
+    tensors = (x for x in schemas.tensors_in(values) if x.is_cpu and torch_private.has_bytes(x))
     return {x.untyped_storage() for x in tensors}
 
 

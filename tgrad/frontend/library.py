@@ -4,8 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import enum
-import functools
-import itertools
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -27,8 +25,6 @@ Function = Callable[..., Sequence[torch.Tensor]]
 FLAG = TensorType((), (), torch.bool, torch.device("cpu"))
 _ALIGNMENT = 16  # bytes; the widest access that a library's kernel makes
 _KEPT_SAMPLE_SIZE = 1 << 16
-_KEY_WORDS = 4  # two are used; four keep every key aligned alike
-_KEYS_PER_CALL = 16
 _READ_GRAD_MODE = {"mkldnn_rnn_layer"}  # without it, they leave out the workspace that their backward op needs
 
 
@@ -297,19 +293,3 @@ def _transfer(x: Node, device: torch.device, how: Transfer) -> Node:
 
     source = TensorType(x.shape, dense_strides(x.shape), x.dtype, x.device)
     return ir.library(LibraryRoutine("to_device", function, [source], [source._replace(device=device)]), [x])[0]
-
-
-def random_keys(device: torch.device) -> Iterator[Node]:
-    """Keys of int32 words from the device's default generator, drawn on each call and safe under CUDA graph capture.
-
-    Each is a tensor of its own, so that layers which differ only in their key share a kernel. One call draws several.
-    """
-    key = TensorType((_KEY_WORDS,), (1,), torch.int32, device)
-    for batch in itertools.count():
-        count = min(4**batch, _KEYS_PER_CALL)
-        draw = functools.partial(_drawn_keys, count, device)
-        yield from ir.library(LibraryRoutine("random_seed", draw, [], [key] * count, random=True), [])
-
-
-def _drawn_keys(count: int, device: torch.device) -> Sequence[torch.Tensor]:
-    return torch.randint(-(2**31), 2**31, (count, _KEY_WORDS), dtype=torch.int32, device=device).unbind()

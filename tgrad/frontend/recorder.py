@@ -15,10 +15,11 @@ from tgrad import ir, torch_private
 from tgrad.errors import Unsupported, as_unsupported
 from tgrad.frontend import caught_errors, cudnn_rnn, lowerings, schemas
 from tgrad.frontend.aliasing import Cell, Memory, Step
+from tgrad.frontend.draws import Draws
 from tgrad.frontend.formulas import record_formula
 from tgrad.frontend.guards import user_line
 from tgrad.frontend.hollow import is_out_of_memory, run_hollow
-from tgrad.frontend.library import Transfer, random_keys, routine_for, transferred
+from tgrad.frontend.library import Transfer, routine_for, transferred
 from tgrad.frontend.lowerings.registry import ON_EMPTY, Site
 from tgrad.frontend.lowerings.slopes import constant_in, overwriting
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
@@ -67,6 +68,7 @@ class Recorder(torch_private.DispatchMode):
         self.constants: dict[Node, torch.Tensor] = {}
         self.library_results: list[list[Node]] = []
         self.random = False
+        self.draws = Draws()
         self.op_count = 0
         self.has_stopped = False  # it has failed, and no longer looks at ops at all
         self.data_dependent = False  # some shape came from values
@@ -79,7 +81,6 @@ class Recorder(torch_private.DispatchMode):
         self._whole_storages: Any = WeakIdKeyDictionary()  # tensors that `set_` pointed at a storage, and their views
         self._made_in_handlers: list[Node] = []  # by ops whose errors the function might catch
         self._record_formula = functools.partial(record_formula, Recorder)
-        self._keys: dict[torch.device, Iterator[Node]] = {}
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -194,6 +195,8 @@ class Recorder(torch_private.DispatchMode):
                     self._blank.remove(cell)
                     if not holds_only(tensor, blank_value(tensor.dtype)):
                         raise Unsupported("one of its ops fills a tensor in C++, where tgrad cannot see it")
+        if schemas.is_random(op, args, kwargs):
+            self.draws.before(op, args, kwargs)
         if self._before_effect:
             self._before_effect(op, args, kwargs)
 
@@ -299,7 +302,7 @@ class Recorder(torch_private.DispatchMode):
         ):
             return False
         from_cpu: set[Node] = set()
-        site = Site([TensorType.of(tensor) for tensor in results], self._random_key, from_cpu=from_cpu)
+        site = Site([TensorType.of(tensor) for tensor in results], self.draws.key, from_cpu=from_cpu)
         operands = list(tensors_in((args, inputs)))
 
         def value_of(tensor: torch.Tensor) -> Value:
@@ -345,7 +348,7 @@ class Recorder(torch_private.DispatchMode):
             node if node.shape == like.shape else ir.full_like(node, 0, like.shape)
             for node, like in zip(nodes, routine.operands, strict=True)
         ]
-        values = ir.library(routine, nodes)
+        values = (self.draws.library if routine.random else ir.library)(routine, nodes)
         for value in values:
             if value.tracked and value.dtype not in ir.DTYPES:  # its gradients would have to be summed
                 raise without_kernels(value.dtype)
@@ -369,9 +372,6 @@ class Recorder(torch_private.DispatchMode):
             self.memory.bind(tensor, value)
         else:
             raise Unsupported("it resizes an `out=` tensor")
-
-    def _random_key(self, device: torch.device) -> Node:
-        return next(self._keys.setdefault(device, random_keys(device)))
 
 
 def _how_transferred(value: Node, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Transfer:

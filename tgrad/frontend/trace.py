@@ -265,7 +265,8 @@ class Tracer:
         safe_to_save |= {position for position, x in enumerate(sources) if id(x) in read_in_backward}
         constants = self.recorder.constants
         self.recorder.check_unused_ops(self._inputs, [result.node for result in results])
-        nodes = without_variables([*(result.node for result in results), *self.recorder.checks])
+        effects = sorted([*self.recorder.checks, *self.recorder.draws.calls], key=lambda node: node.serial)
+        nodes = without_variables([*(result.node for result in results), *effects])
         results = [result._replace(node=node) for result, node in zip(results, nodes, strict=False)]
         self.trace = Trace(
             Graph([*self._inputs, *constants], nodes[: len(results)], nodes[len(results) :]),

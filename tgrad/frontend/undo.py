@@ -62,6 +62,12 @@ class Undo:
             self._actions.popitem()[1]()
 
 
+def fingerprint(generators: Sequence[Generator]) -> int:
+    """Equal for equal states."""
+    with torch_private.outside_modes():
+        return hash(tuple(generator.get_state().numpy().tobytes() for generator in generators))
+
+
 def bookmark(generators: Sequence[Generator]) -> Callable[[], None]:
     """A function that takes the generators back to where they are now."""
     states = [generator.get_state() for generator in generators]

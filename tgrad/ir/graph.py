@@ -11,26 +11,26 @@ from tgrad.ir.node import Node, coming_from
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A pure function of its inputs. `checks` are `expect` nodes, which run first and in order."""
+    """A function of its inputs. `effects` are checks on values and draws from generators, which all run, in order."""
 
     inputs: Sequence[Node]
     outputs: Sequence[Node]
-    checks: Sequence[Node] = ()
+    effects: Sequence[Node] = ()
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """In running order. Each check comes as early as it can, so that it precedes the work that it protects."""
+        """In running order. Each effect comes as early as it can, so that a check precedes what it protects."""
         order: dict[Node, None] = {}
-        for roots in (*([check] for check in self.checks), self.outputs):
+        for roots in (*([effect] for effect in self.effects), self.outputs):
             order.update(dict.fromkeys(ancestors(roots, stop_at=order)))
         return list(order)
 
     def rebuilt(
         self, replaced: Mapping[Node, Node] | None = None, rewrite: Callable[[Node], Node] | None = None
     ) -> Graph:
-        """With `rebuild` applied to the checks and the outputs."""
-        roots = rebuild([*self.checks, *self.outputs], replaced, rewrite)
-        return Graph(self.inputs, roots[len(self.checks) :], roots[: len(self.checks)])
+        """With `rebuild` applied to the effects and the outputs."""
+        roots = rebuild([*self.effects, *self.outputs], replaced, rewrite)
+        return Graph(self.inputs, roots[len(self.effects) :], roots[: len(self.effects)])
 
 
 def ancestors(roots: Iterable[Node], stop_at: Container[Node] = ()) -> list[Node]:

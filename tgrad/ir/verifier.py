@@ -37,8 +37,8 @@ def _fault(node: Node, inputs: set[Node]) -> str | None:
 
 def verify(graph: Graph) -> None:
     """Raises InvalidGraph, naming the first node at fault."""
-    if any(x.op is not INPUT for x in graph.inputs) or any(x.op is not EXPECT for x in graph.checks):
-        raise InvalidGraph("inputs must be placeholders, and checks must be `expect` nodes")
+    if any(x.op is not INPUT for x in graph.inputs) or any(x.op not in (EXPECT, LIBRARY) for x in graph.effects):
+        raise InvalidGraph("inputs must be placeholders, and effects must be checks or library calls")
     inputs = set(graph.inputs)
     for node in graph.nodes:
         if fault := _fault(node, inputs):

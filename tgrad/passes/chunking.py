@@ -24,9 +24,9 @@ def in_chunks(graph: Graph, repeated: Collection[Shape] = ()) -> Graph:
     `repeated` has the dimensions of products that several passes compute. Those go in chunks even where they are needed
     whole: a library may round a chunk otherwise, and a saved maximum would then be none of the new values.
     """
-    while regions := find_regions(graph.nodes, [*graph.checks, *graph.outputs]):
+    while regions := find_regions(graph.nodes, [*graph.effects, *graph.outputs]):
         graph = graph.rebuilt(_chunked(regions[0]))
-        if len(find_regions(graph.nodes, [*graph.checks, *graph.outputs])) >= len(regions):
+        if len(find_regions(graph.nodes, [*graph.effects, *graph.outputs])) >= len(regions):
             break  # so many rows that even a chunk is huge
     while whole := [x for x in graph.nodes if x.op is MATMUL and dimensions(x) in repeated]:
         graph = graph.rebuilt(_chunked(Region(whole[:1], {whole[0]: range(1)}, escaping={whole[0]: None})))

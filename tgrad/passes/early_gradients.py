@@ -24,7 +24,7 @@ _CANDIDATES = 32
 
 def with_early_gradients(graph: Graph) -> Graph:
     replaced = {}
-    for region in find_regions(graph.nodes, [*graph.checks, *graph.outputs]):
+    for region in find_regions(graph.nodes, [*graph.effects, *graph.outputs]):
         # Gradients in float16 underflow unless the loss is scaled first, and its scale comes only with backward.
         if all(node.dtype != torch.float16 for node in region.rows) and (loss := _only_loss(graph, region)) is not None:
             if any(map(has_nonlinear_rule, _downstream(ir.ancestors([loss]), region))):
@@ -37,7 +37,7 @@ def with_early_gradients(graph: Graph) -> Graph:
             if pairs and find_regions(joint.nodes, joint.outputs):
                 sources, found = zip(*pairs, strict=True)
                 (replaced[loss],) = ir.with_rule([loss], [*sources, *map(kept, found), *found], _scaled)
-    return Graph(graph.inputs, ir.rebuild(graph.outputs, replaced), graph.checks) if replaced else graph
+    return Graph(graph.inputs, ir.rebuild(graph.outputs, replaced), graph.effects) if replaced else graph
 
 
 def _downstream(nodes: Sequence[Node], region: Region) -> dict[Node, None]:

@@ -40,7 +40,7 @@ def fold_products(graph: Graph) -> Graph:
                         if (folded := _with_bias(new[old], new[other])) is not None:
                             new[node] = folded
                             break
-    return Graph(graph.inputs, [new[x] for x in graph.outputs], [new[x] for x in graph.checks])
+    return Graph(graph.inputs, [new[x] for x in graph.outputs], [new[x] for x in graph.effects])
 
 
 def _lone_product(x: Node, readers: dict[Node, list[Node | None]]) -> Node | None:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tgrad.ir import Node
+from tgrad.ir.calls import EXPECT
 from tgrad.kernels.kernel import Buffer
 from tgrad.kernels.renderer import Limits
 from tgrad.passes.groups import Group, Refusal, joined
@@ -56,10 +57,14 @@ class Fuser:
         self._writers: dict[Buffer, list[Task]] = {}
         self._readers: dict[Buffer, list[Task]] = {}
         self._epoch = 0
+        self._last_draw: Task | None = None
 
-    def add_call(self, node: Node, reads: Iterable[Buffer], writes: Iterable[Buffer], *, is_check: bool) -> None:
-        self._add(node, reads, writes)
-        self._epoch += is_check
+    def add_call(self, node: Node, reads: Iterable[Buffer], writes: Iterable[Buffer], *, is_draw: bool) -> None:
+        task = self._add(node, reads, writes, self._last_draw if is_draw else None)
+        if is_draw:
+            self._last_draw = task
+        if node.op is EXPECT:
+            self._epoch += 1
 
     def add_piece(self, piece: Piece) -> None:
         target = piece.store.target.buffer
@@ -70,9 +75,13 @@ class Fuser:
         for buffer in reads:
             self._readers.setdefault(buffer, []).append(task)
 
-    def _add(self, work: Group | Node, reads: Iterable[Buffer], writes: Iterable[Buffer]) -> Task:
+    def _add(
+        self, work: Group | Node, reads: Iterable[Buffer], writes: Iterable[Buffer], previous: Task | None = None
+    ) -> Task:
         task = Task(work, len(self._tasks), len(self._tasks), self._epoch)
         task.before = {writer.current() for buffer in reads for writer in self._writers.get(buffer, [])}
+        if previous is not None:
+            task.before.add(previous)
         task.level = 1 + max((earlier.level for earlier in task.before), default=0)
         for earlier in task.before:
             earlier.after.add(task)

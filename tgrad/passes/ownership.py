@@ -64,4 +64,4 @@ def separate(graph: Graph, requests: Sequence[Request], volatile_inputs: Collect
         if request.sharing is Sharing.NONE:
             private.add(memory_of(node))
         outputs.append(node)
-    return Graph(graph.inputs, outputs, graph.checks)
+    return Graph(graph.inputs, outputs, graph.effects)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -84,7 +84,7 @@ def make_plan(
     computed = [node for node in buffers if node.op.kind is not Kind.INPUT and not layout.is_call(node)]
     pieces = aligned([piece for node in computed for piece in maker.pieces(node)])
     outputs = [view(placement) for placement in layout.outputs]
-    steps, stops = _steps(_fused(list(buffers), calls, pieces, limits), calls, outputs)
+    steps, stops = _steps(_fused(list(buffers), calls, pieces, set(graph.effects), limits), calls, outputs)
     return Plan([buffers[node] for node in graph.inputs], steps, outputs, stops)
 
 
@@ -98,7 +98,11 @@ def _reaching_memory(nodes: Sequence[Node], layout: Layout) -> list[Node]:
 
 
 def _fused(
-    order: Sequence[Node], calls: Mapping[Node, Call], pieces: Sequence[Piece], limits: Limits
+    order: Sequence[Node],
+    calls: Mapping[Node, Call],
+    pieces: Sequence[Piece],
+    effects: Collection[Node],
+    limits: Limits,
 ) -> Sequence[Task]:
     by_node: dict[Node, list[Piece]] = {}
     for piece in pieces:
@@ -107,7 +111,7 @@ def _fused(
     for node in order:
         if node in calls:
             reads = [operand.buffer for operand in calls[node].operands]
-            fuser.add_call(node, reads, calls[node].results.values(), is_check=node.op is EXPECT)
+            fuser.add_call(node, reads, calls[node].results.values(), is_draw=node in effects and node.op is LIBRARY)
         for piece in by_node.get(node, ()):
             fuser.add_piece(piece)
     return fuser.finish()

@@ -65,7 +65,7 @@ def find_regions(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Region]
 
 def loss_regions(graph: Graph) -> list[Region]:
     """Those that a backward pass computes again. One without a reduction is a layer, and is worth keeping."""
-    regions = find_regions(graph.nodes, [*graph.checks, *graph.outputs])
+    regions = find_regions(graph.nodes, [*graph.effects, *graph.outputs])
     return [r for r in regions if any(x.op.kind is Kind.REDUCE for x in (*r.rows, *r.folds))]
 
 

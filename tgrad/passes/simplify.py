@@ -30,10 +30,10 @@ def simplify(graph: Graph) -> Graph:
     Every program is built through here, so this is the one place that reads deterministic mode.
     """
     inputs = [ir.placeholder_like(x.attrs[0], x, tracked=False) for x in graph.inputs]
-    roots = ir.rebuild([*graph.checks, *graph.outputs], dict(zip(graph.inputs, inputs, strict=True)), _simpler)
+    roots = ir.rebuild([*graph.effects, *graph.outputs], dict(zip(graph.inputs, inputs, strict=True)), _simpler)
     if torch.are_deterministic_algorithms_enabled():
         roots = ir.rebuild(roots, rewrite=in_fixed_order)
-    return Graph(inputs, roots[len(graph.checks) :], list(dict.fromkeys(roots[: len(graph.checks)])))
+    return Graph(inputs, roots[len(graph.effects) :], list(dict.fromkeys(roots[: len(graph.effects)])))
 
 
 def _simpler(node: Node) -> Node:

@@ -200,7 +200,7 @@ class Saving:
         self.partly_reached = sorted(reached - reached.intersection(*self.groups))
         self.anchor = () if reached else (_anchor(),)
         self.has_nonlinear_rule = _shares_nonlinear_rule(results, self.groups.values())
-        self.graph = Graph(graph.inputs, [*graph.outputs, *extras], graph.checks)
+        self.graph = Graph(graph.inputs, [*graph.outputs, *extras], graph.effects)
         self.requests = [_request(r, Sharing.WITH_SAVED if r.may_be_saved else Sharing.NONE) for r in results]
         self.requests += [Request(None, Sharing.ANY, "saved")] * len(extras)
 

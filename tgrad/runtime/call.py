@@ -13,7 +13,7 @@ from tgrad.frontend.history import is_derived, owns_memory
 from tgrad.frontend.outputs import Recipe
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.undo import bookmark
-from tgrad.frontend.values import as_real
+from tgrad.frontend.values import as_real, packed_type
 from tgrad.ir.calls import ValueChanged
 from tgrad.ir.strides import span
 from tgrad.passes.early_gradients import with_early_gradients
@@ -28,13 +28,13 @@ class CompiledCall:
     def __init__(
         self, trace: Trace, compiler: Compiler, *, save_inputs: bool = True, rescue: BackwardRescue | None = None
     ) -> None:
-        self.trace = trace
-        self._input_count = len(trace.graph.inputs) - len(trace.constants)
+        self.trace, self.is_random = trace, bool(trace.generators)
+        self.input_count = len(trace.graph.inputs) - len(trace.constants)
         layouts = zip(trace.graph.inputs, trace.input_strides, strict=True)
         self._input_bytes = [span(x.shape, strides) * x.dtype.itemsize for x, strides in layouts]
         self._written = {write.target for write in trace.writes}
         stable = {*trace.safe_to_save, *trace.trusted} if save_inputs else set()
-        volatile = set(range(self._input_count)) - stable | self._written
+        volatile = set(range(self.input_count)) - stable | self._written
         graph = with_early_gradients(trace.graph)
         results = [result._replace(node=node) for result, node in zip(trace.results, graph.outputs, strict=True)]
         self.forward = Differentiable(
@@ -91,10 +91,17 @@ class CompiledCall:
             rewind()
             raise
 
+    def accepts(self, tensors: Sequence[Any]) -> bool:
+        """Whether the program can read these in place of its inputs."""
+        for tensor, node, strides in zip(tensors, self.trace.graph.inputs, self.trace.input_strides, strict=False):
+            if packed_type(tensor) != (node.shape, strides, node.dtype, node.device):
+                return False
+        return True
+
     def inputs(self, outside: Sequence[Any]) -> list[torch.Tensor]:
         """Raises Unsupported if these tensors are related in a way that the trace's were not."""
         trace = self.trace
-        inputs = [*outside[: self._input_count], *trace.constants]
+        inputs = [*outside[: self.input_count], *trace.constants]
         for position in self._must_own_memory:
             if not owns_memory(inputs[position]):
                 raise ValueChanged(f"`{trace.graph.inputs[position].attrs[0]}` now shares memory with another library")

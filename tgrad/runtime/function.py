@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
 import sys
@@ -9,7 +10,7 @@ import threading
 import types
 import warnings
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -22,13 +23,23 @@ from tgrad.frontend.caught_errors import is_about_values
 from tgrad.frontend.guards import Guard, Origin, definition_of, file_origin
 from tgrad.frontend.trace import Tracer, active_tracer
 from tgrad.frontend.transcript import Transcript
+from tgrad.frontend.undo import bookmark
 from tgrad.ir.calls import ValueChanged
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.call import CompiledCall
 from tgrad.runtime.capture import FunctionLike, call_under_dynamo
+from tgrad.runtime.checkpoints import Record, Saved, packing_afterwards, record_for
 from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
 from tgrad.runtime.first_call import checked_first_run, is_capturing
-from tgrad.torch_private import foreign_context, is_capturing_program, skip_frames_in_dynamo
+from tgrad.runtime.kernel_draws import KernelDraws
+from tgrad.runtime.replayed_draws import CallDraws, Drawn
+from tgrad.torch_private import (
+    foreign_context,
+    has_saved_tensor_hooks,
+    is_capturing_program,
+    skip_frames_in_dynamo,
+    without_saved_tensor_hooks,
+)
 
 Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
@@ -87,7 +98,7 @@ class JitFunction(FunctionLike):
     """What `jit` makes of a function."""
 
     # Kept out of `__dict__`, which `functools.wraps` copies into other libraries' wrappers.
-    __slots__ = ("_entries", "_failures", "_tracing", "compiler", "options", "stats")
+    __slots__ = ("_draws", "_entries", "_failures", "_tracing", "compiler", "options", "stats")
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
@@ -95,6 +106,7 @@ class JitFunction(FunctionLike):
         self.compiler = Compiler(name_of(fn), options.backend, options.strict, options.autotune)
         self._entries: list[_Entry] = []  # replaced, never changed, so that calls need no lock
         self._failures: list[Hashable] = []  # the calls whose traces have failed since the last that did not
+        self._draws: dict[Hashable, Any] = {}  # the log that CallDraws keeps
         self._tracing = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -103,20 +115,31 @@ class JitFunction(FunctionLike):
         fn = self.__wrapped__
         if switched_off.get():
             return fn(*args, **kwargs)
-        if (context := foreign_context()) is not None:
-            if active_tracer.get() is not None or is_capturing_program():
-                return fn(*args, **kwargs)  # becomes part of the outer trace
+        context = foreign_context()
+        if context is not None and (active_tracer.get() is not None or is_capturing_program()):
+            return fn(*args, **kwargs)  # becomes part of the outer trace
+        if not has_saved_tensor_hooks():
+            return self._dispatch(args, kwargs, context, None)
+        record, is_replay = record_for(self.compiler.name)
+        return (self._replay if is_replay else self._dispatch)(args, kwargs, context, record)
+
+    def _dispatch(self, args: Args, kwargs: Kwargs, context: str | None, record: Record | None) -> Any:
+        """Runs a trace that fits, or a new one, or the function itself. `record` learns which, for a checkpoint."""
+        if context is not None:
             return self._run_eagerly(Unsupported(f"it is called under {context}"), args, kwargs)
+        fn, entries = self.__wrapped__, self._entries
         value_misses: tuple[str, ...] = ()
-        entries = self._entries
         for entry in entries:
             if (outside := entry.guard.check(fn, args, kwargs)) is None:
                 continue
             call = entry.call
             if isinstance(call, Unsupported):
                 return self._run_eagerly(call, args, kwargs)
+            draws = CallDraws(self._draws, args, kwargs) if call.is_random else None
+            if draws and draws.earlier not in (None, Drawn.IN_KERNELS):
+                return self._replay_eagerly(args, kwargs)
             try:
-                output = call.run(outside)
+                output = record.run(entry.guard, call, outside, (args, kwargs)) if record else call.run(outside)
             except ValueChanged as miss:
                 value_misses += (str(miss),)
                 continue
@@ -132,34 +155,52 @@ class JitFunction(FunctionLike):
             else:
                 if entry is not entries[0]:
                     self._remember(entry)
+                if draws:
+                    draws.done(Drawn.IN_KERNELS)
                 self.stats.compiled_calls += 1
                 return output
             return self._recover(entry, call.trace.transcript, failure, outside, args, kwargs)
         if is_capturing():
             reason = "it would be traced during CUDA graph capture; call it once before the capture"
             return self._run_eagerly(Unsupported(reason), args, kwargs)
-        return self._trace_in_turn(entries, value_misses, args, kwargs)
-
-    def _trace_in_turn(self, tried: list[_Entry], value_misses: Sequence[str], args: Args, kwargs: Kwargs) -> Any:
-        """Threads that miss together wait for one trace."""
+        # Threads that miss together wait for one trace.
         has_turn = self._tracing.acquire(timeout=_PATIENCE_SECONDS)
         try:
-            if set(self._entries) <= set(tried):
-                return self._trace(value_misses, args, kwargs)
+            if set(self._entries) <= set(entries):
+                return self._trace(value_misses, args, kwargs, record)
         finally:
             if has_turn:
                 self._tracing.release()
-        return self(*args, **kwargs)
+        return self._dispatch(args, kwargs, context, record)
 
-    def _trace(self, value_misses: Sequence[str], args: Args, kwargs: Kwargs) -> Any:
+    def _replay(self, args: Args, kwargs: Kwargs, context: str | None, record: Record) -> Any:
+        """Gives a checkpoint the tensors that the recorded call saved, whichever way this call has to run."""
         fn = self.__wrapped__
+        if record.saved is Saved.BY_EAGER:
+            return self._replay_eagerly(args, kwargs)
+        with packing_afterwards():
+            if record.saved is Saved.BY_PROGRAM:
+                if context is None and (outside := record.guard.check(fn, args, kwargs)) is not None:
+                    self.stats.compiled_calls += 1
+                    return record.run_again(outside)
+                if not record.save_again((args, kwargs)):
+                    change = record.guard.why_not(fn, args, kwargs)
+                    raise RuntimeError(f"a checkpoint cannot replay `{self.compiler.name}`, because {change}")
+            with without_saved_tensor_hooks():
+                return self._dispatch(args, kwargs, context, None)
+
+    def _trace(self, value_misses: Sequence[str], args: Args, kwargs: Kwargs, record: Record | None) -> Any:
+        fn, draws = self.__wrapped__, CallDraws(self._draws, args, kwargs)
+        if draws.earlier not in (None, Drawn.IN_KERNELS):
+            return self._replay_eagerly(args, kwargs)
         if self._entries:
             reason = value_misses[0] if value_misses else self._entries[0].guard.why_not(fn, args, kwargs)
             self.stats.retrace_reasons[:] = [*self.stats.retrace_reasons, reason][-_KEPT_REASONS:]
             logger.info("retracing %s: %s", self.compiler.name, reason)
         tracer = Tracer(fn, args, kwargs)
         try:
-            output = tracer.run()
+            with _drawing_as(draws.earlier):
+                output = tracer.run()
         except Exception:
             if _OP_RAISED in value_misses:
                 self.stats.count_eager_call("it raised an error")
@@ -168,11 +209,14 @@ class JitFunction(FunctionLike):
         if len(value_misses) >= TRACES_FOR_VALUES and not (tracer.failure or tracer.recorder.out_of_memory):
             tracer.failure = Unsupported(f"its Python code depends on values that keep changing: {value_misses[0]}")
         if tracer.failure is not None:
+            if record:
+                record.saved = Saved.NOTHING
+            draws.done(Drawn.IN_A_TRACE)
             self._keep_eager_result(tracer, tracer.failure, _summary(args, kwargs))
             return output
         del output
         self._failures = []
-        return self._run_first(tracer, args, kwargs)
+        return self._run_first(tracer, args, kwargs, draws, record)
 
     def _keep_eager_result(self, tracer: Tracer, cause: Unsupported, summary: Hashable) -> None:
         """What Python code does may be lazy set-up, so it takes two such calls to give up on a function."""
@@ -189,14 +233,16 @@ class JitFunction(FunctionLike):
             self._remember(_Entry(tracer.watcher.guard([]), _without_frames(cause)))
         self._note_eager_call(cause)
 
-    def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs) -> Any:
+    def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs, draws: CallDraws, record: Record | None) -> Any:
         """The traced run is undone first, so that a failure or an interrupt from here on finds nothing changed."""
         expected, outside = tracer.rewind(), tracer.outside
         guard = tracer.watcher.guard(outside)
         try:
             rescue = BackwardRescue(self.compiler, tracer.transcript)
             call = CompiledCall(tracer.trace, self.compiler, save_inputs=self.options.save_inputs, rescue=rescue)
-            results = checked_first_run(call, outside, expected)
+            rewind = bookmark(tracer.trace.generators)
+            with without_saved_tensor_hooks():  # they must not be given the tensors of a run that fails
+                results = checked_first_run(call, outside, expected)
         except ValueChanged as miss:
             cause = Unsupported(f"{miss} between the eager and the compiled run")
             # If rounding moved the value, the trace may serve later. A random branch would be taken too often.
@@ -211,7 +257,12 @@ class JitFunction(FunctionLike):
         else:
             self._remember(_Entry(guard, call))
             self.stats.compiled_calls += 1
-            return call.finish(outside, results)
+            draws.done(Drawn.IN_KERNELS)
+            if record is None:
+                return call.finish(outside, results)
+            del results, expected
+            rewind()
+            return record.run(guard, call, outside, (args, kwargs))
         return self._run_eagerly(cause, args, kwargs)
 
     def _recover(
@@ -219,7 +270,7 @@ class JitFunction(FunctionLike):
     ) -> Any:
         """A program raised, before it wrote anything. Usually a value is bad, and eager has the error for it."""
         try:
-            output = self.__wrapped__(*args, **kwargs)
+            output = self._run_python(args, kwargs)
         except Exception:
             self.stats.count_eager_call("it raised an error")
             raise
@@ -236,7 +287,18 @@ class JitFunction(FunctionLike):
 
     def _run_eagerly(self, cause: Unsupported, args: Args, kwargs: Kwargs) -> Any:
         self._note_eager_call(cause)
-        return self.__wrapped__(*args, **kwargs)
+        return self._run_python(args, kwargs)
+
+    def _replay_eagerly(self, args: Args, kwargs: Kwargs) -> Any:
+        self.stats.count_eager_call("it replays a call that ran eagerly")
+        return self._run_python(args, kwargs)
+
+    def _run_python(self, args: Args, kwargs: Kwargs) -> Any:
+        draws = CallDraws(self._draws, args, kwargs)
+        with _drawing_as(draws.earlier):
+            output = self.__wrapped__(*args, **kwargs)
+        draws.done(Drawn.EAGERLY)
+        return output
 
     def _note_eager_call(self, cause: Unsupported) -> None:
         where, name = cause.where or definition_of(self.__wrapped__), self.compiler.name
@@ -267,6 +329,17 @@ class JitFunction(FunctionLike):
 
 
 skip_frames_in_dynamo(*vars(JitFunction).values())
+
+
+@contextlib.contextmanager
+def _drawing_as(earlier: Drawn | None) -> Iterator[None]:
+    """A trace and its kernels take in the jitted functions that the function calls, so their replay does too."""
+    token = switched_off.set(earlier in (Drawn.IN_A_TRACE, Drawn.IN_KERNELS))
+    try:
+        with KernelDraws() if earlier is Drawn.IN_KERNELS else contextlib.nullcontext():
+            yield
+    finally:
+        switched_off.reset(token)
 
 
 def name_of(fn: Any) -> str:

@@ -73,8 +73,8 @@ def _check_exportable(call: Invocation, trace: Trace, outside: Sequence[Any]) ->
         raise Unsupported("Triton is not installed")
     if torch_private.is_any_autocast_enabled():
         raise Unsupported("autocast is on; cast its inputs instead")
-    if trace.graph.checks:
-        origin = trace.graph.checks[0].origin
+    if trace.graph.effects:
+        origin = trace.graph.effects[0].origin
         raise Unsupported("its Python code reads the value of a tensor", origin and origin.line)
     returned(trace, ["out"] * len(trace.results))
     if not trace.results or not outside:

@@ -1,0 +1,154 @@
+"""Makes a checkpoint's replay of a call save the tensors that its forward pass saved.
+
+A non-reentrant checkpoint drops what autograd saves, runs the code again inside its unpack hook, and pairs the two
+lists by position. An eager run and each trace save different lists. So every call under saved-tensor hooks leaves a
+record with the unpack hook, and a call made while that hook runs follows its record.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import enum
+import sys
+import weakref
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from tgrad import torch_private
+from tgrad.frontend.guards import Guard
+from tgrad.frontend.schemas import tensors_in
+from tgrad.frontend.undo import bookmark
+from tgrad.runtime.call import CompiledCall
+
+_KEPT_RECORDS = 1 << 16  # of one function under one hook, since an offloading hook may stay installed for ever
+_PROGRESS = "<tgrad replay>"  # a key among the unpack hook's locals, which last exactly as long as one replay
+
+
+class Saved(enum.Enum):
+    """What a call gave to the pack hook."""
+
+    BY_EAGER = enum.auto()
+    NOTHING = enum.auto()  # its result came from a tracing run, which no hook sees
+    BY_PROGRAM = enum.auto()
+
+
+class Record:
+    """How one call ran. It keeps no tensor alive."""
+
+    def __init__(self) -> None:
+        self.saved = Saved.BY_EAGER
+
+    def run(self, guard: Guard, call: CompiledCall, outside: Sequence[Any], arguments: Any) -> Any:
+        """Runs a compiled call, and notes all that is needed to run its program again."""
+        several_nodes = call.forward.needs_several_nodes(call.inputs(outside))
+        results = call.results(outside, several_nodes)
+        self.saved, self.guard, self._call, self._several_nodes = Saved.BY_PROGRAM, guard, call, several_nodes
+        inputs = outside[: call.input_count]
+        positions = {id(x): position for position, x in enumerate(tensors_in(arguments))}
+        self._sources = [positions[id(x)] if id(x) in positions else weakref.ref(x) for x in inputs]
+        # A table may be replaced before the replay. It lives as long as the graph, as it would without a checkpoint.
+        state = [x for x in inputs if id(x) not in positions and x.grad_fn is None]
+        for node in {y.grad_fn for y in results}:
+            if node is not None:
+                node.metadata[_PROGRESS] = state
+        return call.finish(outside, results)
+
+    def run_again(self, outside: Sequence[Any]) -> Any:
+        return self._call.finish(outside, self._call.results(outside, self._several_nodes))
+
+    def save_again(self, arguments: Any) -> bool:
+        """Runs the program only for what it saves, on what the forward pass read. False if some of that is gone."""
+        call, tensors = self._call, dict(enumerate(tensors_in(arguments)))
+        inputs = [tensors.get(source) if isinstance(source, int) else source() for source in self._sources]
+        if not all(x is not None and torch_private.is_in_memory(x) for x in inputs) or not call.accepts(inputs):
+            return False
+        rewind = bookmark(call.trace.generators)
+        with torch_private.outside_modes():
+            call.forward(call.inputs(inputs), self._several_nodes)
+        rewind()
+        return True
+
+
+@contextlib.contextmanager
+def packing_afterwards() -> Iterator[None]:
+    """A checkpoint stops its replay at the last tensor that it needs. By then eager has updated its buffers."""
+    saved: list[torch.Tensor] = []
+
+    def hold(tensor: torch.Tensor) -> torch.Tensor:
+        saved.append(tensor)
+        return tensor.detach()
+
+    pack, _ = torch_private.saved_tensor_hooks()[0]
+    try:
+        with torch.autograd.graph.saved_tensors_hooks(hold, _unchanged):
+            yield
+        with torch.no_grad():
+            for tensor in saved:
+                pack(tensor)
+    finally:
+        saved.clear()  # an output would hold its own node
+
+
+def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor
+
+
+class _Region:
+    """The calls made under one unpack hook, in order, by the name of their function."""
+
+    def __init__(self, hook: Callable[..., Any]) -> None:
+        key, regions = id(hook), _regions
+        self.hook = weakref.ref(hook, lambda _: regions.pop(key, None))
+        self.records: dict[str, list[Record]] = defaultdict(list)
+
+    def is_running_in(self, frame: FrameType) -> bool:
+        hook: Any = self.hook()
+        if getattr(hook, "__code__", None) is not frame.f_code:
+            return False
+        cells = (cell.cell_contents for cell in hook.__closure__ or ())
+        bound = dict(zip(frame.f_code.co_freevars, cells, strict=True))
+        if hasattr(hook, "__self__"):
+            bound[frame.f_code.co_varnames[0]] = hook.__self__
+        variables = frame.f_locals
+        return all(variables.get(name) is value for name, value in bound.items())
+
+
+_regions: dict[int, _Region] = {}  # by the id of their hook
+_unpack_codes: weakref.WeakSet[CodeType] = weakref.WeakSet()
+
+
+def record_for(name: str) -> tuple[Record, bool]:
+    """The record for a call under saved-tensor hooks, and whether it is an earlier call's, which this one replays."""
+    earlier = _replayed(name)
+    record = earlier or Record()
+    # An enclosing checkpoint replays this call too. Inside a replay, only a checkpoint that is nested there is new.
+    for _, hook in torch_private.saved_tensor_hooks()[: 1 if earlier else None]:
+        if hasattr(hook, "__code__"):
+            if id(hook) not in _regions:
+                _regions[id(hook)] = _Region(hook)
+                _unpack_codes.add(hook.__code__)
+            if len(records := _regions[id(hook)].records[name]) < _KEPT_RECORDS:
+                records.append(record)
+    return record, earlier is not None
+
+
+def _replayed(name: str) -> Record | None:
+    frame: FrameType | None = sys._getframe(1)
+    codes = set(map(id, _unpack_codes))
+    while frame is not None:
+        if id(frame.f_code) in codes:
+            if _PROGRESS not in frame.f_locals:
+                region = next((each for each in list(_regions.values()) if each.is_running_in(frame)), None)
+                frame.f_locals[_PROGRESS] = (region.records if region else {}, Counter())
+            records, replayed = frame.f_locals[_PROGRESS]
+            if replayed[name] < len(records.get(name, ())):
+                replayed[name] += 1
+                found: Record = records[name][replayed[name] - 1]
+                return found
+            return None
+        frame = frame.f_back
+    return None
