@@ -27,7 +27,7 @@ def launches(request, monkeypatch):
     emulate, traffic = triton_backend.emulate, []
 
     def checked(run, *args, **options):
-        from tgrad.kernels.triton import audit, offline
+        from tgrad.kernels.triton.without_gpu import audit, offline
 
         for target in request.config.getoption("--targets").split(","):
             with offline.compiling(target):

@@ -16,9 +16,10 @@ from tests.conftest import HAS_GPU
 from tests.support import assert_like_eager, leaf
 from tests.test_devices import pretend_gpu
 from tgrad.kernels import cache
-from tgrad.kernels.triton import autotune, backend, emulation, requirements
-from tgrad.kernels.triton.backend import TritonRenderer, launches_of
+from tgrad.kernels.triton import autotune, backend, requirements
+from tgrad.kernels.triton.backend import TritonRenderer
 from tgrad.kernels.triton.tiling import Device
+from tgrad.kernels.triton.without_gpu import emulation
 
 
 @pytest.fixture(autouse=True)
@@ -36,7 +37,7 @@ def timed(monkeypatch):
 
 def tuned(rows, card="card", fn=torch.sin):
     report = tgrad.explain(fn, torch.empty(rows, 1024, device="meta"), target="sm_90")
-    return autotune.tuned(report.kernels[0].launch.kernel, Device(), card, launches_of)
+    return autotune.tuned(report.kernels[0].launch.kernel, Device(), card)
 
 
 def test_the_fastest_wins_and_is_kept_for_like_sizes_on_that_card(timed):

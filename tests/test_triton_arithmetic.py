@@ -10,8 +10,8 @@ import triton
 import tgrad
 from tests.support import assert_like_eager, gradients, leaf
 from tgrad.kernels.triton import backend as triton_backend
-from tgrad.kernels.triton import emulation, offline
 from tgrad.kernels.triton.loading import load
+from tgrad.kernels.triton.without_gpu import emulation, offline
 
 DIVISIONS = {
     "remainder": lambda a, b: a % b,

@@ -20,7 +20,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime.errors import OutOfResources
 
-from tgrad.kernels.triton import audit, emulation, loading, offline
+from tgrad.kernels.triton import loading
+from tgrad.kernels.triton.without_gpu import audit, emulation, offline
 
 HEADER = """
 import triton

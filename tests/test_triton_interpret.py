@@ -34,7 +34,7 @@ def run_users_kernel():
 
 
 def launch_as_on_a_gpu(kernel):
-    from tgrad.kernels.triton.offline import TARGETS, _StandInDriver
+    from tgrad.kernels.triton.without_gpu.offline import TARGETS, _StandInDriver
 
     triton.runtime.driver.set_active(_StandInDriver(TARGETS["sm_80"]))
     function = loading.load(kernel.source)[kernel.name]

@@ -111,7 +111,8 @@ def prepared(backend, settings):
 @contextlib.contextmanager
 def audited(target=None):
     """Checks the bounds and races of each emulated Triton launch, and with a target compiles it for that GPU too."""
-    from tgrad.kernels.triton import audit, backend, offline
+    from tgrad.kernels.triton import backend
+    from tgrad.kernels.triton.without_gpu import audit, offline
 
     emulate = backend.emulate
 

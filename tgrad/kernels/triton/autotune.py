@@ -8,21 +8,17 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from tgrad.kernels import cache
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.triton import requirements
+from tgrad.kernels.triton.launches import TritonLaunch, launches_of
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.tiling import Device
 from tgrad.version import __version__
-
-if TYPE_CHECKING:
-    from tgrad.kernels.triton.backend import TritonLaunch
-
-Render = Callable[[Kernel, Device], Sequence["TritonLaunch"]]
 
 CHANGES: list[dict[str, Any]] = [
     *({"threads": n} for n in (64, 256, 512)),
@@ -37,7 +33,7 @@ _FEWEST_BYTES = 4 << 20  # a smaller kernel takes about as long as its launch
 _CLEAR_WIN = 0.97
 
 
-def tuned(kernel: Kernel, model: Device, card: str, render: Render) -> Device:
+def tuned(kernel: Kernel, model: Device, card: str) -> Device:
     """Sizes within a factor of two share a result. `card` names the hardware."""
     import triton
 
@@ -45,11 +41,11 @@ def tuned(kernel: Kernel, model: Device, card: str, render: Render) -> Device:
         return model
     sizes = [axis.size.bit_length() for axis in kernel.axes]
     dtypes = [buffer.dtype for buffer in kernel.buffers]
-    templates = [launch.template()[0] for launch in render(kernel, model)]
+    templates = [launch.template()[0] for launch in launches_of(kernel, model)]
     key = cache.key(__version__, triton.__version__, card, str((model, sizes, dtypes)), *templates)
 
     def search(path: Path) -> None:
-        path.write_text(json.dumps(_best_change(kernel, model, render)))
+        path.write_text(json.dumps(_best_change(kernel, model)))
 
     try:
         return replace(model, **cache.fetch(f"{key}.json", search, lambda path: json.loads(path.read_text())))
@@ -57,13 +53,13 @@ def tuned(kernel: Kernel, model: Device, card: str, render: Render) -> Device:
         return model
 
 
-def _best_change(kernel: Kernel, model: Device, render: Render) -> dict[str, int]:
+def _best_change(kernel: Kernel, model: Device) -> dict[str, int]:
     # Made-up data need not pass the kernel's assertions, and its indices are clamped in any case.
     stores = (store.rewritten({}, lambda x: x.args[0] if x.op == "require" else x) for store in kernel.stores)
     kernel = kernel.with_stores(stores)
     best, least, seen = dict[str, int](), math.inf, set()
     for change in ({}, *CHANGES):
-        launches = render(kernel, replace(model, **change))
+        launches = launches_of(kernel, replace(model, **change))
         if (code := identity(launches)) not in seen:
             seen.add(code)
             if (time := seconds(launches)) < _CLEAR_WIN * least:
@@ -92,7 +88,7 @@ def runner(launches: Sequence[TritonLaunch]) -> Callable[[], object]:
 
 def seconds(launches: Sequence[TritonLaunch]) -> float:
     """On the current GPU, from a cold L2."""
-    from triton.runtime.errors import OutOfResources
+    from triton import OutOfResources
     from triton.testing import do_bench
 
     requirements.check_driver()

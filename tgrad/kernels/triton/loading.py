@@ -1,36 +1,13 @@
 """Turns generated source text into live Triton kernels."""
 
-import contextlib
 import hashlib
 import linecache
-import threading
-from collections.abc import Iterator, Mapping
 from typing import Any
-
-# Emulation and offline compilation both patch Triton for the whole process; whoever does so holds this.
-TRITON_LOCK = threading.RLock()
-
-
-@contextlib.contextmanager
-def patched(replacements: Mapping[tuple[Any, str], Any]) -> Iterator[None]:
-    """Sets attributes of Triton's modules and classes, each named by its owner and its name, and puts them back."""
-    absent = object()
-    originals = [(owner, name, vars(owner).get(name, absent)) for owner, name in replacements]
-    try:
-        for (owner, name), replacement in replacements.items():
-            setattr(owner, name, replacement)
-        yield
-    finally:
-        for owner, name, original in originals:
-            if original is not absent:
-                setattr(owner, name, original)
-            elif name in vars(owner):
-                delattr(owner, name)
 
 
 def load(source: str) -> dict[str, Any]:
     """Execute the source of a whole module and return its namespace."""
-    from tgrad.kernels.triton import interpret_mode
+    from tgrad.kernels.triton.private import interpret_mode  # imports Triton, which rendering must not need
 
     name = "tgrad_kernels_" + hashlib.sha256(source.encode()).hexdigest()[:16]
     filename = f"<{name}>"

@@ -13,6 +13,7 @@ import sysconfig
 import torch
 
 from tgrad.errors import BackendUnavailable
+from tgrad.kernels.triton.private import driver
 
 _OLDEST_TRITON = (3, 6)
 _OLDEST_GPU = (7, 0)  # the assembler refuses our eviction policies and relaxed atomics before that
@@ -38,9 +39,7 @@ def check_gpu(device: torch.device) -> None:
 
 def check_toolchain() -> None:
     """Triton builds its launcher as a Python extension, with the system's C compiler."""
-    import triton
-
-    if triton.knobs.build.impl:
+    if driver.has_custom_builder():
         return
     compiler = os.environ.get("CC", shutil.which("gcc") or shutil.which("clang"))
     # Debian's default scheme points into /usr/local, where its headers are not.
@@ -51,10 +50,8 @@ def check_toolchain() -> None:
 
 
 def check_driver() -> None:
-    import triton
-
     try:
-        triton.runtime.driver.active.get_current_target()
+        driver.load()
     except (RuntimeError, AssertionError, ImportError, OSError, subprocess.CalledProcessError) as error:
         raise BackendUnavailable(f"Triton cannot load its GPU driver ({type(error).__name__}: {error})") from error
 
@@ -77,9 +74,7 @@ def _why_no_extensions(compiler: str | None, headers: str) -> str | None:
 
 def _has_launcher() -> bool:
     """Newer Tritons have one launcher for all kernels, which may be in their cache already."""
-    import triton
-
     with contextlib.suppress(BackendUnavailable):
         check_driver()
-        return hasattr(getattr(triton.runtime.driver.active, "utils", None), "launch")
+        return driver.has_shared_launcher()
     return False

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tgrad.kernels.triton import spelling
-from tgrad.kernels.triton.backend import TritonLaunch, module_source
+from tgrad.kernels.triton.launches import TritonLaunch, module_source
 
 _LIBDEVICE = '''\
 class _Libdevice:

@@ -14,7 +14,7 @@ import triton
 import triton.language as tl
 from triton.runtime.jit import JITFunction
 
-from tgrad.kernels.triton.loading import TRITON_LOCK, patched
+from tgrad.kernels.triton.private.patching import TRITON_LOCK, patched
 
 _was_switched_off = threading.Event()
 

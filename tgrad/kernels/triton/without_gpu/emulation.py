@@ -27,8 +27,8 @@ from triton.runtime import interpreter
 from triton.runtime.interpreter import TensorHandle
 from triton.runtime.jit import JITFunction, mangle_type
 
-from tgrad.kernels.triton import interpret_mode
-from tgrad.kernels.triton.loading import patched
+from tgrad.kernels.triton.private import interpret_mode
+from tgrad.kernels.triton.private.patching import patched
 
 # Triton imports these parts of itself on first use. Imported under the patches, they would keep them for good.
 with interpret_mode.switched_off():

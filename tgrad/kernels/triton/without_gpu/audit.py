@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from tgrad.kernels.triton import emulation
-from tgrad.kernels.triton.emulation import Access, Array, Grid
+from tgrad.kernels.triton.without_gpu import emulation
+from tgrad.kernels.triton.without_gpu.emulation import Access, Array, Grid
 
 
 class OutOfBounds(IndexError):

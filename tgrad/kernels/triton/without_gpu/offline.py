@@ -15,7 +15,7 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
-from tgrad.kernels.triton import interpret_mode
+from tgrad.kernels.triton.private import interpret_mode
 from tgrad.kernels.triton.spelling import NVIDIA_OPTIONS
 
 

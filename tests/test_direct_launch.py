@@ -1,0 +1,29 @@
+"""Runs what needs the stand-in GPU driver, each time in a process of its own."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+ROOT = Path(__file__).parent.parent
+
+
+def python(*arguments):
+    done = subprocess.run([sys.executable, *arguments], cwd=ROOT, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
+    return done.stdout
+
+
+@pytest.mark.parametrize("maker", ["cuda", "hip"])
+def test_direct_launches_equal_ordinary_ones(maker):
+    report = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", maker, "tests/direct_launch_cases.py")
+    assert "skipped" not in report or torch.cuda.is_available()
+
+
+def test_the_benchmark_shows_a_quicker_launch():
+    table = python("-m", "benchmarks.launch", "--backend", "hip", "--rounds", "20")
+    ratios = [float(row.split("|")[-2]) for row in table.splitlines()[4:]]
+    assert len(ratios) == 4
+    assert max(ratios) < 1
