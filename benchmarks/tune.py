@@ -19,7 +19,7 @@ from triton.runtime.errors import OutOfResources
 from benchmarks.problem import full_size
 from benchmarks.timing import GpuClock
 from benchmarks.workloads import WORKLOADS
-from tgrad.kernels.triton.autotune import CHANGES, identity, runner
+from tgrad.kernels.triton.autotune import CHANGES, fingerprint, runner
 from tgrad.kernels.triton.backend import TritonRenderer
 from tgrad.tools.calling import traced
 from tgrad.tools.explain.planning import plan_stages
@@ -59,7 +59,7 @@ def main() -> None:
         seen: list[dict] = [{}, {}]
         for setting in settings:
             for times, launches in zip(seen, passes(*problem, setting), strict=True):
-                if (key := identity(launches)) not in times:
+                if (key := fingerprint(launches)) not in times:
                     with contextlib.suppress(OutOfResources):
                         (run := runner(launches))()
                         times[key] = (setting, clock.graph_seconds(run), sum(x.kernel.nbytes for x in launches))

@@ -4,7 +4,10 @@ The stand-in driver takes over its process, so test_direct_launch.py runs this f
 """
 
 import contextlib
+import functools
+import inspect
 import logging
+import textwrap
 import threading
 from unittest import mock
 
@@ -16,9 +19,9 @@ from triton.runtime.jit import JITFunction
 import tgrad
 from benchmarks.stand_in_driver import DriverAlreadyLoaded, StandInDriver
 from tgrad.kernels.triton.backend import TritonRenderer
+from tgrad.kernels.triton.expressions import HEADER
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.private import direct_launch
-from tgrad.kernels.triton.spelling import HEADER
 from tgrad.runtime import first_call
 
 # The sum across warps needs shared memory.
@@ -162,9 +165,9 @@ def test_a_tensor_that_is_not_on_the_gpu_is_refused_as_ever(driver, position):
 @pytest.mark.parametrize("chained", [True, False])
 def test_a_profilers_hook_sees_every_launch_once(warm, name, chained):
     seen, chain = [], getattr(triton.knobs.runtime, name)
-    with mock.patch.object(
-        *((chain, "calls", [seen.append]) if chained else (triton.knobs.runtime, name, seen.append))
-    ):
+    in_chain = mock.patch.object(chain, "calls", [seen.append])
+    in_place_of_chain = mock.patch.object(triton.knobs.runtime, name, seen.append)
+    with in_chain if chained else in_place_of_chain:
         warm.launch(*tensors())
         Subject(warm.driver).launch(*tensors())
     assert [x.get()["name"] for x in seen] == ["scaled_sum"] * 2
@@ -214,19 +217,19 @@ def test_threads_that_race_for_the_first_launch_each_launch_once(driver):
 
 def change_arguments(monkeypatch, changed, restored):
     """`JITFunction.run` passes `changed(args)`, and the launcher expects that."""
-    kernel_class, driver = triton.compiler.CompiledKernel, triton.runtime.driver.active
-    old_launcher, old_run = driver.launcher_cls, kernel_class.run.fget
+    driver = triton.runtime.driver.active
+    old_launcher = driver.launcher_cls
 
     def launcher(*build):
         launch = old_launcher(*build)
         return lambda *args: launch(*restored(args))
 
-    def run(kernel):
-        launch = old_run(kernel)
-        return lambda *args: launch(*changed(args))
-
+    source = textwrap.dedent(inspect.getsource(JITFunction.run))
+    assert source.count("kernel.run(") == 1
+    scope = {**JITFunction.run.__globals__, "call": lambda launch, *args: launch(*changed(args))}
+    exec(source.replace("kernel.run(", "call(kernel.run, "), scope)
+    monkeypatch.setattr(JITFunction, "run", scope["run"])
     monkeypatch.setattr(driver, "launcher_cls", launcher)
-    monkeypatch.setattr(kernel_class, "run", property(run))
 
 
 def an_extra_argument(monkeypatch):
@@ -269,6 +272,12 @@ def launcher_kept_elsewhere(monkeypatch):
     monkeypatch.setattr(kernel_class, "run", property(run))
 
 
+def launcher_wrapped(monkeypatch):
+    kernel_class = triton.compiler.CompiledKernel
+    old_run = kernel_class.run.fget
+    monkeypatch.setattr(kernel_class, "run", property(lambda kernel: functools.partial(old_run(kernel))))
+
+
 def a_new_assumption(monkeypatch):
     backend = type(triton.compiler.make_backend(triton.runtime.driver.active.get_current_target()))
     monkeypatch.setattr(backend, "parse_attr", staticmethod(lambda _: [["tt.divisibility", 32]]))
@@ -291,21 +300,22 @@ def an_unknown_backend(monkeypatch):
     monkeypatch.setattr(direct_launch, "_TESTED_ATTRIBUTES", {})
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        an_extra_argument,
-        stream_and_function_swapped,
-        grid_reversed,
-        addresses_refused,
-        hooks_required,
-        launcher_kept_elsewhere,
-        a_new_assumption,
-        nothing_returned,
-        a_setting_removed,
-        an_unknown_backend,
-    ],
-)
+REASONS = {
+    an_extra_argument: "takes other arguments",
+    stream_and_function_swapped: "takes other arguments",
+    grid_reversed: "takes other arguments",
+    addresses_refused: "no attribute 'detach'",
+    hooks_required: "not callable",
+    launcher_kept_elsewhere: "calls the launcher 0 times",
+    launcher_wrapped: "not the launcher itself",
+    a_new_assumption: "specialised on",
+    nothing_returned: "no attribute 'src'",
+    a_setting_removed: "no attribute 'runtime'",
+    an_unknown_backend: "KeyError",
+}
+
+
+@pytest.mark.parametrize("change", REASONS)
 def test_a_changed_triton_is_found_out_once_and_launched_the_ordinary_way(driver, change, monkeypatch, caplog):
     change(monkeypatch)
     driver.stream = 0x7F00_0000_1000
@@ -314,7 +324,8 @@ def test_a_changed_triton_is_found_out_once_and_launched_the_ordinary_way(driver
         for _ in range(3):
             record = subject.check(*tensors(), direct=False)
             assert (record.grid, record.stream) == ((GRID, 1, 1), driver.stream)
-    assert sum("the ordinary, slower way" in message for message in caplog.messages) == 1
+    (message,) = caplog.messages
+    assert REASONS[change] in message
 
 
 def test_a_jitted_function_launches_directly_forward_and_backward(driver, monkeypatch):

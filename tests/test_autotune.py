@@ -42,7 +42,7 @@ def tuned(rows, card="card", fn=torch.sin):
 
 def test_the_fastest_wins_and_is_kept_for_like_sizes_on_that_card(timed):
     assert tuned(4096).threads == 512
-    assert len({autotune.identity(launches) for launches in timed}) == len(timed) > 3
+    assert len({autotune.fingerprint(launches) for launches in timed}) == len(timed) > 3
     timed.clear()
     assert tuned(6144).threads == 512
     assert not timed

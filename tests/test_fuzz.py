@@ -17,10 +17,10 @@ from tests.fuzz.backends import SETTINGS, owner_of
 from tests.fuzz.generator import generate, programs, seeded
 from tests.fuzz.shrinking import shrink
 from tests.support import index_at
-from tgrad.kernels.c.loops import Nest
+from tgrad.kernels.c.loops import LoopNest
 from tgrad.kernels.index import Axis, Index, digits, weighted
 from tgrad.kernels.triton import backend as triton_backend
-from tgrad.kernels.triton.tiles import Tiles
+from tgrad.kernels.triton.tiles import TileWriter
 from tgrad.passes import scalarise
 from tgrad.runtime import first_call
 
@@ -82,12 +82,12 @@ def test_a_bug_in_the_planner_is_found_shrunk_and_printed(monkeypatch, unchecked
 
 
 def test_a_bug_in_the_c_renderer_is_found(monkeypatch, unchecked):
-    monkeypatch.setattr(Nest, "_identity", lambda self, reduction: self.literal(1, reduction.dtype))
+    monkeypatch.setattr(LoopNest, "_identity", lambda self, reduction: self.literal(1, reduction.dtype))
     first_failure("c", 40)
 
 
 def test_a_bug_in_the_triton_renderer_is_found(monkeypatch, unchecked):
-    monkeypatch.setattr(Tiles, "neutral", lambda *_: "1")
+    monkeypatch.setattr(TileWriter, "identity", lambda *_: "1")
     monkeypatch.setattr(triton_backend, "emulate", _EMULATE)  # without compiling each kernel too
     first_failure("triton", 40)
 
@@ -96,13 +96,13 @@ _SANITIZED = """
 import random
 from tests.fuzz import Input, Program, check
 from tests.fuzz.generator import generate
-from tgrad.kernels.c.expressions import Writer
+from tgrad.kernels.c.expressions import ExpressionWriter
 
 for seed in range(2):
     check(generate(random.Random(seed), most_steps=5), "c")
 print("clean", flush=True)
-address = Writer.address
-Writer.address = lambda *args: f"({address(*args)} + 1)"
+address = ExpressionWriter.address
+ExpressionWriter.address = lambda *args: f"({address(*args)} + 1)"
 check(Program({"x0": Input((64,))}, ["v0 = x0 * 2"], ["v0"]), "c")
 """
 

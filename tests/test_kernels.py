@@ -85,7 +85,7 @@ def test_values_and_gradients(name, backend, device):
 def test_column_sums_of_long_rows_gather_over_several_steps(device, backend, monkeypatch):
     from tgrad.kernels.triton import backend as triton_backend
 
-    small = triton_backend.Device(processors=1, sweeping_row_threads=1)
+    small = triton_backend.Device(processors=1, resident_row_threads=1)
     monkeypatch.setattr(
         triton_backend.TritonRenderer,
         "for_device",

@@ -96,7 +96,7 @@ def test_integers_may_wrap_under_triton_debug(target, monkeypatch):
 def test_each_target_gets_only_options_that_its_compiler_knows(target):
     x = torch.empty(512, 65536, dtype=torch.bfloat16, device="meta")
     (kernel,) = tgrad.explain(lambda x: x.softmax(1), x, target=target).kernels
-    compiler = triton.compiler.make_backend(offline._StandInDriver(offline.TARGETS[target]).get_current_target())
+    compiler = triton.compiler.make_backend(offline._OfflineDriver(offline.ARCHITECTURES[target]).get_current_target())
     options = vars(compiler.parse_options(kernel.launch.options))
     assert options.items() >= kernel.launch.options.items()
     assert not options["sanitize_overflow"]

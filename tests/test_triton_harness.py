@@ -397,7 +397,7 @@ def test_one_load_may_span_two_arguments():
 # Offline compilation
 
 
-@pytest.mark.parametrize("target", offline.TARGETS)
+@pytest.mark.parametrize("target", offline.ARCHITECTURES)
 def test_compiling_specialises_and_runs_nothing(target):
     x, out = torch.ones(4096, dtype=torch.bfloat16), torch.zeros(4096, dtype=torch.bfloat16)
     double = doubling()

@@ -34,9 +34,9 @@ def run_users_kernel():
 
 
 def launch_as_on_a_gpu(kernel):
-    from tgrad.kernels.triton.without_gpu.offline import TARGETS, _StandInDriver
+    from tgrad.kernels.triton.without_gpu.offline import ARCHITECTURES, _OfflineDriver
 
-    triton.runtime.driver.set_active(_StandInDriver(TARGETS["sm_80"]))
+    triton.runtime.driver.set_active(_OfflineDriver(ARCHITECTURES["sm_80"]))
     function = loading.load(kernel.source)[kernel.name]
     tensors = [torch.empty(x.span, dtype=x.dtype) for x in kernel.launch.kernel.buffers]
     assert function.run(*tensors, grid=(1,), warmup=True, **kernel.launch.options).asm["cubin"]

@@ -42,7 +42,7 @@ SETTINGS = {
 """Values that take small tensors down the paths of large ones. A dotted name is a constant within tgrad."""
 
 _TINY_GPU = {"processors": 2, "warp_size": 16, "threads": 16, "vectors": 1, "row_elements": 4}
-_TINY_GPU |= {"sweeping_threads": 64, "sweeping_row_threads": 64}
+_TINY_GPU |= {"resident_threads": 64, "resident_row_threads": 64}
 _TINY_GPU |= {"looped_threads": 16, "column_bytes": 32}
 
 

@@ -222,8 +222,9 @@ def _trim(home: Path, max_bytes: int) -> None:
     for name in sorted(files, key=lambda name: files[name].st_mtime_ns):
         if name.endswith(_CHECKSUM) and name.removesuffix(_CHECKSUM) in files:
             continue
-        is_litter = name.endswith((_PARTIAL, _CHECKSUM))
-        if files[name].st_mtime < abandoned if is_litter else excess > 0:
+        is_leftover = name.endswith((_PARTIAL, _CHECKSUM))
+        is_due = files[name].st_mtime < abandoned if is_leftover else excess > 0
+        if is_due:
             for doomed in files.keys() & {name, name + _CHECKSUM}:
                 (home / doomed).unlink(missing_ok=True)
                 excess -= files[doomed].st_size

@@ -68,6 +68,7 @@ class Index:
         return weighted([self], [factor])
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
+        """Terms that the divisor divides go straight into the quotient, so that most divisions vanish."""
         whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
         rest = Index({atom: factor for atom, factor in self.terms.items() if atom not in whole}, self.constant)
         carried = rest.bounds[0] // divisor
@@ -79,8 +80,10 @@ class Index:
     @cached_property
     def bounds(self) -> tuple[int, int]:
         """The least and the greatest value."""
-        reaches = [factor * _largest(atom) for atom, factor in self.terms.items()]
-        return self.constant + sum(r for r in reaches if r < 0), self.constant + sum(r for r in reaches if r > 0)
+        extremes = [factor * _largest(atom) for atom, factor in self.terms.items()]  # each term runs from 0 to this
+        least = self.constant + sum(x for x in extremes if x < 0)
+        greatest = self.constant + sum(x for x in extremes if x > 0)
+        return least, greatest
 
     def atoms(self) -> Iterator[Atom]:
         """Every atom, nested ones first, but not those inside a Lookup."""
@@ -109,7 +112,8 @@ class Index:
                 return axes[atom] if atom in axes else Index.of(atom)
             if isinstance(atom, Lookup):
                 return Index.of(Lookup(values(atom.value), atom.size))
-            return divmod(atom.operand.substitute(axes, values), atom.divisor)[isinstance(atom, Remainder)]
+            quotient, remainder = divmod(atom.operand.substitute(axes, values), atom.divisor)
+            return remainder if isinstance(atom, Remainder) else quotient
 
         return weighted([*map(replaced, self.terms)], [*self.terms.values()]) + self.constant
 
@@ -121,22 +125,33 @@ def _largest(atom: Atom) -> int:
 
 
 def weighted(indices: Sequence[Index], weights: Sequence[int]) -> Index:
-    """The sum of the indices, each times its weight. Digits of one number are joined again where they fit."""
+    """The sum of the indices, each times its weight."""
     terms: dict[Atom, int] = {}
     for index, weight in zip(indices, weights, strict=True):
         for atom, factor in index.terms.items():
             terms[atom] = terms.get(atom, 0) + factor * weight
-    total = Index(terms, sum(index.constant * weight for index, weight in zip(indices, weights, strict=True)))
-    for low, factor in total.terms.items():
-        if isinstance(low, Remainder):
-            rest = Quotient(low.operand, low.divisor)
-            for high in total.terms:
-                is_digit = isinstance(high, Remainder) and high.operand == Index.of(rest)
-                if (high == rest or is_digit) and total.terms[high] == factor * low.divisor:
-                    joined = divmod(low.operand, low.divisor * high.divisor)[1] if is_digit else low.operand  # type: ignore[union-attr]
-                    others = Index({a: f for a, f in total.terms.items() if a not in (low, high)}, total.constant)
-                    return weighted([others, joined], [1, factor])
-    return total
+    constant = sum(index.constant * weight for index, weight in zip(indices, weights, strict=True))
+    return _without_divisions(Index(terms, constant))
+
+
+def _without_divisions(index: Index) -> Index:
+    """Rewrites `x // a * a + x % a` as `x`, and `x // a % b * a + x % a` as `x % (a * b)`."""
+    for low, factor in index.terms.items():
+        if not isinstance(low, Remainder):
+            continue
+        quotient = Quotient(low.operand, low.divisor)
+        for high, high_factor in index.terms.items():
+            if high_factor != factor * low.divisor:
+                continue
+            if high == quotient:
+                joined = low.operand
+            elif isinstance(high, Remainder) and high.operand == Index.of(quotient):
+                _, joined = divmod(low.operand, low.divisor * high.divisor)
+            else:
+                continue
+            others = {atom: weight for atom, weight in index.terms.items() if atom not in (low, high)}
+            return weighted([Index(others, index.constant), joined], [1, factor])
+    return index
 
 
 def digits(index: Index, sizes: Sequence[int]) -> list[Index]:

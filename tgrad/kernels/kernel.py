@@ -36,7 +36,7 @@ class Buffer:
 
     @cached_property
     def elements(self) -> int:
-        """Distinct ones, however often the strides repeat them."""
+        """The number of distinct elements. A broadcast buffer has fewer than its shape says."""
         return min(math.prod(self.shape), self.span)
 
 
@@ -85,7 +85,8 @@ class Expr:
         self.op, self.args, self.dtype, self.attr = op, args, dtype, attr
         index = self.index
         self.children: tuple[Expr, ...] = args if index is None else (*args, *looked_up(index))
-        self.axes: frozenset[Axis] = (frozenset() if index is None else index.axes).union(*(x.axes for x in args))
+        own_axes = frozenset[Axis]() if index is None else index.axes
+        self.axes: frozenset[Axis] = own_axes.union(*(x.axes for x in args))
         if op == "reduce":
             self.axes -= attr.axes
         elif op == "scan":
@@ -93,7 +94,10 @@ class Expr:
 
     @property
     def index(self) -> Index | None:
-        found: Index | None = self.attr.offset if self.op == "load" else self.attr if self.op == "index" else None
+        """The offset of a load, or the value of an index."""
+        if self.op not in ("load", "index"):
+            return None
+        found: Index = self.attr.offset if self.op == "load" else self.attr
         return found
 
 
@@ -113,15 +117,17 @@ def constant(value: Scalar, dtype: torch.dtype) -> Expr:
 
 
 def looked_up(index: Index) -> list[Expr]:
+    """The computed values that an indirect index, such as a gather's, depends on."""
     return [atom.value for atom in index.atoms() if isinstance(atom, Lookup)]
 
 
 def extent(axes: Iterable[Axis]) -> int:
+    """The number of points that the axes span."""
     return math.prod(axis.size for axis in axes)
 
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
-    """Each expression once, after its children."""
+    """Each expression once, after its children. The children of one for which `enter` is false are skipped."""
     done: dict[Expr, None] = {}
     path: list[Expr] = []
     pending = [iter(roots)]
@@ -143,7 +149,7 @@ def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> 
 
 @dataclass(frozen=True)
 class Store:
-    """Writes `value` once for each point of `axes`. With `combine`, several points may fold into one element."""
+    """Writes `value` once for each point of `axes`. With `combine` it is a scatter: points may share an element."""
 
     target: Access
     value: Expr
@@ -187,10 +193,12 @@ class Kernel:
     """Stores that run in one launch. None of them reads what another writes.
 
     `axes` go from the largest stride to the smallest. A store covers all of them, or all but those of a reduction.
-    `inner` are the axes of the reductions whose results are used again along those same axes, as in softmax, or
-    the axis of a scan: one program or thread must see them whole. Results of any other reduction only reach stores
-    without its axes, so those can be split. After a split, `parts` has for each split axis the axis that numbers its
-    parts, and such a reduction covers only the part at hand.
+
+    `inner` are the axes that one program or thread must see whole: those of a scan, or of a reduction whose result is
+    used again along the same axes, as in softmax. They make up a row.
+
+    Any other reduction can be split among programs or threads, each of which reduces only its own part. `parts` then
+    maps each split axis to a new axis that numbers the parts.
     """
 
     axes: tuple[Axis, ...]
@@ -224,7 +232,7 @@ class Kernel:
         return [axes for axes in dict.fromkeys([*over, *left_out]) if axes]
 
     def role(self, axis: Axis) -> tuple[bool, ...]:
-        """Axes of one role can be run as a single loop."""
+        """Whether an axis is inner, and which reductions it is in. Axes of one role can be run as a single loop."""
         return tuple(axis in axes for axes in (self.inner, *self.reduced))
 
     def indices(self) -> Iterator[Index]:
@@ -232,7 +240,7 @@ class Kernel:
         yield from (store.target.offset for store in self.stores)
 
     @cached_property
-    def reach(self) -> int:
+    def index_bound(self) -> int:
         """No coordinate, offset or dividend at a point of the axes is as large as this in magnitude."""
         divided = [a.operand for index in self.indices() for a in index.atoms() if isinstance(a, Quotient | Remainder)]
         largest = max(abs(bound) for index in (*self.indices(), *divided) for bound in index.bounds)
@@ -240,8 +248,8 @@ class Kernel:
 
     @property
     def needs_wide_offsets(self) -> bool:
-        """At the points of the axes. A back end whose 32-bit coordinates run past them must allow for that too."""
-        return self.reach >= 2**31
+        """Whether offsets need 64 bits. A back end that counts past the end of an axis must allow for that too."""
+        return self.index_bound >= 2**31
 
     @property
     def nbytes(self) -> int:

@@ -15,10 +15,11 @@ def flattened(kernel: Kernel, group: Sequence[Axis]) -> Kernel:
         return kernel
     flat = Axis(extent(group))
     coordinates = dict(zip(group, digits(Index.of(flat), [axis.size for axis in group]), strict=True))
+    inner = (kernel.inner - {*group}) | {flat} if group[0] in kernel.inner else kernel.inner
     return kernel.with_stores(
         (store.rewritten(coordinates) for store in kernel.stores),
         axes=tuple(flat if axis is group[-1] else axis for axis in kernel.axes if axis not in group[:-1]),
-        inner=kernel.inner - {*group} | {flat} if group[0] in kernel.inner else kernel.inner,
+        inner=inner,
     )
 
 
@@ -26,13 +27,16 @@ def coalesced(kernel: Kernel) -> Kernel:
     """Flattens axes wherever that needs no division."""
     indices = list(kernel.indices())
 
-    def runs_on(outer: Axis, axis: Axis) -> bool:
+    def can_merge(outer: Axis, axis: Axis) -> bool:
+        """Whether one step of `outer` is a whole run of `axis`, in every index."""
+        if kernel.role(outer) != kernel.role(axis):
+            return False
         strides = ((index.stride(outer), index.stride(axis)) for index in indices)
-        return kernel.role(outer) == kernel.role(axis) and all(b is not None and a == b * axis.size for a, b in strides)
+        return all(stride is not None and outer_stride == stride * axis.size for outer_stride, stride in strides)
 
     runs: list[list[Axis]] = []
-    for axis in kernel.axes:  # in a transpose, the other side's axes may lie between those of a run
-        if run := next((run for run in reversed(runs) if runs_on(run[-1], axis)), None):
+    for axis in kernel.axes:  # in a transpose, axes that can merge need not be neighbours
+        if run := next((run for run in reversed(runs) if can_merge(run[-1], axis)), None):
             run.append(axis)
         else:
             runs.append([axis])
@@ -44,8 +48,8 @@ def coalesced(kernel: Kernel) -> Kernel:
 def split(kernel: Kernel, counts: Mapping[Axis, int]) -> tuple[Kernel, list[Kernel]]:
     """Spreads each axis over `counts[axis]` workers.
 
-    A reduction across workers stores one partial result for each. The kernels returned second fold those in a fixed
-    order, which keeps results the same from run to run, and do whatever followed the reduction.
+    A reduction across workers stores one partial result for each. The finishing kernels, returned second, reduce
+    those in a fixed order, which keeps results the same from run to run, and do whatever followed the reduction.
     """
     reduced = frozenset[Axis]().union(*kernel.reduced)
     parts = {axis: Axis(counts[axis]) for axis in kernel.axes if axis in reduced and counts.get(axis, 1) > 1}
@@ -65,19 +69,20 @@ def split(kernel: Kernel, counts: Mapping[Axis, int]) -> tuple[Kernel, list[Kern
 
 
 def _in_two_steps(kernel: Kernel, stores: Sequence[Store], parts: Sequence[Axis]) -> tuple[list[Store], Kernel]:
+    """The stores of the partial results, and the kernel that finishes `stores` from them."""
     kept = [axis for axis in kernel.axes if axis in stores[0].axes]
     layout = [*parts, *kept]
     shape = tuple(axis.size for axis in layout)
     offset = weighted([Index.of(axis) for axis in layout], dense_strides(shape))
-    partials, folded = [], {}
+    partials, totals = [], {}
     for value in walk((store.value for store in stores), enter=lambda value: value.op != "reduce"):
         if value.op == "reduce":
             buffer = Buffer("partial", shape, dense_strides(shape), value.dtype, stores[0].target.buffer.device)
             partials.append(Store(Access(buffer, offset), value, frozenset(layout)))
             loaded = expr("load", (), value.dtype, Access(buffer, offset))
-            folded[value] = expr("reduce", [loaded], value.dtype, Reduction(value.attr.kind, frozenset(parts)))
-    finished = tuple(store.rewritten({}, lambda value: folded.get(value, value)) for store in stores)
-    return partials, Kernel(tuple(layout if folded else kept), finished, origins=kernel.origins)
+            totals[value] = expr("reduce", [loaded], value.dtype, Reduction(value.attr.kind, frozenset(parts)))
+    finished = tuple(store.rewritten({}, lambda value: totals.get(value, value)) for store in stores)
+    return partials, Kernel(tuple(layout if totals else kept), finished, origins=kernel.origins)
 
 
 def interleaved(accesses: Iterable[Access], axis: Axis, widths: Sequence[int]) -> list[list[Access]]:

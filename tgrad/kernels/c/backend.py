@@ -16,7 +16,7 @@ from tgrad.ir import Node
 from tgrad.ir.elementwise import RequirementFailed
 from tgrad.ir.printer import DTYPE_NAMES, Names
 from tgrad.kernels.c import toolchain
-from tgrad.kernels.c.loops import Nest
+from tgrad.kernels.c.loops import LoopNest
 from tgrad.kernels.c.prelude import prelude
 from tgrad.kernels.c.products import product_for
 from tgrad.kernels.c.tiling import Tiling, choose_tiling
@@ -69,8 +69,8 @@ def _literal(number: Number) -> str:
     return "-__INT64_MAX__ - 1" if number.value == -(2**63) else repr(number.value)
 
 
-def _launch(kernel: Kernel, tiling: Tiling, name: str, folds_partials: bool) -> CLaunch:
-    nest, written = Nest(kernel, tiling, folds_partials), {store.target.buffer for store in kernel.stores}
+def _launch(kernel: Kernel, tiling: Tiling, name: str, is_finisher: bool) -> CLaunch:
+    nest, written = LoopNest(kernel, tiling, is_finisher), {store.target.buffer for store in kernel.stores}
     head = [
         f"{'const ' * (buffer not in written)}{_ELEMENT_TYPES[buffer.dtype]} *restrict @{k}@ = args[{k + 1}].p;"
         for k, buffer in enumerate(kernel.buffers)
@@ -105,7 +105,7 @@ def _launch(kernel: Kernel, tiling: Tiling, name: str, folds_partials: bool) -> 
 
 
 def _without_masks(kernel: Kernel) -> Kernel:
-    """Loads keep inside their buffers by themselves. Only a requirement could notice what an unused lane holds."""
+    """C loads never leave their buffers, so masks can go, unless an assertion could see a masked lane's value."""
 
     def unmasked(value: Expr) -> Expr:
         return expr("load", (), value.dtype, value.attr) if value.op == "load" else value
@@ -130,15 +130,14 @@ _builds: Specialiser[_Build] = Specialiser()
 class CRenderer(Renderer[CLaunch]):
     limits = Limits(enough_rows=16, longest_lone_row=1 << 17)
 
-    def render(self, kernel: Kernel, name: str, folds_partials: bool = False) -> list[CLaunch]:
+    def render(self, kernel: Kernel, name: str, is_finisher: bool = False) -> list[CLaunch]:
         kernel = coalesced(_without_masks(kernel))
         tiling = choose_tiling(kernel, vector_bytes())
         first, finishers = split(kernel, tiling.counts)
-        launches = [_launch(first, tiling, name, folds_partials)] if first.stores else []
+        launches = [_launch(first, tiling, name, is_finisher)] if first.stores else []
         for count, finisher in enumerate(finishers, start=1):
-            launches += self.render(
-                finisher, f"{name}_finish{count if len(finishers) > 1 else ''}", folds_partials=True
-            )
+            suffix = f"_finish{count}" if len(finishers) > 1 else "_finish"
+            launches += self.render(finisher, name + suffix, is_finisher=True)
         return launches
 
     def build(self, launches: Sequence[CLaunch]) -> tuple[list[Statement], int]:

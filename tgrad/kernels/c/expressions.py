@@ -1,5 +1,7 @@
-"""Writes values and memory accesses as C. Every value is a vector; one that does not vary along the vector axis
-has equal lanes.
+"""Writes values and memory accesses as C.
+
+Every value is a vector, whose lanes are equal if it does not vary along the vector axis. An unrolled loop has several
+copies of each vector. A record is 2 to 4 interleaved elements, like the x, y and z of a point.
 """
 
 from __future__ import annotations
@@ -27,7 +29,7 @@ _PREFIX = {"neg": "-", "not": "~"}
 _WRAPS = {torch.uint8: "{} & 255", torch.int8: "{} << 24 >> 24", torch.int16: "{} << 16 >> 16"}
 
 
-class Array(NamedTuple):
+class ScratchArray(NamedTuple):
     """Vectors in scratch memory, one for each step of some loops of a tile. With no axes, a plain variable."""
 
     name: str
@@ -38,7 +40,7 @@ def compute_type(dtype: torch.dtype) -> str:
     return STORED_TYPES[DTYPE_NAMES[dtype]][0]
 
 
-class Writer:
+class ExpressionWriter:
     """The lines of one kernel so far, and the values that are in scope after them.
 
     The text names no buffer and no number: it has `@k@` for the kernel's buffer k, and holes.
@@ -49,11 +51,11 @@ class Writer:
         self.lines: list[str] = []
         self.numbers: list[Number] = []
         self.messages: list[str] = []  # of the requirements
-        self.known: dict[Expr, Sequence[str] | Array] = {}
+        self.known: dict[Expr, Sequence[str] | ScratchArray] = {}
         self.variables = {axis: "ijklmpqr"[k % 8] * (k // 8 + 1) for k, axis in enumerate(tiling.loops)}
         self.variables |= {part: f"{self.variables[axis]}_tile" for axis, part in kernel.parts.items()}
-        self.copies = 1  # vectors in one step of the loop being written
-        self.in_tail = False  # if so, only the first `n` lanes are real
+        self.copies = 1  # the unroll factor of the loop being written
+        self.in_tail = False  # in a loop's remainder, only the first `n` lanes are active
         self.indent = "    "
         self._holes: dict[Hashable, int] = {}
         self._serial = itertools.count()
@@ -95,17 +97,18 @@ class Writer:
             text = self.hole("constant", value, dtype) if value not in (0, 1) else repr(value)
         return f"splat_{self.type(dtype)}({text})"
 
-    def real_lanes(self) -> str:
+    def active_lanes(self) -> str:
         return f"(iota_i32x{self.lanes}() < (i32)n)" if self.in_tail else self.literal(True, torch.bool)
 
-    def place(self, array: Array, copy: int = 0, open_axes: int | None = None) -> str:
+    def place(self, array: ScratchArray, copy: int = 0, open_axes: int | None = None) -> str:
         """The index into an array at the present step of the loops over its first `open_axes` axes, or over all."""
         terms = []
         for position, axis in enumerate(array.axes[:open_axes]):
             step = self.variables[axis]
             step = f"({step} - {step}_start)" if axis in self.tiling.tile else step
             if axis is self.vector:
-                step = f"({step} >> {self.lanes.bit_length() - 1})" + f" + {copy}" * bool(copy)
+                step = f"({step} >> {self.lanes.bit_length() - 1})"
+                step = f"{step} + {copy}" if copy else step
             inside = array.axes[position + 1 :]
             terms.append(f"{step} * {self.steps(inside)}" if inside else step)
         return " + ".join(terms) or "0"
@@ -113,14 +116,14 @@ class Writer:
     def steps(self, axes: Sequence[Axis]) -> str:
         return self.hole(("steps", *axes), math.prod(map(self.tiling.steps, axes)))
 
-    def element(self, array: Array, copy: int = 0) -> str:
+    def element(self, array: ScratchArray, copy: int = 0) -> str:
         return f"{array.name}[{self.place(array, copy)}]" if array.axes else array.name
 
     def text(self, value: Expr, copy: int = 0) -> str:
         if value.op == "const":
             return self.literal(value.attr, value.dtype)
         found = self.known[value]
-        return self.element(found, copy) if isinstance(found, Array) else found[copy % len(found)]
+        return self.element(found, copy) if isinstance(found, ScratchArray) else found[copy % len(found)]
 
     def missing(self, roots: Sequence[Expr]) -> list[Expr]:
         """What has to be computed for the roots, operands first."""
@@ -155,7 +158,7 @@ class Writer:
         self.messages.append(value.attr)
         for copy in copies:
             fails = "~" + self.text(value.args[1], copy)
-            fails += f" & {self.real_lanes()}" if self.in_tail else ""
+            fails += f" & {self.active_lanes()}" if self.in_tail else ""
             self.line(f"if (RARELY(any_i32x{self.lanes}({fails}))) return {len(self.messages)};")
 
     def _expression(self, value: Expr, copy: int) -> str:
@@ -241,10 +244,11 @@ class Writer:
     # Loads and stores
 
     def _load(self, access: Access, copy: int) -> str:
-        (buffer, offset), suffix = access, self._stored_type(access.buffer)
-        stride, count = offset.stride(self.vector), "n" if self.in_tail else self.lanes
+        buffer, offset = access
+        suffix, stride = self._stored_type(buffer), offset.stride(self.vector)
+        count = "n" if self.in_tail else self.lanes
         if _may_overrun(access):
-            # Such a lane is never used, so any element of the buffer will do.
+            # A lane that points outside the buffer is never used, so it may read any element in its place.
             if stride is not None:
                 place = f"{self.scalar(offset, copy)}, {self._stride(stride)}, {self.hole(buffer, buffer.span)}"
                 return f"load_within_{suffix}({self.pointer(buffer)}, {place})"
@@ -253,7 +257,7 @@ class Writer:
             inside = f"within_{self.type(self._offset_type)}({offsets}, {end})"
             return f"gather_{suffix}({self.pointer(buffer)}, {offsets}, {inside})"
         if stride is None:
-            return f"gather_{suffix}({self.pointer(buffer)}, {self._lanes_of(offset, copy)}, {self.real_lanes()})"
+            return f"gather_{suffix}({self.pointer(buffer)}, {self._lanes_of(offset, copy)}, {self.active_lanes()})"
         address = self.address(access, copy)
         if stride == 0:
             return f"load_one_{suffix}({address})"
@@ -288,14 +292,16 @@ class Writer:
                     self._store(store, copy, verb)
 
     def _store(self, store: Store, copy: int, verb: str) -> None:
-        (buffer, offset), suffix = store.target, self._stored_type(store.target.buffer)
-        stride, count = offset.stride(self.vector), "n" if self.in_tail else self.lanes
+        buffer, offset = store.target
+        suffix, stride = self._stored_type(buffer), offset.stride(self.vector)
+        count = "n" if self.in_tail else self.lanes
         value = self.text(store.value, copy)
         combine = "add" if store.combine == "sum" else "maximum"
         if self.vector in store.axes and not stride:  # lanes may collide, so they go one by one
-            offsets, address = self.new_name("offsets"), f"{self.pointer(buffer)} + {{}}[lane]"
+            offsets = self.new_name("offsets")
             self.line(f"{self.type(self._offset_type)} {offsets} = {self._lanes_of(offset, copy)};")
-            address, value = address.format(offsets), f"splat_{self.type(buffer.dtype)}({value}[lane])"
+            address = f"{self.pointer(buffer)} + {offsets}[lane]"
+            value = f"splat_{self.type(buffer.dtype)}({value}[lane])"
             if store.combine:
                 value = self.operation(combine, buffer.dtype, f"load_one_{suffix}({address})", value)
             self.line(f"for (int lane = 0; lane < {count}; lane++) store_one_{suffix}({address}, {value});")

@@ -16,43 +16,64 @@ import torch
 
 from tgrad.ir import HALVES
 from tgrad.ir.reductions import COMBINERS, identity
-from tgrad.kernels.c.expressions import Array, Writer, compute_type
-from tgrad.kernels.c.tiling import FOLDS, RECORD_WIDTHS, WORTH_KEEPING, Tiling, cost, frontier, is_streamed, prefetches
+from tgrad.kernels.c.expressions import ExpressionWriter, ScratchArray, compute_type
+from tgrad.kernels.c.tiling import (
+    RECORD_WIDTHS,
+    REDUCING_OPS,
+    WORTH_KEEPING,
+    Tiling,
+    cost,
+    frontier,
+    is_streamed,
+    prefetches,
+)
 from tgrad.kernels.index import Axis, weighted
 from tgrad.kernels.kernel import Access, Expr, Kernel, Store
 from tgrad.kernels.transforms import interleaved
 
-_SUM_BLOCK = 16  # steps between carries into a sum's second level
+_SUM_BLOCK = 16  # iterations after which a running sum is moved into its outer sum
 _MOST_KEPT_BYTES = 1 << 20  # for one value; more would fall out of the cache
 
 
 @dataclass(frozen=True, eq=False)
 class _Task:
-    """Something to do once for each point of `axes`: to store, to accumulate a reduction, or to keep a value."""
+    """Work for each point of `axes`: a store, a step of a reduction, or a value to keep in scratch memory."""
 
     axes: frozenset[Axis]
     roots: Sequence[Expr]
     stores: Sequence[Store] = ()
     reduction: Expr | None = None
-    into: Array | None = None  # None for a reduction outside all its loops
+    into: ScratchArray | None = None  # None for a reduction outside all its loops
     scan: Expr | None = None  # its operand is kept, and then scanned in place
 
 
 class _Accumulator(NamedTuple):
-    """Each loop of a reduction has its own. `carried` is the second level of a sum of floats."""
+    """The state of a reduction in one of its loops.
+
+    A sum of floats has two levels, to limit its rounding error: `running` is moved into `outer_sum` every few
+    iterations.
+    """
 
     task: _Task
     reduction: Expr
-    running: Array
-    carried: Array | None
+    running: ScratchArray
+    outer_sum: ScratchArray | None
 
 
-class Nest(Writer):
-    def __init__(self, kernel: Kernel, tiling: Tiling, folds_partials: bool) -> None:
+class _VectorLoop(NamedTuple):
+    """The main vector loop of one pass, into which prefetches are inserted."""
+
+    first_line: int
+    indent: str
+    cost: int
+
+
+class LoopNest(ExpressionWriter):
+    def __init__(self, kernel: Kernel, tiling: Tiling, is_finisher: bool) -> None:
         super().__init__(kernel, tiling)
-        self._folds_partials = folds_partials
+        self._is_finisher = is_finisher
         self.scratch_bytes = 0
-        self._passes: list[tuple[int, str, int]] = []  # where each main vector loop starts, its indent and its cost
+        self._vector_loops: list[_VectorLoop] = []
         tasks = self._store_tasks()
         self._write(tasks, tiling.loops)
         cached = [task.stores[0].target for task in tasks if not is_streamed(task.stores, tiling)]
@@ -73,15 +94,15 @@ class Nest(Writer):
         return self.missing([root for task in tasks for root in task.roots])
 
     def _write(self, tasks: Sequence[_Task], loops: Sequence[Axis]) -> None:
-        """Does the tasks over those of the remaining loops that each has."""
+        """Writes each task inside those of `loops` that it varies along, in as many passes as the reductions need."""
         if not loops:
             self._hoist(tasks, loops)
             for task in tasks:
-                self._do(task)
+                self._write_task(task)
             return
         axis, rest = loops[0], loops[1:]
-        starting = [x for x in self._needs(tasks) if x.op in FOLDS and self._first_loop(x) is axis]
-        pending = [*(self._fold_task(x, loops) for x in starting), *tasks]
+        starting = [x for x in self._needs(tasks) if x.op in REDUCING_OPS and self._first_loop(x) is axis]
+        pending = [*(self._reducing_task(x, loops) for x in starting), *tasks]
         while pending:
             self._hoist(pending, loops)
             ready = [task for task in pending if {*starting}.isdisjoint(self._needs([task]))]
@@ -89,65 +110,65 @@ class Nest(Writer):
             if outside := [task for task in ready if axis not in task.axes]:
                 self._write(outside, rest)
             if inside := [task for task in ready if axis in task.axes]:
-                self._pass(inside, pending, loops)
+                self._write_pass(inside, pending, loops)
 
-    def _first_loop(self, fold: Expr) -> Axis:
-        axes = [fold.attr.axis] if fold.op == "scan" else fold.attr.axes
-        return next(axis for axis in self.tiling.loops if axis in axes)
+    def _first_loop(self, reducing: Expr) -> Axis:
+        return next(axis for axis in self.tiling.loops if axis in _reduced_axes(reducing))
 
-    def _fold_task(self, fold: Expr, loops: Sequence[Axis]) -> _Task:
-        if fold.op == "scan":
-            return _Task(fold.axes, fold.args, into=self._array("scanned", fold, loops), scan=fold)
-        return _Task(fold.axes | fold.attr.axes, fold.args, reduction=fold)
+    def _reducing_task(self, reducing: Expr, loops: Sequence[Axis]) -> _Task:
+        if reducing.op == "scan":
+            return _Task(reducing.axes, reducing.args, into=self._array("scanned", reducing, loops), scan=reducing)
+        return _Task(reducing.axes | reducing.attr.axes, reducing.args, reduction=reducing)
 
-    def _computable(self, tasks: Sequence[_Task], excluded: Sequence[Axis]) -> list[Expr]:
-        """What the tasks need that waits for no reduction and varies along none of the excluded axes."""
+    def _ready_values(self, tasks: Sequence[_Task], excluded: Sequence[Axis]) -> list[Expr]:
+        """The values that the tasks need, which depend on no unfinished reduction and on none of the excluded axes."""
         blocked: set[Expr] = set()
         needs = self._needs(tasks)
         for value in needs:
-            if value.op in FOLDS or not value.axes.isdisjoint(excluded) or not blocked.isdisjoint(value.children):
+            is_excluded = not value.axes.isdisjoint(excluded)
+            if value.op in REDUCING_OPS or is_excluded or not blocked.isdisjoint(value.children):
                 blocked.add(value)
         return [value for value in needs if value not in blocked]
 
     def _hoist(self, tasks: Sequence[_Task], loops: Sequence[Axis]) -> None:
-        for value in self._computable(tasks, loops):
+        for value in self._ready_values(tasks, loops):
             self.define(value)
 
-    def _pass(self, tasks: Sequence[_Task], later: Sequence[_Task], loops: Sequence[Axis]) -> None:
+    def _write_pass(self, tasks: Sequence[_Task], later: Sequence[_Task], loops: Sequence[Axis]) -> None:
+        """One run of the outermost of `loops`. Costly values that the `later` passes need are kept for them."""
         axis, rest = loops[0], loops[1:]
-        invariant = self._keep(self._computable(tasks, [axis]), tasks, rest)
+        invariant = self._tasks_to_keep(self._ready_values(tasks, [axis]), tasks, rest)
         if invariant:
             self._write(invariant, rest)
             self._remember(invariant)
-        kept = self._keep(self._computable(tasks, []), [task for task in later if axis in task.axes], loops)
-        opened = {task: self._open(task, rest) for task in tasks if task.reduction and axis in task.reduction.attr.axes}
+        kept = self._tasks_to_keep(self._ready_values(tasks, []), [task for task in later if axis in task.axes], loops)
+        reducing_here = [task for task in tasks if task.reduction and axis in task.reduction.attr.axes]
+        opened = {task: self._start_reduction(task, rest) for task in reducing_here}
         body = [*kept, *(replace(task, into=opened[task].running) if task in opened else task for task in tasks)]
         self._loop(body, loops, list(opened.values()))
         self._remember(kept)
         for accumulator in opened.values():
-            self._close(accumulator)
+            self._finish_reduction(accumulator)
         for task in tasks:
             if task.scan and task.into and task.scan.attr.axis is axis:
                 self._scan(task.scan, task.into)
 
     def _loop(self, tasks: Sequence[_Task], loops: Sequence[Axis], accumulators: Sequence[_Accumulator]) -> None:
         axis, name = loops[0], self.variables[loops[0]]
-        start, end = (f"{name}_start", f"{name}_end") if axis in self.tiling.tile else ("0", self.hole(axis, axis.size))
+        if axis in self.tiling.tile:
+            start, end = f"{name}_start", f"{name}_end"
+        else:
+            start, end = "0", self.hole(axis, axis.size)
         step = self.lanes * self.tiling.unroll if axis is self.vector else 1
         header = f"{name} < {end}; {name}++" if step == 1 else f"{name} + {step} <= {end}; {name} += {step}"
         with self.block(f"for (i64 {name} = {start}; {header})"):
             self.copies = self.tiling.unroll if axis is self.vector else 1
             if axis is self.vector and any(task.axes >= {*self.tiling.loops} for task in tasks):
-                self._passes.append((len(self.lines), self.indent, cost(self._needs(tasks), axis) + 2 * len(tasks)))
+                cycles = cost(self._needs(tasks), axis) + 2 * len(tasks)
+                self._vector_loops.append(_VectorLoop(len(self.lines), self.indent, cycles))
             self._write(tasks, loops[1:])
             self.copies = 1
-            if sums := [(running, carried, x) for _, x, running, carried in accumulators if carried]:
-                # Terms that are sums themselves are few and large, so they are carried more often.
-                plain = not self._folds_partials and any(x.attr.axes.isdisjoint(loops[1:]) for _, _, x in sums)
-                block = step * (_SUM_BLOCK if plain else 2)
-                with self.block(f"if ({name} % {block} == {block - step})"):
-                    for running, carried, x in sums:
-                        self._for_each(running, f"carry_{self.type(x.dtype)}(&{_each(carried)}, &{_each(running)});")
+            self._carry(accumulators, loops, step)
         if axis.size % step:
             with self.block(f"for (i64 {name} = {end} - {end} % {step}; {name} < {end}; {name} += {self.lanes})"):
                 self.line(f"const i64 n = smaller({end} - {name}, {self.lanes});")
@@ -155,14 +176,27 @@ class Nest(Writer):
                 self._write(tasks, loops[1:])
                 self.in_tail = False
 
-    def _do(self, task: _Task) -> None:
+    def _carry(self, accumulators: Sequence[_Accumulator], loops: Sequence[Axis], step: int) -> None:
+        """Ends an iteration of `loops[0]`. Every so often it moves the running sums of floats into their outer sums."""
+        sums = [(x.reduction, x.running, x.outer_sum) for x in accumulators if x.outer_sum]
+        if not sums:
+            return
+        # Terms that are sums themselves are few and large, so they are moved more often.
+        has_plain_terms = any(reduction.attr.axes.isdisjoint(loops[1:]) for reduction, _, _ in sums)
+        period = step * (_SUM_BLOCK if has_plain_terms and not self._is_finisher else 2)
+        with self.block(f"if ({self.variables[loops[0]]} % {period} == {period - step})"):
+            for reduction, running, outer_sum in sums:
+                operands = f"&{_current_element(outer_sum)}, &{_current_element(running)}"
+                self._for_each(running, f"carry_{self.type(reduction.dtype)}({operands});")
+
+    def _write_task(self, task: _Task) -> None:
         if task.into is None:
             self.store(task.stores, is_streamed(task.stores, self.tiling))
             return
         values = [self.text(task.roots[0], copy) for copy in range(self.copies)]
-        fold = task.reduction or task.scan
-        if self.in_tail and fold and self.vector in (fold.attr.axes if task.reduction else [fold.attr.axis]):
-            values = [self.operation("where", fold.dtype, self.real_lanes(), values[0], self._identity(fold))]
+        reducing = task.reduction or task.scan
+        if self.in_tail and reducing and self.vector in _reduced_axes(reducing):
+            values = [self.operation("where", reducing.dtype, self.active_lanes(), values[0], self._identity(reducing))]
         if task.reduction is None:
             for copy, value in enumerate(values):
                 self.line(f"{self.element(task.into, copy)} = {value};")
@@ -176,12 +210,14 @@ class Nest(Writer):
                 self.line(self._update(task.reduction, self.element(task.into, copy), value))
 
     def _insert_prefetches(self, written: Sequence[Access]) -> None:
-        """The passes over one row fetch the next, each a share (in sixteenths) that goes by its cost."""
+        """The passes over a row prefetch the next row. Each takes some sixteenths of it, in proportion to its cost."""
         wanted = prefetches([*self.kernel.loads, *written], self.kernel.inner, self.tiling)
-        costs = [0, *itertools.accumulate(weight for _, _, weight in self._passes)]
+        costs = [0, *itertools.accumulate(loop.cost for loop in self._vector_loops)]
         shares = itertools.pairwise(16 * done // max(costs[-1], 1) for done in costs)
-        for (at, indent, _), (first, last) in reversed(list(zip(self._passes, shares, strict=True))):
-            for (buffer, offset), ahead, row in wanted if first < last else ():
+        for (at, indent, _), (first, last) in reversed(list(zip(self._vector_loops, shares, strict=True))):
+            if first == last:
+                continue
+            for (buffer, offset), ahead, row in wanted:
                 start = self.scalar(offset + ahead)
                 nbytes = self.lanes * self.tiling.unroll * offset.terms[self.vector] * buffer.dtype.itemsize
                 if row.terms and last - first < 16:
@@ -195,8 +231,8 @@ class Nest(Writer):
     def _bytes(self, value: Expr, axes: Sequence[Axis]) -> int:
         return math.prod(map(self.tiling.steps, axes)) * self.lanes * max(value.dtype.itemsize, 4)
 
-    def _array(self, stem: str, value: Expr, loops: Sequence[Axis], initial: str | None = None) -> Array:
-        array = Array(self.new_name(stem), tuple(axis for axis in loops if axis in value.axes))
+    def _array(self, stem: str, value: Expr, loops: Sequence[Axis], initial: str | None = None) -> ScratchArray:
+        array = ScratchArray(self.new_name(stem), tuple(axis for axis in loops if axis in value.axes))
         if not array.axes:
             self.line(f"{self.type(value.dtype)} {array.name} = {initial};")
             return array
@@ -204,16 +240,20 @@ class Nest(Writer):
         # The gap keeps arrays whose sizes are powers of two out of each other's cache sets.
         self.scratch_bytes += self._bytes(value, array.axes) // 128 * 128 + 384
         if initial:
-            self._for_each(array, f"{_each(array)} = {initial};")
+            self._for_each(array, f"{_current_element(array)} = {initial};")
         return array
 
-    def _for_each(self, array: Array, statement: str) -> None:
+    def _for_each(self, array: ScratchArray, statement: str) -> None:
         self.line(f"for (i64 e = 0; e < {self.steps(array.axes)}; e++) {statement}" if array.axes else statement)
 
-    def _keep(self, available: Sequence[Expr], users: Sequence[_Task], loops: Sequence[Axis]) -> list[_Task]:
+    def _tasks_to_keep(self, available: Sequence[Expr], users: Sequence[_Task], loops: Sequence[Axis]) -> list[_Task]:
         """Tasks that put in scratch memory the available values that the users would pay most to compute."""
+
+        def is_recomputed(value: Expr) -> bool:
+            return value not in self.known and value.op not in REDUCING_OPS
+
         roots, chosen = [root for task in users for root in task.roots], []
-        for value in frontier(roots, set(available).__contains__, lambda x: x not in self.known and x.op not in FOLDS):
+        for value in frontier(roots, set(available).__contains__, is_recomputed):
             axes = [axis for axis in loops if axis in value.axes]
             costly = cost(self.missing([value]), self.vector) >= WORTH_KEEPING
             if axes and costly and self._bytes(value, axes) <= _MOST_KEPT_BYTES:
@@ -236,20 +276,21 @@ class Nest(Writer):
             return f"{target} += {value};"
         return f"{target} = {self._combined(reduction, target, value)};"
 
-    def _open(self, task: _Task, rest: Sequence[Axis]) -> _Accumulator:
+    def _start_reduction(self, task: _Task, rest: Sequence[Axis]) -> _Accumulator:
         reduction = task.reduction
         assert reduction is not None
         kind, initial = reduction.attr.kind, self._identity(reduction)
         running = self._array(kind, reduction, rest, initial)
-        rounds = kind == "sum" and reduction.dtype.is_floating_point
-        return _Accumulator(
-            task, reduction, running, self._array("carried", reduction, rest, initial) if rounds else None
-        )
+        is_float_sum = kind == "sum" and reduction.dtype.is_floating_point
+        outer_sum = self._array("carried", reduction, rest, initial) if is_float_sum else None
+        return _Accumulator(task, reduction, running, outer_sum)
 
-    def _close(self, accumulator: _Accumulator) -> None:
-        task, reduction, running, carried = accumulator
-        result = f"{_each(carried)} + {_each(running)}" if carried else _each(running)
-        if task.into is not None:  # the accumulator of an enclosing loop, whose last axes are ours
+    def _finish_reduction(self, accumulator: _Accumulator) -> None:
+        task, reduction, running, outer_sum = accumulator
+        result = _current_element(running)
+        if outer_sum:
+            result = f"{_current_element(outer_sum)} + {result}"
+        if task.into is not None:  # an enclosing loop's accumulator, whose trailing axes are those of `running`
             place = self.place(task.into, open_axes=len(task.into.axes) - len(running.axes))
             target = f"{task.into.name}[{place} + e]" if running.axes else self.element(task.into)
             self._for_each(running, self._update(reduction, target, result))
@@ -257,17 +298,18 @@ class Nest(Writer):
         if self.vector in reduction.attr.axes:
             vectors = self.type(reduction.dtype)
             result = f"splat_{vectors}({reduction.attr.kind}_{vectors}({result}))"
-        if result != _each(running):
-            self._for_each(running, f"{_each(running)} = {result};")
+        if result != _current_element(running):
+            self._for_each(running, f"{_current_element(running)} = {result};")
         self.known[reduction] = running
 
-    def _scan(self, scan: Expr, array: Array) -> None:
-        """The scanned axis is the array's first. Each of its other elements has a chain of its own."""
+    def _scan(self, scan: Expr, array: ScratchArray) -> None:
+        """Scans the array in place along its first axis, once for each position along the others."""
         (kind, axis, reverse), vectors = scan.attr, self.type(scan.dtype)
         steps, chains, neutral = self.steps([axis]), self.steps(array.axes[1:]), self._identity(scan)
         with self.block(f"for (i64 e = 0; e < {chains}; e++)"):
             self.line(f"{vectors} so_far = {neutral};")
-            with self.block(f"for (i64 s = {f'{steps} - 1; s >= 0; s--' if reverse else f'0; s < {steps}; s++'})"):
+            header = f"i64 s = {steps} - 1; s >= 0; s--" if reverse else f"i64 s = 0; s < {steps}; s++"
+            with self.block(f"for ({header})"):
                 self.line(f"{vectors} *at = &{array.name}[s * {chains} + e], v = *at;")
                 if axis is not self.vector:
                     self.line(f"*at = so_far = {self._combined(scan, 'so_far', 'v')};")
@@ -279,12 +321,18 @@ class Nest(Writer):
         self.known[scan] = array
 
 
-def _each(array: Array) -> str:
+def _reduced_axes(reducing: Expr) -> frozenset[Axis]:
+    """The axes that a reduction or a scan runs along."""
+    return frozenset([reducing.attr.axis] if reducing.op == "scan" else reducing.attr.axes)
+
+
+def _current_element(array: ScratchArray) -> str:
+    """For a statement that `_for_each` repeats."""
     return f"{array.name}[e]" if array.axes else array.name
 
 
 def _unrounded(store: Store) -> Store:
-    """A store rounds or wraps by itself."""
+    """Drops a final cast to a narrower dtype, because the store instruction rounds or wraps in the same way."""
     value = store.value
     narrows = value.op == "cast" and value.dtype in (*HALVES, torch.int8, torch.uint8, torch.int16)
     if narrows and value.args[0].dtype != torch.bool and compute_type(value.args[0].dtype) == compute_type(value.dtype):

@@ -53,7 +53,7 @@ def _even_piece(size: int, pieces: int, grain: int) -> int:
 
 @functools.lru_cache(maxsize=1024)
 def _tile(batch: int, rows: int, columns: int, depth: int, widest: int, threads: int) -> tuple[int, int, int]:
-    """Only cutting the depth changes a result's bits, so that does not depend on the threads."""
+    """A tile's rows, columns and depth. The depth affects rounding, so it must not depend on the thread count."""
     parts = min(depth // (4 * _DEPTH), _MOST_PARTS) if batch * rows * columns <= _SMALL_RESULT else 1
     length = _even_piece(depth, max(parts, 1), _DEPTH)
     down, across = 1, math.ceil(columns / widest)
@@ -68,7 +68,9 @@ def _tile(batch: int, rows: int, columns: int, depth: int, widest: int, threads:
 
 
 def _operand(x: torch.Tensor) -> tuple[int, ...]:
-    return x.data_ptr(), *(0, *x.stride())[-3:]
+    """The address, then the batch, row and column strides. A plain matrix has a batch stride of 0."""
+    strides = (0, *x.stride())[-3:]
+    return x.data_ptr(), *strides
 
 
 def _multiply(
@@ -86,8 +88,10 @@ def _multiply(
     if parts > 1:
         c, added = a.new_empty((*shape[:-2], parts, rows, columns)), None
     else:
-        c, added = bias if bias is not None and in_place else a.new_empty(shape), bias
-    operands = (*_operand(a), *_operand(b), *((0, 0, 0, 0) if added is None else _operand(added.expand(shape))))
+        c = bias if bias is not None and in_place else a.new_empty(shape)
+        added = bias
+    bias_operand = (0, 0, 0, 0) if added is None else _operand(added.expand(shape))
+    operands = (*_operand(a), *_operand(b), *bias_operand)
     if function(threads, *operands, c.data_ptr(), rows * columns, columns, 1, batch, rows, columns, depth, *tile):
         raise MemoryError("a matrix product could not allocate its scratch memory")
     if parts == 1:

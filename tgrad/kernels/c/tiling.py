@@ -15,7 +15,7 @@ from tgrad.kernels.kernel import Access, Expr, Kernel, Store, extent, walk
 from tgrad.kernels.transforms import interleaved
 
 RECORD_WIDTHS = (2, 3, 4)
-FOLDS = ("reduce", "scan")  # values that take a pass of their own
+REDUCING_OPS = ("reduce", "scan")  # each takes a pass of its own
 WORTH_KEEPING = 3  # the cost above which a value is read back from scratch memory instead of being computed again
 
 _COSTS = {"const": 0, "reduce": 0, "div": 5, "sqrt": 8, "rsqrt": 12, "pow": 50, "idiv": 20, "fmod": 20}
@@ -24,9 +24,9 @@ _COSTS |= dict.fromkeys(("asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh
 _TILE_WORK = 1 << 17  # in cost times elements: about 10 us, which repays waking a thread
 _MOST_TILES = 128
 _ELEMENTS_PER_PARTIAL = 64
-_FIRST_CACHE = 16 << 10  # the bytes of it that a tile plans on
+_FIRST_CACHE = 16 << 10  # the bytes of L1, and of L2, that a tile may count on
 _SECOND_CACHE = 256 << 10
-_LINE, _PAGE, _WAYS = 64, 4096, 8
+_LINE, _PAGE, _WAYS = 64, 4096, 8  # the bytes of a cache line and of a page, and the associativity of L1
 _STREAMED_BYTES = 16 << 20  # a smaller output may still be in the cache when it is next read
 _PREFETCHED_BYTES = 1 << 20
 _BYTES_AHEAD = 1024
@@ -55,10 +55,12 @@ def _ceil_div(a: int, b: int) -> int:
 
 def cost(values: Iterable[Expr], vector: Axis) -> int:
     """Roughly the cycles for one vector of each value."""
-    return sum(
-        _COSTS.get(value.op, 1) if value.op != "load" or value.attr.offset.stride(vector) in (0, 1) else 4
-        for value in values
-    )
+
+    def cycles(value: Expr) -> int:
+        is_strided_load = value.op == "load" and value.attr.offset.stride(vector) not in (0, 1)
+        return 4 if is_strided_load else _COSTS.get(value.op, 1)
+
+    return sum(map(cycles, values))
 
 
 def frontier(roots: Sequence[Expr], wanted: Callable[[Expr], bool], enter: Callable[[Expr], bool]) -> list[Expr]:
@@ -81,21 +83,28 @@ def choose_tiling(kernel: Kernel, register_bytes: int) -> Tiling:
 
 
 def _cost_per_element(kernel: Kernel, vector: Axis, lanes: int) -> float:
+    """Roughly the cycles for one element, if this axis is the one that is vectorised."""
     records = {access for group in interleaved(kernel.accesses, vector, RECORD_WIDTHS) for access in group}
 
-    def moving(access: Access) -> float:
-        stride, reuse = access.offset.stride(vector), extent(kernel.axes) / extent(access.offset.axes | {vector})
-        return 1 if stride in (0, 1) else (3 if access in records else 2 * lanes) / min(reuse, 2)
+    def access_cost(access: Access) -> float:
+        if access.offset.stride(vector) in (0, 1):
+            return 1
+        reuse = extent(kernel.axes) / extent(access.offset.axes | {vector})
+        shuffle_or_gather = 3 if access in records else 2 * lanes
+        return shuffle_or_gather / min(reuse, 2)
 
-    step = sum(map(moving, kernel.accesses)) + cost((value for value in kernel.values if value.op != "load"), vector)
-    folds = sum(value.op == "reduce" and vector in value.attr.axes for value in kernel.values)
-    ends = 8 * folds + (8 * len(kernel.accesses) if vector.size % lanes else 0)
-    # The planner put last the axis that suits the caches, which counts for something too.
-    return (step * _ceil_div(vector.size, lanes) + ends) / vector.size * (1 if vector is kernel.axes[-1] else 1.5)
+    arithmetic = cost((value for value in kernel.values if value.op != "load"), vector)
+    iteration = sum(map(access_cost, kernel.accesses)) + arithmetic
+    across_lanes = 8 * sum(value.op == "reduce" and vector in value.attr.axes for value in kernel.values)
+    remainder = 8 * len(kernel.accesses) if vector.size % lanes else 0
+    whole_loop = iteration * _ceil_div(vector.size, lanes) + (across_lanes + remainder)
+    # The planner puts last the axis that suits the caches best.
+    penalty = 1 if vector is kernel.axes[-1] else 1.5
+    return whole_loop / vector.size * penalty
 
 
 def _loop_order(kernel: Kernel, vector: Axis) -> tuple[Axis, ...]:
-    """Rows are finished one by one. The vector loop is innermost, but for short axes that lie inside it in memory."""
+    """A row's loops go inside the others. The vector loop is innermost, except for short axes of smaller stride."""
     after = kernel.axes[kernel.axes.index(vector) + 1 :]
     inside = after if extent(after) <= 64 else ()
     outside = [axis for axis in kernel.axes if axis is not vector and axis not in inside]
@@ -103,15 +112,19 @@ def _loop_order(kernel: Kernel, vector: Axis) -> tuple[Axis, ...]:
 
 
 def _unroll(kernel: Kernel, vector: Axis, lanes: int) -> int:
-    """Independent vectors hide each other's latency, at a price in registers, build time and the length of tails."""
+    """Unrolling hides latency, at a price in registers, build time and longer remainder loops."""
     varying = [value for value in kernel.values if vector in value.axes]
     has_long_chains = any(_COSTS.get(value.op, 0) >= 16 for value in varying)
-    most = 1 if len(varying) > 100 else 4 if has_long_chains and len(varying) <= 50 else 2
+    if len(varying) > 100:
+        return 1
+    most = 4 if has_long_chains and len(varying) <= 50 else 2
+    # A factor fits if it leaves less than one vector over, or if the remainder is a small share of the loop.
     fits = (n for n in (4, 2, 1) if vector.size % (n * lanes) < lanes or vector.size >= 16 * n * lanes)
     return min(most, next(fits))
 
 
 def _tile(kernel: Kernel, loops: Sequence[Axis], vector: Axis, step: int, wanted: int) -> dict[Axis, int]:
+    """The tile's length along each axis that is cut: short enough for the caches, and to give `wanted` tiles."""
     # Two tiles must not scatter into one element.
     scatters = [store.target.offset for store in kernel.stores if store.combine]
     free = [axis for axis in loops if axis not in kernel.inner and all(axis in offset.terms for offset in scatters)]
@@ -122,7 +135,8 @@ def _tile(kernel: Kernel, loops: Sequence[Axis], vector: Axis, step: int, wanted
             tile[axis] = longest[axis]
     for axis in free:
         others = math.prod(_ceil_div(other.size, length) for other, length in tile.items() if other is not axis)
-        length = max(_ceil_div(axis.size, _ceil_div(max(wanted, 1), others)), _shortest(kernel, loops, axis, vector))
+        pieces = _ceil_div(max(wanted, 1), others)
+        length = max(_ceil_div(axis.size, pieces), _shortest_tile(kernel, loops, axis, vector))
         if length < tile.get(axis, axis.size):
             tile[axis] = length
     if vector in tile:
@@ -134,24 +148,27 @@ def _tile(kernel: Kernel, loops: Sequence[Axis], vector: Axis, step: int, wanted
 def _invariants(kernel: Kernel, axis: Axis, vector: Axis) -> list[Expr]:
     """Costly vectors that stay the same along an outer axis, which a tile computes only once."""
     roots = [root for store in kernel.stores if axis in store.axes for root in store.roots]
-    roots += [value.args[0] for value in kernel.values if value.op in FOLDS]
-    found = frontier(roots, lambda value: axis not in value.axes and value.op not in FOLDS, lambda _: True)
+    roots += [value.args[0] for value in kernel.values if value.op in REDUCING_OPS]
+    found = frontier(roots, lambda value: axis not in value.axes and value.op not in REDUCING_OPS, lambda _: True)
     return [value for value in found if vector in value.axes and cost(walk([value]), vector) >= WORTH_KEEPING]
 
 
-def _shortest(kernel: Kernel, loops: Sequence[Axis], axis: Axis, vector: Axis) -> int:
+def _shortest_tile(kernel: Kernel, loops: Sequence[Axis], axis: Axis, vector: Axis) -> int:
     """Below this length, a tile spends too much on partial results, on starting up, or on what it could reuse."""
     lengths = [_ceil_div(_ELEMENTS_PER_PARTIAL * axis.size, extent(axes)) for axes in kernel.reduced if axis in axes]
     if axis is loops[-1]:
         lengths.append(256)
     elif axis is not vector:
         tables = [load for load in kernel.loads if axis not in load.offset.axes and load.nbytes > _SECOND_CACHE]
-        lengths.append(32 if _invariants(kernel, axis, vector) else 16 if tables else 1)
+        if _invariants(kernel, axis, vector):
+            lengths.append(32)
+        elif tables:
+            lengths.append(16)
     return max(lengths, default=1)
 
 
 def _cache_blocks(kernel: Kernel, loops: Sequence[Axis], vector: Axis) -> dict[Axis, int]:
-    """The longest tiles with which what a tile comes back to is still in a cache."""
+    """Cache blocking: the longest that a tile can be along each axis, if the data it reuses is to stay cached."""
     longest: dict[Axis, int] = {}
     outer = loops[: loops.index(vector)]
     reductions = [value for value in kernel.values if value.op == "reduce"]
@@ -169,8 +186,10 @@ def _cache_blocks(kernel: Kernel, loops: Sequence[Axis], vector: Axis) -> dict[A
             if axis is not vector:
                 longest[axis] = min(longest.get(axis, axis.size), max(room, 1))
             room //= _ceil_div(min(axis.size, longest.get(axis, axis.size)), 16 if axis is vector else 1)
-    for buffer, offset in kernel.accesses:  # a transpose takes as many rows as fit in the cache sets that they fall in
-        across, stride = [axis for axis in outer if offset.stride(axis) == 1], abs(offset.stride(vector) or 0)
+    # The rows of a transpose may fall in only a few cache sets. A tile takes no more rows than those sets can hold.
+    for buffer, offset in kernel.accesses:
+        across = [axis for axis in outer if offset.stride(axis) == 1]
+        stride = abs(offset.stride(vector) or 0)
         if across and stride >= 16 and not kernel.reduced:
             sets = _PAGE // max(math.gcd(stride * buffer.dtype.itemsize, _PAGE), _LINE)
             longest |= {vector: max(16, _LINE // buffer.dtype.itemsize, _WAYS * sets), across[0]: 1024}
@@ -178,7 +197,7 @@ def _cache_blocks(kernel: Kernel, loops: Sequence[Axis], vector: Axis) -> dict[A
 
 
 def is_streamed(stores: Sequence[Store], tiling: Tiling) -> bool:
-    """Writing past the cache saves reading each line first. It needs whole, aligned lines."""
+    """Whether to use non-temporal stores, which save reading each line first. They need whole, aligned lines."""
     (buffer, offset), vector = stores[0].target, tiling.vector
     steps = [offset.constant, vector.size, *(factor for atom, factor in offset.terms.items() if atom is not vector)]
     return (
@@ -207,11 +226,13 @@ def prefetches(accesses: Iterable[Access], inner: frozenset[Axis], tiling: Tilin
         runs = offset.is_affine and offset.axes == {*tiling.loops} and tiling.loops[-1:] == (vector,)
         if not runs or stride not in (1, *RECORD_WIDTHS) or access.nbytes < _PREFETCHED_BYTES:
             continue
-        run, ahead = stride * tiling.tile.get(vector, extent(row | {vector})), _BYTES_AHEAD // buffer.dtype.itemsize
-        leaders = [
+        run = stride * tiling.tile.get(vector, extent(row | {vector}))
+        ahead = _BYTES_AHEAD // buffer.dtype.itemsize
+        # An access that closely follows a prefetched one needs no prefetch of its own.
+        prefetched = [
             x.access.offset for x in found if x.access.buffer is buffer and x.access.offset.terms == offset.terms
         ]
-        if any(leader.constant - offset.constant < stride * vector.size for leader in leaders):
+        if any(other.constant - offset.constant < stride * vector.size for other in prefetched):
             continue
         if outer and (row or vector in tiling.tile or run < 4 * ahead):
             ahead = offset.terms[outer[-1]] * _ceil_div(ahead, run)

@@ -24,13 +24,13 @@ CHANGES: list[dict[str, Any]] = [
     *({"threads": n} for n in (64, 256, 512)),
     *({"vectors": n, "heavy_vectors": n} for n in (1, 2, 4)),
     *({"row_elements": n} for n in (4, 8, 32)),
-    *({"sweeping_threads": n, "sweeping_row_threads": n} for n in (512, 1024, 2048)),
+    *({"resident_threads": n, "resident_row_threads": n} for n in (512, 1024, 2048)),
     *({"looped_threads": n} for n in (256, 1024)),
     *({"column_bytes": n} for n in (256, 512)),
     *({"stages": n} for n in (2, 3)),
 ]
 _FEWEST_BYTES = 4 << 20  # a smaller kernel takes about as long as its launch
-_CLEAR_WIN = 0.97
+_CLEAR_WIN = 0.97  # a candidate must take less than this share of the best time so far, or it may be noise
 
 
 def tuned(kernel: Kernel, model: Device, card: str) -> Device:
@@ -60,15 +60,15 @@ def _best_change(kernel: Kernel, model: Device) -> dict[str, int]:
     best, least, seen = dict[str, int](), math.inf, set()
     for change in ({}, *CHANGES):
         launches = launches_of(kernel, replace(model, **change))
-        if (code := identity(launches)) not in seen:
+        if (code := fingerprint(launches)) not in seen:
             seen.add(code)
             if (time := seconds(launches)) < _CLEAR_WIN * least:
                 best, least = change, time
     return best
 
 
-def identity(launches: Sequence[TritonLaunch]) -> tuple[object, ...]:
-    """Equal for launches that do just the same."""
+def fingerprint(launches: Sequence[TritonLaunch]) -> tuple[object, ...]:
+    """Equal for launches with the same source, grid and warps."""
     return tuple((launch.source, launch.tiling.grid, launch.tiling.warps) for launch in launches)
 
 

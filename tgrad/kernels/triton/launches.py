@@ -13,9 +13,9 @@ from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import description
 from tgrad.kernels.templates import Number, filled
 from tgrad.kernels.transforms import split
-from tgrad.kernels.triton import spelling
-from tgrad.kernels.triton.loops import Loops
-from tgrad.kernels.triton.tiles import Tiles
+from tgrad.kernels.triton import expressions
+from tgrad.kernels.triton.loops import LoopWriter
+from tgrad.kernels.triton.tiles import TileWriter
 from tgrad.kernels.triton.tiling import Device, Tiling, choose_tiling
 
 
@@ -30,9 +30,9 @@ class TritonLaunch:
     def kernel(self) -> Kernel:
         return self.tiling.kernel
 
-    def _tiles(self, buffer_names: Sequence[str]) -> Tiles:
-        tiles = Tiles(self.tiling, buffer_names, self.free)
-        Loops(tiles).write()
+    def _tiles(self, buffer_names: Sequence[str]) -> TileWriter:
+        tiles = TileWriter(self.tiling, buffer_names, self.free)
+        LoopWriter(tiles).write()
         return tiles
 
     def template(self) -> tuple[str, list[Number]]:
@@ -45,10 +45,11 @@ class TritonLaunch:
         tiles = self._tiles([buffer.name for buffer in self.kernel.buffers])
         numbers = tiles.holes.numbers
         names = {at: tiles.names.new("c" if isinstance(numbers[at].value, float) else "n") for at in variable}
-        scalars = [name + ": tl.float64" * (numbers[at].dtype == torch.float64) for at, name in names.items()]
+        # Triton passes a Python float as a float32, unless its parameter is annotated.
+        scalars = [f"{name}: tl.float64" if numbers[at].dtype == torch.float64 else name for at, name in names.items()]
         lines = [*(f"# {line}" for line in description(self.kernel)), *tiles.scopes[0].lines]
         body = filled(
-            "".join(f"    {line}\n" for line in lines), lambda at: names.get(at) or spelling.literal(numbers[at])
+            "".join(f"    {line}\n" for line in lines), lambda at: names.get(at) or expressions.literal(numbers[at])
         )
         return f"@triton.jit\ndef {self.name}({', '.join([*tiles.pointers.values(), *scalars])}):\n{body}"
 
@@ -77,9 +78,9 @@ class TritonLaunch:
 
 
 def module_source(functions: Sequence[str]) -> str:
-    used = [name for name in spelling.HELPERS if any(name in function for function in functions)]
-    helpers = [f"@triton.jit\ndef {name}(a, b):\n    {spelling.HELPERS[name]}\n" for name in used]
-    return "\n\n".join([spelling.HEADER, *helpers, *functions])
+    used = [name for name in expressions.HELPERS if any(name in function for function in functions)]
+    helpers = [f"@triton.jit\ndef {name}(a, b):\n    {expressions.HELPERS[name]}\n" for name in used]
+    return "\n\n".join([expressions.HEADER, *helpers, *functions])
 
 
 def launches_of(kernel: Kernel, model: Device, name: str = "kernel", *, may_split: bool = True) -> list[TritonLaunch]:
@@ -87,5 +88,6 @@ def launches_of(kernel: Kernel, model: Device, name: str = "kernel", *, may_spli
     main, finishers = split(tiling.kernel, tiling.programs)
     launches = [TritonLaunch(name, replace(tiling, kernel=main), for_nvidia=model.is_nvidia)] if main.stores else []
     for position, finisher in enumerate(finishers):
-        launches += launches_of(finisher, model, f"{name}_finish{position + 1 if position else ''}", may_split=False)
+        suffix = f"_finish{position + 1}" if position else "_finish"
+        launches += launches_of(finisher, model, name + suffix, may_split=False)
     return launches

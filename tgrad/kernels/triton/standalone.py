@@ -6,7 +6,7 @@ import textwrap
 from collections.abc import Sequence
 from dataclasses import replace
 
-from tgrad.kernels.triton import spelling
+from tgrad.kernels.triton import expressions
 from tgrad.kernels.triton.launches import TritonLaunch, module_source
 
 _LIBDEVICE = '''\
@@ -42,15 +42,17 @@ def _nvidia_only(**options):
 def portable_options(launch: TritonLaunch) -> str:
     """The keyword arguments of a launch, for a file that may run on either maker's GPUs."""
     texts = {name: f"{name}={value}" for name, value in replace(launch, for_nvidia=True).options.items()}
-    common = [text for name, text in texts.items() if name not in spelling.NVIDIA_OPTIONS]
-    nvidia = [text for name, text in texts.items() if name in spelling.NVIDIA_OPTIONS]
+    common = [text for name, text in texts.items() if name not in expressions.NVIDIA_OPTIONS]
+    nvidia = [text for name, text in texts.items() if name in expressions.NVIDIA_OPTIONS]
     return f"{', '.join(common)}, **_nvidia_only({', '.join(nvidia)})"
 
 
 def standalone_source(functions: Sequence[str]) -> tuple[str, str, str]:
     """The imports, the stand-ins that these kernels need in the interpreter, and the kernels with their helpers."""
-    kernels = module_source(functions).removeprefix(spelling.HEADER).strip("\n").replace("tl.range(", "staged_range(")
-    imports = f"import os\n\nimport torch\n{spelling.HEADER}"
+    kernels = (
+        module_source(functions).removeprefix(expressions.HEADER).strip("\n").replace("tl.range(", "staged_range(")
+    )
+    imports = f"import os\n\nimport torch\n{expressions.HEADER}"
     if "libdevice." not in kernels:
         imports = "".join(line for line in imports.splitlines(keepends=True) if "libdevice" not in line)
     stand_ins = [text for use, text in [("libdevice.", _LIBDEVICE), ("range(", _RANGE)] if use in kernels]

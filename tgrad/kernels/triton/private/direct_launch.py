@@ -1,4 +1,4 @@
-"""Launches a compiled kernel without Triton's argument binding and cache lookup, which are most of a launch's host time.
+"""Launches a compiled kernel without Triton's argument binding and cache lookup, which take most of the host time.
 
 The ordinary launch, `kernel[grid](...)`, picks a binary that is specialised to its arguments. Here the grid, scalars,
 options and dtypes never change, so the binary of the first launch serves every later one for which
@@ -86,7 +86,8 @@ class _BoundLaunch:
 
     def generated(self, tensor_count: int) -> Callable[..., None]:
         """`_SOURCE` for this many tensors. A loop over them would cost as much as the launch itself."""
-        self._driver = triton.runtime.driver.active
+        with TRITON_LOCK:  # offline compilation swaps the driver while it holds this
+            self._driver = triton.runtime.driver.active
         backend = self._driver.get_current_target().backend
         self._tested_attributes = _TESTED_ATTRIBUTES[backend]
         _is_instrumented()  # raises now if a setting has moved
@@ -154,6 +155,8 @@ class _BoundLaunch:
     def _check_calling_convention(self, compiled: Any, stream: int, tensors: Sequence[torch.Tensor]) -> None:
         """Compares a direct launch with an ordinary one. Both have an empty grid, so no kernel runs."""
         run, thread, calls = compiled.run, threading.get_ident(), []
+        if run is not compiled._run:
+            raise UnknownLauncher("`CompiledKernel.run` is not the launcher itself")
 
         def recording_run(*args: Any, **keywords: Any) -> Any:
             if threading.get_ident() == thread:

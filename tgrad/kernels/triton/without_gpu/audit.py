@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from tgrad.kernels.triton.without_gpu import emulation
-from tgrad.kernels.triton.without_gpu.emulation import Access, Array, Grid
+from tgrad.kernels.triton.without_gpu.emulation import AccessKind, Array, Grid
 
 
 class OutOfBounds(IndexError):
@@ -34,7 +34,7 @@ class Traffic:
     distinct_written: int = 0
 
 
-_CONFLICTS: dict[Access, tuple[Access, ...]] = {
+_CONFLICTS: dict[AccessKind, tuple[AccessKind, ...]] = {
     "read": ("write", "atomic"),
     "write": ("read", "write", "atomic"),
     "atomic": ("read", "write"),
@@ -60,7 +60,7 @@ class _Region:
             shape = [size if stride else 1 for size, stride in zip(view.shape, strides, strict=True)]
             np.lib.stride_tricks.as_strided(first, (*shape, width), (*strides, 1))[...] = True
 
-    def visit(self, kind: Access, program: int, addresses: Array, itemsize: int) -> None:
+    def visit(self, kind: AccessKind, program: int, addresses: Array, itemsize: int) -> None:
         cells = (addresses - self.start) // self.cell
         if itemsize > self.cell:
             cells = (cells[:, None] + np.arange(itemsize // self.cell)).ravel()
@@ -92,7 +92,7 @@ class _Auditor:
                 storages.setdefault(tensor.untyped_storage().data_ptr(), {})[name] = tensor
         self.regions = [_Region(views) for views in storages.values()]
 
-    def access(self, kind: Access, program: Grid, addresses: Array, itemsize: int) -> None:
+    def access(self, kind: AccessKind, program: Grid, addresses: Array, itemsize: int) -> None:
         if kind == "read":
             self.traffic.issued_read += addresses.size * itemsize
         else:
@@ -113,7 +113,7 @@ class _Auditor:
             self.traffic.distinct_read += int(np.count_nonzero(region.visitors["read"])) * region.cell
             self.traffic.distinct_written += int(np.count_nonzero(written)) * region.cell
 
-    def _region_at(self, kind: Access, address: int, itemsize: int) -> _Region:
+    def _region_at(self, kind: AccessKind, address: int, itemsize: int) -> _Region:
         for region in self.regions:
             if region.start <= address <= region.end - itemsize:
                 return region
@@ -136,8 +136,8 @@ def auditing() -> Iterator[list[Traffic]]:
         launches.append(Traffic(name, grid))
         return _Auditor(launches[-1], tensors)
 
-    emulation.watcher_factories.append(watch)
+    emulation.observer_factories.append(watch)
     try:
         yield launches
     finally:
-        emulation.watcher_factories.remove(watch)
+        emulation.observer_factories.remove(watch)

@@ -36,7 +36,7 @@ with interpret_mode.switched_off():
     mangle_type(torch.empty(0))
 
 Array = NDArray[Any]
-Access = Literal["read", "write", "atomic"]
+AccessKind = Literal["read", "write", "atomic"]
 Grid = tuple[int, int, int]
 
 
@@ -44,16 +44,16 @@ class DeviceAssertion(AssertionError):
     """A `tl.device_assert` failed. As on a GPU, only launches with `debug=True` check them."""
 
 
-class Watcher(Protocol):
+class Observer(Protocol):
     """Sees each memory access of one launch before it happens."""
 
-    def access(self, kind: Access, program: Grid, addresses: Array, itemsize: int) -> None: ...
+    def access(self, kind: AccessKind, program: Grid, addresses: Array, itemsize: int) -> None: ...
 
     def finish(self) -> None: ...
 
 
 # Each is called at the start of every launch with the kernel's name, its grid and its tensor arguments.
-watcher_factories: list[Callable[[str, Grid, dict[str, torch.Tensor]], Watcher]] = []
+observer_factories: list[Callable[[str, Grid, dict[str, torch.Tensor]], Observer]] = []
 
 
 # Instructions
@@ -96,7 +96,7 @@ _LIBDEVICE: dict[str, Callable[..., Array]] = {
 class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
     """Triton's NumPy instructions, corrected where they differ from the compiled ones."""
 
-    watchers: Sequence[Watcher] = ()
+    observers: Sequence[Observer] = ()
 
     def get_bf16(self, value: float) -> Any:
         return _rounded(np.array([value]), tl.bfloat16)
@@ -149,7 +149,7 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
             raise DeviceAssertion(message)
 
     def create_masked_load(self, pointers: Any, mask: Any, other: Any, *hints: Any) -> Any:
-        self._announce("read", pointers, mask.data)
+        self._notify("read", pointers, mask.data)
         if other is None:  # masked lanes are undefined: fill them with NaN or -1, so that using one shows
             dtype = pointers.get_element_ty()
             numpy_dtype = interpreter._get_np_dtype(dtype)
@@ -158,22 +158,22 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return super().create_masked_load(pointers, mask, other, *hints)
 
     def create_masked_store(self, pointers: Any, value: Any, mask: Any, *hints: Any) -> Any:
-        self._announce("write", pointers, mask.data)
+        self._notify("write", pointers, mask.data)
         return super().create_masked_store(pointers, value, mask, *hints)
 
     def create_atomic_rmw(self, op: Any, pointers: Any, value: Any, mask: Any, *ordering: Any) -> Any:
-        self._announce("atomic", pointers, mask.data)
+        self._notify("atomic", pointers, mask.data)
         # Atomics ignore the strides of a broadcast array; a clone has none to ignore.
         return super().create_atomic_rmw(op, pointers.clone(), value.clone(), mask.clone(), *ordering)
 
     def create_atomic_cas(self, pointers: Any, expected: Any, value: Any, *ordering: Any) -> Any:
-        self._announce("atomic", pointers, np.ones(pointers.data.shape, bool))
+        self._notify("atomic", pointers, np.ones(pointers.data.shape, bool))
         return super().create_atomic_cas(pointers.clone(), expected.clone(), value.clone(), *ordering)
 
-    def _announce(self, kind: Access, pointers: Any, mask: Array) -> None:
-        for watcher in self.watchers:
+    def _notify(self, kind: AccessKind, pointers: Any, mask: Array) -> None:
+        for observer in self.observers:
             addresses = pointers.data[np.broadcast_to(mask, pointers.data.shape)].view(np.int64)
-            watcher.access(kind, self.grid_idx, addresses, max(1, pointers.get_element_ty().primitive_bitwidth // 8))
+            observer.access(kind, self.grid_idx, addresses, max(1, pointers.get_element_ty().primitive_bitwidth // 8))
 
 
 _builder = _Builder()
@@ -338,17 +338,17 @@ def _launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -
     debug = bool(keywords.get("debug", kernel.debug))
     check_overflow = debug and keywords.get("sanitize_overflow", True)
     _builder.options = dataclasses.replace(_builder.options, debug=debug, sanitize_overflow=check_overflow)
-    _builder.watchers = [factory(kernel.__name__, (x, y, z), tensors) for factory in watcher_factories]
+    _builder.observers = [factory(kernel.__name__, (x, y, z), tensors) for factory in observer_factories]
     _builder.set_grid_dim(x, y, z)
     try:
         with np.errstate(all="ignore"):
             for program in itertools.product(range(x), range(y), range(z)):
                 _builder.set_grid_idx(*program)
                 function(*arguments)
-        for watcher in _builder.watchers:
-            watcher.finish()
+        for observer in _builder.observers:
+            observer.finish()
     finally:
-        _builder.watchers = ()
+        _builder.observers = ()
 
 
 def _bound_to_builder(builtin: Callable[..., Any]) -> Callable[..., Any]:

@@ -15,12 +15,12 @@ from triton.backends.compiler import GPUTarget
 from triton.runtime.errors import OutOfResources
 from triton.runtime.jit import JITFunction
 
+from tgrad.kernels.triton.expressions import NVIDIA_OPTIONS
 from tgrad.kernels.triton.private import interpret_mode
-from tgrad.kernels.triton.spelling import NVIDIA_OPTIONS
 
 
 @dataclass(frozen=True)
-class Target:
+class Architecture:
     """A GPU architecture and its limits."""
 
     backend: str
@@ -29,11 +29,11 @@ class Target:
     shared_bytes: int
 
 
-TARGETS = {
-    "sm_80": Target("cuda", 80, 32, 163 * 1024),
-    "sm_90": Target("cuda", 90, 32, 227 * 1024),
-    "sm_100": Target("cuda", 100, 32, 227 * 1024),
-    "gfx942": Target("hip", "gfx942", 64, 64 * 1024),
+ARCHITECTURES = {
+    "sm_80": Architecture("cuda", 80, 32, 163 * 1024),
+    "sm_90": Architecture("cuda", 90, 32, 227 * 1024),
+    "sm_100": Architecture("cuda", 100, 32, 227 * 1024),
+    "gfx942": Architecture("hip", "gfx942", 64, 64 * 1024),
 }
 _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_THREADS = 1024
@@ -59,15 +59,15 @@ class Resources:
 
 
 @dataclass(frozen=True)
-class _StandInDriver:
+class _OfflineDriver:
     """As much of a driver as Triton consults before it loads a kernel."""
 
-    target: Target
+    target: Architecture
 
     def get_current_target(self) -> Any:
         return GPUTarget(self.target.backend, self.target.arch, self.target.warp_size)
 
-    def get_current_device(self) -> Target:
+    def get_current_device(self) -> Architecture:
         return self.target  # keys each kernel's cache, so it must differ from other targets and from real devices
 
     def get_current_stream(self, device: object = None) -> int:
@@ -81,12 +81,12 @@ def compiling(target: str) -> Iterator[list[Resources]]:
     Tensors may be on any device, meta included. Options that only NVIDIA's compiler takes are dropped for other
     targets. The list gains one entry per launch.
     """
-    if target not in TARGETS:
-        raise ValueError(f"unknown target {target!r}: choose from {', '.join(TARGETS)}")
+    if target not in ARCHITECTURES:
+        raise ValueError(f"unknown target {target!r}: choose from {', '.join(ARCHITECTURES)}")
     launches: list[Resources] = []
 
     def launch(kernel: Any, *args: Any, grid: Any, warmup: bool, **keywords: Any) -> Any:
-        if TARGETS[target].backend != "cuda":
+        if ARCHITECTURES[target].backend != "cuda":
             keywords = {name: value for name, value in keywords.items() if name not in NVIDIA_OPTIONS}
         compiled = run(kernel, *args, grid=grid, warmup=True, **keywords)
         if compiled is None:
@@ -95,7 +95,7 @@ def compiling(target: str) -> Iterator[list[Resources]]:
             sizes = grid(dict(zip(kernel.arg_names, args, strict=False)) | keywords) if callable(grid) else grid
             x, y, z = (*sizes, 1, 1)[:3]
             resources = _resources(compiled, (x, y, z))
-            _check_limits(resources, TARGETS[target])
+            _check_limits(resources, ARCHITECTURES[target])
             launches.append(resources)
         return compiled
 
@@ -103,7 +103,7 @@ def compiling(target: str) -> Iterator[list[Resources]]:
     with interpret_mode.switched_off():
         run, driver = JITFunction.run, drivers._active  # `drivers.active` raises where there is no GPU
         try:
-            drivers.set_active(_StandInDriver(TARGETS[target]))
+            drivers.set_active(_OfflineDriver(ARCHITECTURES[target]))
             JITFunction.run = launch
             yield launches
         finally:
@@ -111,7 +111,7 @@ def compiling(target: str) -> Iterator[list[Resources]]:
             drivers.set_active(driver)
 
 
-def _check_limits(launch: Resources, target: Target) -> None:
+def _check_limits(launch: Resources, target: Architecture) -> None:
     threads = launch.num_warps * target.warp_size
     needs = [(launch.shared_bytes, target.shared_bytes, "shared memory"), (threads, _MAX_THREADS, "threads")]
     needs += [(size, most, f"grid axis {axis}") for axis, size, most in zip("xyz", launch.grid, _MAX_GRID, strict=True)]

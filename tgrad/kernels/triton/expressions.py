@@ -75,7 +75,7 @@ def operation(value: Expr, operands: Sequence[str]) -> str:
         return _cast(operands[0], dtype, value.dtype)
     if op == "where":
         return f"tl.where({', '.join(operands)})"
-    if op == "div" and value.args[1].op == "const" and abs(math.frexp(value.args[1].attr)[0]) == 0.5:
+    if op == "div" and _is_power_of_two(value.args[1]):
         return " / ".join(operands)  # exact, and compiled to a product
     if dtype == torch.float32 and op in _FLOAT32:
         return f"{_FLOAT32[op]}({', '.join(operands)})"
@@ -88,6 +88,11 @@ def operation(value: Expr, operands: Sequence[str]) -> str:
     if op in _FLOAT:
         return _FLOAT[op].format(*operands)
     return f"{_ANY_FLOAT.get(op, f'libdevice.{op}')}({', '.join(operands)})"
+
+
+def _is_power_of_two(value: Expr) -> bool:
+    """Whether this is a constant such as 4, 0.5 or -2."""
+    return value.op == "const" and abs(math.frexp(value.attr)[0]) == 0.5
 
 
 def _integer_division(op: str, dtype: torch.dtype, a: str, b: str) -> str:
@@ -138,14 +143,12 @@ def index_text(index: Index, name_of: Callable[[Axis | Lookup], str], holes: Hol
         operand = operand if operand.isidentifier() else f"({operand})"
         return f"({operand} {'//' if isinstance(atom, Quotient) else '%'} {holes(atom.divisor)})"
 
-    ordered = sorted(index.terms.items(), key=lambda term: -abs(term[1]))
-    terms = [
-        (factor, atom_text(atom) + (f" * {holes(abs(factor))}" if abs(factor) > 1 else "")) for atom, factor in ordered
-    ]
-    if index.constant:
-        terms.append(
-            (index.constant, holes(abs(index.constant)) if abs(index.constant) > 3 else str(abs(index.constant)))
-        )
+    terms = []
+    for atom, factor in sorted(index.terms.items(), key=lambda term: -abs(term[1])):
+        term = atom_text(atom)
+        terms.append((factor, f"{term} * {holes(abs(factor))}" if abs(factor) > 1 else term))
+    if magnitude := abs(index.constant):
+        terms.append((index.constant, holes(magnitude) if magnitude > 3 else str(magnitude)))
     text = " ".join(f"{'-' if sign < 0 else '+'} {term}" for sign, term in terms)
     return text.removeprefix("+ ") or "0"
 
