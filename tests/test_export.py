@@ -14,7 +14,7 @@ from torch import nn
 
 import tgrad
 from tests.support import gradients, leaf, moved
-from tgrad.kernels.triton import audit, emulation, offline
+from tgrad.kernels.triton.without_gpu import audit, emulation, offline
 from tgrad.kernels.triton.loading import load
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"

@@ -20,7 +20,8 @@ import triton.language as tl
 from triton.language.extra import libdevice
 from triton.runtime.errors import OutOfResources
 
-from tgrad.kernels.triton import audit, emulation, loading, offline
+from tgrad.kernels.triton import loading
+from tgrad.kernels.triton.without_gpu import audit, emulation, offline
 
 HEADER = """
 import triton
@@ -396,7 +397,7 @@ def test_one_load_may_span_two_arguments():
 # Offline compilation
 
 
-@pytest.mark.parametrize("target", offline.TARGETS)
+@pytest.mark.parametrize("target", offline.ARCHITECTURES)
 def test_compiling_specialises_and_runs_nothing(target):
     x, out = torch.ones(4096, dtype=torch.bfloat16), torch.zeros(4096, dtype=torch.bfloat16)
     double = doubling()

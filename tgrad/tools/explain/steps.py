@@ -21,7 +21,7 @@ from tgrad.tools.display import size_text
 from tgrad.tools.explain.planning import Stage
 
 if TYPE_CHECKING:
-    from tgrad.kernels.triton.offline import Resources
+    from tgrad.kernels.triton.without_gpu.offline import Resources
 
 
 @dataclass
@@ -70,7 +70,7 @@ class KernelStep(Step):
         if not isinstance(self.launch, TritonLaunch) or importlib.util.find_spec("triton") is None:
             return None
         from tgrad.kernels.triton.loading import load
-        from tgrad.kernels.triton.offline import compiling
+        from tgrad.kernels.triton.without_gpu.offline import compiling
 
         function = load(self.source)[self.name]
         tensors = [torch.empty(b.span, dtype=b.dtype, device="meta") for b in self.launch.kernel.buffers]

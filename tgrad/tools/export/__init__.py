@@ -175,8 +175,8 @@ class _Exporter:
 
     def _problem(self, namespace: Mapping[str, Any], size: int | None) -> str | None:
         """Runs the file against eager: on the example, or at a small size, which is most unlike those of the plans."""
-        from tgrad.kernels.triton.audit import auditing
-        from tgrad.kernels.triton.emulation import interpreting
+        from tgrad.kernels.triton.without_gpu.audit import auditing
+        from tgrad.kernels.triton.without_gpu.emulation import interpreting
 
         call, when = self._call, "on the example"
         if size is not None:

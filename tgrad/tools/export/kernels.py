@@ -47,8 +47,8 @@ class FreeRenderer:
             programs = {here[axis]: values[at] for axis, values in counts.items()}
             main, after = split(tiling.kernel, programs)
             blocks = {here[axis]: block for axis, block in model.blocks.items()}
-            sweep, passes = (axis and here[axis] for axis in (model.sweep, model.passes))
-            tiling = replace(model, kernel=main, blocks=blocks, programs=programs, sweep=sweep, passes=passes)
+            reduction_loop, row_loop = (axis and here[axis] for axis in (model.reduction_loop, model.row_loop))
+            tiling = replace(model, kernel=main, blocks=blocks, programs=programs, reduction_loop=reduction_loop, row_loop=row_loop)
             launches.append(TritonLaunch(name, tiling, [here[axis] for axis in free]))
             finishers.append(after)
         same(list(map(len, finishers)), "the number of kernels")
@@ -61,17 +61,17 @@ class FreeRenderer:
         """Sees to it that a loop or the grid covers the axis, however long it is."""
         kernel, size, most = tiling.kernel, self._formulas.integer(sizes), tiling.programs[axis]
         if axis in kernel.inner:
-            if tiling.passes not in (None, axis):
+            if tiling.row_loop not in (None, axis):
                 raise Irregular("a kernel would have to loop over two long axes at once")
             others = math.prod(block for other, block in tiling.blocks.items() if other is not axis)
-            tiling.passes, tiling.blocks[axis] = axis, min(tiling.blocks[axis], max(_LOOPED_TILE // others, 1))
+            tiling.row_loop, tiling.blocks[axis] = axis, min(tiling.blocks[axis], max(_LOOPED_TILE // others, 1))
             return [1] * len(sizes)
-        if tiling.sweep is None and any(kernel.role(axis)):
-            tiling.sweep = axis
-        if tiling.sweep is axis and most == 1:
+        if tiling.reduction_loop is None and any(kernel.role(axis)):
+            tiling.reduction_loop = axis
+        if tiling.reduction_loop is axis and most == 1:
             return [1] * len(sizes)
         blocks = f"triton.cdiv({size}, {tiling.blocks[axis]})" if tiling.blocks[axis] > 1 else size
-        if tiling.sweep is not axis:
+        if tiling.reduction_loop is not axis:
             return self._formulas.count(blocks, most)
         name = self._names.new("programs")
         self._formulas.definitions[name] = f"min({blocks}, {most})"
