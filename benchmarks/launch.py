@@ -29,11 +29,11 @@ def row(driver: StandInDriver, tensor_count: int, rounds: int) -> str:
     inputs = tuple(torch.empty(4096) for _ in range(tensor_count - 1))
     kernel = tgrad.explain(total, inputs, target="sm_90").kernels[0].launch.kernel
     (launch,) = launches_of(kernel, driver.renderer.device)
-    (direct,), _ = driver.renderer.bound_launches([launch])
+    (direct,), _ = driver.renderer.build([launch])
 
     # Each way is timed as a line of a generated program.
     tensors = {f"t{position}": torch.empty(buffer.span) for position, buffer in enumerate(kernel.buffers)}
-    names = {**tensors, "direct": direct, "ordinary": load(launch.source)[launch.name][(launch.tiling.grid,)]}
+    names = {**tensors, "direct": direct.function, "ordinary": load(launch.source)[launch.name][(launch.tiling.grid,)]}
     arguments, options = ", ".join(tensors), ", ".join(f"{name}={value}" for name, value in launch.options.items())
     lines = (f"ordinary({arguments}, {options})", f"direct({arguments})")
     ordinary, ours = least_seconds([timeit.Timer(line, globals=names).timeit for line in lines], rounds)

@@ -21,6 +21,7 @@ from benchmarks.timing import GpuClock
 from benchmarks.workloads import WORKLOADS
 from tgrad.kernels.triton.autotune import CHANGES, fingerprint, runner
 from tgrad.kernels.triton.backend import TritonRenderer
+from tgrad.policy import DEFAULT
 from tgrad.tools.calling import traced
 from tgrad.tools.explain.planning import plan_stages
 
@@ -33,7 +34,7 @@ def passes(workload: str, dtype: str, setting: str) -> list[list]:
     renderer = TritonRenderer.for_device(torch.device("cuda"))
     changes = {name: int(value) for name, _, value in (item.partition("=") for item in setting.split(",") if item)}
     renderer.device = dataclasses.replace(renderer.device, **changes)
-    return [stage.launches for stage in plan_stages(traced(fn, args, None), "fn", renderer, 1, save_inputs=True)]
+    return [stage.schedule.launches for stage in plan_stages(traced(fn, args, None), "fn", renderer, 1, DEFAULT)]
 
 
 def compile_case(case: tuple[str, str, str]) -> None:

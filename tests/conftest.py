@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from tgrad import policy
 from tgrad.kernels.triton import backend as triton_backend
 
 HAS_GPU = torch.cuda.is_available()
@@ -13,6 +14,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    policy.DEFAULT = policy.Policy(verify=True)
     torch.set_num_threads(1)
     # If Dynamo runs before a process's first backward pass, its forked children cannot run one.
     torch.ones((), requires_grad=True).backward()
@@ -33,7 +35,7 @@ def launches(request, monkeypatch):
 
         for target in request.config.getoption("--targets").split(","):
             with offline.compiling(target):
-                run(*args, **{name: x for name, x in options.items() if name != "maxnreg" or target.startswith("sm")})
+                run(*args, **options)
         with audit.auditing() as records:
             emulate(run, *args, **options)
         traffic.extend(records)

@@ -4,7 +4,7 @@ import tgrad
 from tests.support import gradients, moved
 from tgrad._jit import jit_function_of
 from tgrad.ir.calls import LIBRARY, MATMUL
-from tgrad.passes.simplify import simplify
+from tgrad.rewrites.simplify import simplify
 
 
 def spy_on_calls(jitted):
@@ -13,8 +13,8 @@ def spy_on_calls(jitted):
     build = compiler.build
 
     def spy(job):
-        nodes = simplify(job.graph).nodes
-        names.extend(x.attrs[0].name if x.op is LIBRARY else "matmul" for x in nodes if x.op in (LIBRARY, MATMUL))
+        nodes = simplify(job.graph, compiler.policy).nodes
+        names.extend(x.attrs.routine.name if x.op is LIBRARY else "matmul" for x in nodes if x.op in (LIBRARY, MATMUL))
         return build(job)
 
     compiler.build = spy

@@ -1,5 +1,6 @@
 """A huge product that flows into a loss is never held whole."""
 
+import dataclasses
 import os
 import subprocess
 import sys
@@ -11,14 +12,14 @@ import torch.nn.functional as F
 import tgrad
 from benchmarks.workloads import WORKLOADS
 from tests.support import assert_like_eager, leaf
-from tgrad.passes import row_regions
+from tgrad import policy
 
 ROWS, WIDTH, CLASSES = 70, 4, 96
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(row_regions, "CHUNK_BYTES", 16 * CLASSES * 8)
+    monkeypatch.setattr(policy, "DEFAULT", dataclasses.replace(policy.DEFAULT, chunk_bytes=16 * CLASSES * 8))
 
 
 def arguments():

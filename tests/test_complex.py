@@ -24,7 +24,7 @@ def complex_leaf(*shape):
 def library_calls(fn, args):
     tracer = Tracer(fn, tuple(args), {})
     tracer.run()
-    return [node.attrs[0].name for node in tracer.trace.graph.nodes if node.op is LIBRARY]
+    return [node.attrs.routine.name for node in tracer.trace.graph.nodes if node.op is LIBRARY]
 
 
 def grid(values):

@@ -9,13 +9,13 @@ from torch import special
 
 import tgrad
 from tgrad import ir
+from tgrad.autodiff.differentiable import Differentiable, Result
 from tgrad.frontend.library import LibraryRoutine
-from tgrad.frontend.outputs import Result
 from tgrad.ir.markers import copy
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.strides import dense_strides
 from tgrad.runtime.backends import Compiler
-from tgrad.runtime.bridge import Differentiable
+from tgrad.runtime.bridge import compiled_graph
 
 CPU = torch.device("cpu")
 
@@ -91,7 +91,7 @@ def test_primitive(name):
     graph = ir.Graph(inputs, [y])
     assert name in {node.op.name for node in graph.nodes}
     results = [Result(y, dense_strides(y.shape), requires_grad=True)]
-    run = Differentiable(graph, [(3, 1)] * 2, results, Compiler(name, "interpreter", strict=True))
+    run = compiled_graph(Differentiable(graph, [(3, 1)] * 2, results), Compiler(name, "interpreter", strict=True))
     through_float32 = {"eps": 1e-2, "atol": 1e-4} if name == "cast" else {}
     assert_twice_differentiable(lambda *tensors: run(list(tensors))[0], **through_float32)
 

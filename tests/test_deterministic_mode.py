@@ -10,7 +10,7 @@ import tgrad
 from tests.support import assert_like_eager, leaf
 from tgrad import ir
 from tgrad.ir.indexing import SCATTER
-from tgrad.passes.simplify import simplify
+from tgrad.rewrites.simplify import simplify
 
 SCATTERS = {
     "subscript": lambda x, i: x[i].sin(),

@@ -14,8 +14,8 @@ from torch import nn
 
 import tgrad
 from tests.support import gradients, leaf, moved
-from tgrad.kernels.triton.without_gpu import audit, emulation, offline
 from tgrad.kernels.triton.loading import load
+from tgrad.kernels.triton.without_gpu import audit, emulation, offline
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 

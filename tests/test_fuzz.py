@@ -21,7 +21,7 @@ from tgrad.kernels.c.loops import LoopNest
 from tgrad.kernels.index import Axis, Index, digits, weighted
 from tgrad.kernels.triton import backend as triton_backend
 from tgrad.kernels.triton.tiles import TileWriter
-from tgrad.passes import scalarise
+from tgrad.planner import scalarise
 from tgrad.runtime import first_call
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

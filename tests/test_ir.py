@@ -10,13 +10,13 @@ import torch
 from benchmarks.workloads import WORKLOADS
 from tests.support import index_at
 from tgrad import ir
+from tgrad.autodiff.min_cut import SINK, SOURCE, sink_side
 from tgrad.autodiff.reverse import vjp
 from tgrad.ir.node import PRIMITIVES, make
 from tgrad.ir.printer import format_graph
 from tgrad.ir.verifier import InvalidGraph, verify
 from tgrad.kernels.index import Axis, Index, digits, weighted
-from tgrad.passes.min_cut import SINK, SOURCE, sink_side
-from tgrad.passes.simplify import simplify
+from tgrad.rewrites.simplify import simplify
 from tgrad.tools.calling import traced
 
 

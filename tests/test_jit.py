@@ -17,7 +17,7 @@ from torch import nn
 
 import tgrad
 from tests.support import assert_like_eager, leaf
-from tgrad.runtime import function
+from tgrad.runtime import function, trace_cache
 
 jit = functools.partial(tgrad.jit, backend="interpreter", strict=True)
 lenient = functools.partial(tgrad.jit, backend="interpreter")
@@ -481,7 +481,7 @@ def test_a_hundred_variants_build_a_handful_of_kernels(changing, backend, device
 
 
 def test_the_least_recently_used_traces_are_dropped(monkeypatch):
-    monkeypatch.setattr(function, "KEPT_TRACES", 3)
+    monkeypatch.setattr(trace_cache, "KEPT_TRACES", 3)
     jitted, traces = jit(wave), []
     for size in (1, 2, 3, 1, 4, 1, 2):
         jitted(leaf(size))

@@ -14,7 +14,7 @@ from tests.support import assert_like_eager, leaf
 from tgrad import ir
 from tgrad.kernels.index import Axis, Index
 from tgrad.kernels.kernel import Access, Buffer, Kernel, Store, expr
-from tgrad.passes import fuse
+from tgrad.planner import fuse
 
 
 def tracked(*shape):

@@ -184,6 +184,10 @@ dynamo_needs_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defin
 # Ops
 
 
+def calls_an_op(code: CodeType) -> bool:
+    return code is torch._ops.OpOverload.__call__.__code__
+
+
 def schema(op: Any) -> Any:
     return op._schema
 
@@ -415,7 +419,7 @@ def _saved_attributes(kind: type) -> list[str]:
 
 def saved_by(autograd_node: Any) -> Iterator[torch.Tensor]:
     """The tensors that a node holds for its backward pass, less those that it has freed or given to a hook."""
-    for name in _saved_attributes(type(autograd_node)):
+    for name in _saved_attributes(type(autograd_node)):  # type: ignore[arg-type]
         try:
             held = getattr(autograd_node, name)
         except RuntimeError:

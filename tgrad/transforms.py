@@ -12,6 +12,7 @@ from tgrad import torch_private
 from tgrad._jit import JitFunction, Options, jit, name_of, unwrap
 from tgrad.frontend.linearization import Linearization, NotTransposable
 from tgrad.frontend.trace import active_tracer
+from tgrad.runtime.trace_cache import TraceCache
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
@@ -127,9 +128,9 @@ def _places(argnums: Argnums, count: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=_KEPT_FUNCTIONS)
-def _traces_of(code: Hashable, backend: str) -> list[Any]:
-    """A box for the traces of all functions with this code. Their guards tell them apart."""
-    return [[]]
+def _state_of(code: Hashable, backend: str) -> tuple[TraceCache, dict[Hashable, Any]]:
+    """Shared by all functions with this code. Their guards tell them apart."""
+    return TraceCache(), {}
 
 
 def _code_of(fn: Any) -> Hashable:
@@ -142,17 +143,8 @@ class _Transformed(JitFunction):
     """`grad(f)(x)` makes a new function on each call, so its traces must outlive it."""
 
     def __init__(self, fn: Function, options: Options) -> None:
-        self._box: list[Any] = [[]]
         super().__init__(fn, options)
-        self._box = _traces_of(_code_of(fn), options.backend)
-
-    @property
-    def _entries(self) -> Any:
-        return self._box[0]
-
-    @_entries.setter
-    def _entries(self, entries: Any) -> None:
-        self._box[0] = entries
+        self._traces, self._draws = _state_of(_code_of(fn), options.backend)
 
 
 def _compiled(fn: Function, transform: str, backend: str, strict: bool) -> Function:

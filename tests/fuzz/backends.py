@@ -8,6 +8,7 @@ from unittest import mock
 import torch
 
 from tests.fuzz.reference import ReferenceRenderer
+from tgrad import policy
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import Limits
 from tgrad.kernels.templates import Specialiser
@@ -16,14 +17,15 @@ from tgrad.runtime import backends
 BACKENDS = ("interpreter", "planner", "c", "triton")
 
 SETTINGS = {
-    "passes.inlining._MOST_STEPS": [0, 2, 6],
-    "passes.inlining._MOST_STEPS_TO_AVOID_A_LARGE_STORE": [1, 8],
-    "passes.inlining._WORTH_A_LAUNCH": [1],
-    "passes.groups._MOST_BUFFERS_READ": [3, 99],
-    "passes.pieces._MOST_PIECES": [1, 3, 6],
-    "passes.fuse._HARMLESS_BYTES": [0],
-    "passes.inlining._MOST_OPERANDS_TO_CHOOSE_FROM": [1, 2],
-    "passes.thin_products._WORTH_FUSING": [1],
+    "inlined_ops": [0, 2, 6],
+    "inlined_ops_of_large_value": [1, 8],
+    "launch_elements": [1],
+    "kernel_reads": [3, 99],
+    "most_pieces": [1, 3, 6],
+    "held_bytes": [0],
+    "concat_operands": [1, 2],
+    "thin_multiplications": [1],
+    "in_place_chain": [0, 0, 1],  # and any write into part of a tensor counts as small
     "kernels.c.tiling._TILE_WORK": [16, 256],
     "kernels.c.tiling._ELEMENTS_PER_PARTIAL": [16],
     "kernels.c.tiling._FIRST_CACHE": [64],
@@ -39,7 +41,7 @@ SETTINGS = {
     "wide_offsets": [1],  # as if a tensor had more than 2**31 elements
     "variable_numbers": [1],  # as if every size and coefficient had been seen with another value
 }
-"""Values that take small tensors down the paths of large ones. A dotted name is a constant within tgrad."""
+"""Values that take small tensors down the paths of large ones. Each is of the Policy, a constant, or made up here."""
 
 _TINY_GPU = {"processors": 2, "warp_size": 16, "threads": 16, "vectors": 1, "row_elements": 4}
 _TINY_GPU |= {"resident_threads": 64, "resident_row_threads": 64}
@@ -58,10 +60,16 @@ def _constants(settings):
     if "own_products" in settings:
         products = {"_FEWEST_MULTIPLICATIONS": 1, "_SHORTEST_SIDE": 1, "library_is_slow": lambda: True}
         constants |= {f"kernels.c.products.{name}": value for name, value in products.items()}
-    if "chunk_bytes" in settings:
-        chunking = {"CHUNK_BYTES": settings["chunk_bytes"], "_FEWEST_CHUNKS": 2, "_MOST_CHUNKS": 3, "_WIDENING": 1}
-        constants |= {f"passes.row_regions.{name}": value for name, value in (chunking | {"_SMALL_SHARE": 2}).items()}
     return constants
+
+
+def _policy(settings):
+    changes = {name: value for name, value in settings.items() if hasattr(policy.Policy, name)}
+    if "chunk_bytes" in settings:
+        changes |= {"fewest_chunks": 2, "most_chunks": 3, "chunked_widening": 1, "small_share": 2}
+    if "in_place_chain" in settings:
+        changes |= {"in_place_bytes": 1, "in_place_share": 0}
+    return policy.Policy(verify=True, **changes)
 
 
 def _adjusted(renderer, backend, settings):
@@ -103,6 +111,7 @@ def prepared(backend, settings):
             stack.enter_context(mock.patch.object(Kernel, "needs_wide_offsets", True))
         if "variable_numbers" in settings:
             stack.enter_context(mock.patch.object(Specialiser, "get", _all_variable))
+        stack.enter_context(mock.patch.object(policy, "DEFAULT", _policy(settings)))
         stack.enter_context(mock.patch.object(backends, "_renderer", renderer))
         stack.enter_context(mock.patch.object(torch, "empty_strided", _poisoned))
         yield "c" if backend == "planner" else backend

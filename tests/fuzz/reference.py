@@ -9,7 +9,7 @@ from tgrad.ir.elementwise import RequirementFailed
 from tgrad.ir.node import PRIMITIVES
 from tgrad.kernels.index import Axis, Lookup, Quotient
 from tgrad.kernels.kernel import Kernel
-from tgrad.kernels.renderer import Limits, Renderer
+from tgrad.kernels.renderer import BuiltKernel, Limits, Renderer
 from tgrad.kernels.transforms import coalesced, flattened
 
 
@@ -30,10 +30,7 @@ class ReferenceRenderer(Renderer):
         return [Launch(name, kernel)]
 
     def build(self, launches):
-        def statement(kernel, tensors, bind):
-            return f"{bind(_Evaluation)}({', '.join([bind(kernel), *tensors])})"
-
-        return [functools.partial(statement, launch.kernel) for launch in launches], len(launches)
+        return [BuiltKernel(functools.partial(_Evaluation, launch.kernel)) for launch in launches], len(launches)
 
 
 class _Evaluation:

@@ -24,7 +24,7 @@ class UserRule(abc.ABC):
 
 def has_nonlinear_rule(node: Node) -> bool:
     """Whether the node is a result of a custom Function whose backward must see its whole, true cotangent."""
-    rule = node.inputs[0].attrs[1] if node.op is CUSTOM_RESULT else None
+    rule = node.inputs[0].attrs.rule if node.op is CUSTOM_RESULT else None
     return isinstance(rule, UserRule) and not rule.is_linear
 
 
@@ -49,15 +49,17 @@ def _is_linear_step(node: Node, linear: Collection[Node], dependent: Collection[
     if name in _SUMS:
         return is_linear_in(*range(len(node.inputs)))
     if node.op is CUSTOM_RESULT:
-        return node.inputs[0].inputs[node.attrs[0]] in linear
+        return node.inputs[0].inputs[node.attrs.position] in linear
+    if name == "update":
+        return node.inputs[0] in linear
     if name in ("mul", "matmul"):
         return is_linear_in(0, 2) or is_linear_in(1, 2)
     if name == "where":
         return is_linear_in(1, 2)
     if name == "scatter":
-        return "sum" in node.attrs and is_linear_in(0, 2)
+        return node.attrs.combine == "sum" and is_linear_in(0, 2)
     if name == "scan":
-        return "sum" in node.attrs and is_linear_in(0)
+        return node.attrs.kind == "sum" and is_linear_in(0)
     if name == "cast":  # whether float16 underflows depends on the scale
         return node.dtype.is_floating_point and node.dtype != torch.float16 and is_linear_in(0)
     return (name in ("div", "require") or node.op.kind is Kind.MOVEMENT) and is_linear_in(0)
@@ -81,7 +83,7 @@ def in_grad_mode(gradients: Sequence[Node], enabled: bool) -> list[Node]:
     """The gradients with each `by_grad_mode` decided."""
 
     def is_choice(node: Node) -> bool:
-        return node.op is CUSTOM and node.attrs[1] is _unresolved
+        return node.op is CUSTOM and node.attrs.rule is _unresolved
 
     def chosen(node: Node) -> Node:
         return node.inputs[0].inputs[1 + enabled] if node.op is CUSTOM_RESULT and is_choice(node.inputs[0]) else node

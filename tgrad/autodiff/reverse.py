@@ -11,7 +11,7 @@ from typing import Any
 from tgrad.ir.calls import RESULT
 from tgrad.ir.elementwise import add, cast, widen
 from tgrad.ir.graph import ancestors
-from tgrad.ir.markers import CUSTOM_RESULT
+from tgrad.ir.markers import CUSTOM, CUSTOM_RESULT
 from tgrad.ir.movement import PAD, concat, pad, resized
 from tgrad.ir.node import Node, coming_from
 from tgrad.ir.sources import full_like
@@ -43,13 +43,13 @@ def backpropagate(outputs: Sequence[Node], cotangents: Sequence[Node], inputs: S
         with coming_from(node.origin):
             incoming: Any
             if node in parts:
-                incoming = [parts[node].get(position) for position in range(_tuple_length(node))]
+                incoming = [parts[node].get(position) for position in range(tuple_length(node))]
             else:
                 incoming = gradients[node] = total(terms.pop(node))
             if node in sources:
                 continue
             if node.op in (RESULT, CUSTOM_RESULT):
-                parts[node.inputs[0]][node.attrs[0]] = incoming
+                parts[node.inputs[0]][node.attrs.position] = incoming
                 continue
             assert node.op.derivative is not None, f"{node} is tracked but has no derivative"
             needed = [x in active for x in node.inputs]
@@ -60,9 +60,9 @@ def backpropagate(outputs: Sequence[Node], cotangents: Sequence[Node], inputs: S
     return gradients
 
 
-def _tuple_length(node: Node) -> int:
-    first = node.attrs[0]
-    return first if isinstance(first, int) else len(first.results)
+def tuple_length(node: Node) -> int:
+    """The number of results of a library call or a custom rule."""
+    return node.attrs.results if node.op is CUSTOM else len(node.attrs.routine.results)
 
 
 def total(terms: Sequence[Node]) -> Node:
@@ -72,7 +72,7 @@ def total(terms: Sequence[Node]) -> Node:
     padded: dict[int, list[Node]] = defaultdict(list)
     summands: list[Node] = []
     for term in terms:
-        (padded[term.attrs[0]] if term.op is PAD else summands).append(term)
+        (padded[term.attrs.axis] if term.op is PAD else summands).append(term)
     for axis, group in padded.items():
         summands += _joined(group, axis)
     if len(summands) == 1:
@@ -83,7 +83,7 @@ def total(terms: Sequence[Node]) -> Node:
 def _joined(pads: Sequence[Node], axis: int) -> list[Node]:
     by_place: dict[tuple[int, int], list[Node]] = defaultdict(list)
     for term in pads:
-        by_place[term.attrs[1], term.attrs[1] + term.inputs[0].shape[axis]].append(term.inputs[0])
+        by_place[term.attrs.before, term.attrs.before + term.inputs[0].shape[axis]].append(term.inputs[0])
     places = sorted(by_place)
     like, size = pads[0], pads[0].shape[axis]
     if len(places) == 1 or any(start < end for (_, end), (start, _) in itertools.pairwise(places)):

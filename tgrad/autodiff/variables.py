@@ -27,7 +27,7 @@ def without_variables(roots: Sequence[Node]) -> list[Node]:
     """Puts each variable's value in its place, once no more derivatives will be taken by it."""
 
     def unmarked(node: Node) -> Node:
-        is_variable = node.op is CUSTOM_RESULT and node.inputs[0].attrs[1] is _pass_on
+        is_variable = node.op is CUSTOM_RESULT and node.inputs[0].attrs.rule is _pass_on
         return node.inputs[0].inputs[1] if is_variable else node
 
     if _ANCHOR not in ancestors(roots):

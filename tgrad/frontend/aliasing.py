@@ -20,10 +20,14 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tgrad import ir, torch_private
 from tgrad.autodiff.reverse import vjp
 from tgrad.errors import Unsupported
+from tgrad.frontend.partial_writes import SliceWrite, Window, window_of
 from tgrad.frontend.values import library_type, packed_type
 from tgrad.ir import Node, TensorType
 from tgrad.ir.sources import CONST
-from tgrad.ir.strides import same_layout
+from tgrad.ir.strides import dense_strides, same_layout
+from tgrad.ir.updates import PartialWrite, update
+
+Update = tuple[PartialWrite, list[Node]]  # with its operands after the base
 
 
 @dataclass(eq=False)
@@ -31,6 +35,7 @@ class Cell:
     value: Node
     type: TensorType
     is_complex: bool
+    offset: int  # of its first element in the storage
     source: torch.Tensor | None = None  # the tensor from outside the call that owns this memory
     written: bool = False
     version: int | None = None  # of `source` before any write, if that is known
@@ -122,7 +127,7 @@ class Memory:
 
     def bind(self, tensor: torch.Tensor, value: Node, *, external: bool = False) -> Cell:
         """Makes `tensor` the owner of new memory that holds `value`."""
-        cell = Cell(value, library_type(tensor), tensor.is_complex())
+        cell = Cell(value, library_type(tensor), tensor.is_complex(), int(tensor.storage_offset()))
         if external:
             cell.source, cell.version = tensor, torch_private.version(tensor)
         self._aliases[tensor] = Alias(cell, History(value if external or torch.is_grad_enabled() else None))
@@ -181,17 +186,29 @@ class Memory:
             differentiable = torch.is_grad_enabled()
         return alias.view_of(self._whole(alias, self.owner(tensor) if differentiable else None))
 
-    def write(self, tensor: torch.Tensor, value: Node, *, openly: bool = True) -> None:
+    def window(self, tensor: torch.Tensor) -> Window | None:
+        """Where a tensor lies in its cell, if strides alone can say."""
+        cell = self.alias(tensor).cell
+        is_plain = not (cell.is_complex or (cell.source is not None and cell.source.is_neg()))
+        return window_of(tensor, cell.type, cell.offset) if is_plain else None
+
+    def write(self, tensor: torch.Tensor, value: Node, *, openly: bool = True, by: Update | None = None) -> None:
+        """`by` is the op that makes `value`, if it writes at indices."""
         alias = self.alias(tensor)
         cell = alias.cell
         if cell.frozen:
             raise Unsupported("it writes to memory that a custom autograd.Function returned as a view")
         recorded = torch.is_grad_enabled() and openly
+        if by is None and value.numel < cell.value.numel and (window := self.window(tensor)) is not None:
+            like = TensorType(value.shape, dense_strides(value.shape, window.strides), value.dtype, value.device)
+            by = SliceWrite(window, [cell.type, like]), [value]
         if alias.steps:
             if not all(step.writable for step in alias.steps):
                 raise Unsupported("it writes through a view that tgrad can only read")
             whole = self._whole(alias, self.owner(tensor) if recorded else None)
             value = written_through(functools.partial(_through, alias.steps), whole, value)
+        if by is not None:
+            value = update(value, cell.value, by[1], by[0])
         cell.value, cell.written = value, True
         if recorded:
             alias.history.owner = value

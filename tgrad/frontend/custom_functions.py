@@ -357,7 +357,8 @@ class FunctionFollower:
         """A watcher for the backward alone, since the forward's state may well change between the two passes."""
         function = application.function
         roots = earlier_objects([*contents(application.context), *contents(function.backward)], self._watcher.knows)
-        reader = Watcher(function, tuple(roots), {}, on_frame=sys.getprofile())
+        outer_hook: Any = sys.getprofile()
+        reader = Watcher(function, tuple(roots), {}, on_frame=outer_hook)
         self.readers.append((function, roots, reader))
         return reader
 

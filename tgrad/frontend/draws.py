@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -18,7 +16,7 @@ from tgrad.frontend.undo import fingerprint, generators_of
 from tgrad.ir import Node, TensorType
 
 _KEY_WORDS = 4  # two are used; four keep every key aligned alike
-_KEYS_PER_CALL = 16
+_KEYS_PER_CALL = 64  # one launch then serves most models
 
 
 @dataclass
@@ -75,14 +73,13 @@ class Draws:
 def _keys(device: torch.device) -> Iterator[Node]:
     """Keys of int32 words from the device's default generator, drawn on each call and safe under CUDA graph capture.
 
-    Each is a tensor of its own, so that layers which differ only in their key share a kernel. One call draws several.
+    Each is a tensor of its own, so that layers which differ only in their key share a kernel.
     """
     key = TensorType((_KEY_WORDS,), (1,), torch.int32, device)
-    for batch in itertools.count():
-        count = min(4**batch, _KEYS_PER_CALL)
-        draw = functools.partial(_drawn_keys, count, device)
-        yield from ir.library(LibraryRoutine("random_seed", draw, [], [key] * count, random=True), [])
 
+    def draw() -> Any:
+        """A table, whose rows are the results. A program takes only those that it needs."""
+        return torch.randint(-(2**31), 2**31, (_KEYS_PER_CALL, _KEY_WORDS), dtype=torch.int32, device=device)
 
-def _drawn_keys(count: int, device: torch.device) -> Sequence[torch.Tensor]:
-    return torch.randint(-(2**31), 2**31, (count, _KEY_WORDS), dtype=torch.int32, device=device).unbind()
+    while True:
+        yield from ir.library(LibraryRoutine("random_seed", draw, [], [key] * _KEYS_PER_CALL, random=True), [])

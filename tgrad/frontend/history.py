@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from tgrad import torch_private
+from tgrad.autodiff.differentiable import COTANGENT
 
 
 def nodes_behind(tensors: Iterable[torch.Tensor], since: int = 0) -> Iterator[Any]:
@@ -42,9 +43,6 @@ def saved_inputs(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
     storages = set(map(torch_private.storage_id, saved))
     return {position for position, x in enumerate(inputs) if torch_private.storage_id(x) in storages}
 
-
-COTANGENT = -1
-"""The source of a gradient that is the very tensor which the caller gave for an output."""
 
 Edge = tuple[Any, int]  # a node, and which of its forward results
 

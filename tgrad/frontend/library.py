@@ -13,8 +13,8 @@ import torch
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
-from tgrad.frontend import cudnn_rnn, schemas
-from tgrad.frontend.schemas import Op, map_instances, tensors_in
+from tgrad.frontend import cudnn_rnn, schemas, values
+from tgrad.frontend.schemas import Op, tensors_in
 from tgrad.frontend.undo import Generator, generators_of
 from tgrad.frontend.values import as_real, library_type
 from tgrad.ir import Node, TensorType
@@ -40,6 +40,16 @@ class Formula(NamedTuple):
 RecordFormula = Callable[["LibraryRoutine", tuple[bool, ...], tuple[bool, ...]], Formula | None]
 
 
+class OpCall(NamedTuple):
+    """All that most routines do, as data, so that a program can call the op itself."""
+
+    op: Op
+    args: Sequence[Any]  # with a Slot for each operand
+    kwargs: Mapping[str, Any]
+    alignments: Mapping[int, int]  # what an operand's storage offset must be a multiple of
+    result_paths: Sequence[str]  # the subscripts that pick each result from what the op returns
+
+
 @dataclass(eq=False)
 class LibraryRoutine:
     name: str
@@ -51,6 +61,7 @@ class LibraryRoutine:
     signature: Hashable = None  # equal for routines that share their formulas
     known_operands: Mapping[int, torch.Tensor] = field(default_factory=dict)
     generators: Sequence[Generator] = ()  # those that it may draw from
+    op_call: OpCall | None = None
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.function(*tensors)
@@ -126,61 +137,38 @@ def plain_autograd() -> Iterator[None]:
         yield
 
 
-class _Slot(NamedTuple):
-    position: int
+Caller = Callable[[list[torch.Tensor]], Any]
 
 
-Call = Callable[[list[torch.Tensor]], Any]
-
-
-def bound_to_slots(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Call, list[torch.Tensor], str]:
-    """One call as a function of its distinct tensors, packed if complex; those tensors; and its other arguments' text.
-
-    The function runs on every call of a program, so it searches the arguments no further.
-    """
-    operands = list({id(tensor): tensor for tensor in tensors_in((args, kwargs))}.values())
-    places = {id(tensor): at for at, tensor in enumerate(operands)}
-    template = map_instances(torch.Tensor, lambda tensor: _Slot(places[id(tensor)]), (tuple(args), dict(kwargs)))
-    slotted_args, slotted_kwargs = template
-    holes = [at for at, value in enumerate(slotted_args) if _has_slot(value)]
-    named_holes = [name for name, value in slotted_kwargs.items() if _has_slot(value)]
+def bound_to_slots(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Caller, list[torch.Tensor], Any]:
+    """One call as a function of its distinct tensors, packed if complex; those tensors; and its slotted arguments."""
+    (slotted_args, slotted_kwargs), operands = schemas.with_slots((tuple(args), dict(kwargs)))
     complexes = [at for at, tensor in enumerate(operands) if tensor.is_complex()]
     run = cudnn_rnn.run_forward if op is cudnn_rnn.FORWARD else op
 
     def call_op(tensors: list[torch.Tensor]) -> Any:
         for at in complexes:
             tensors[at] = _as_complex(tensors[at])
-        call_args, call_kwargs = list(slotted_args), dict(slotted_kwargs)
-        for at in holes:
-            call_args[at] = _filled(slotted_args[at], tensors)
-        for name in named_holes:
-            call_kwargs[name] = _filled(slotted_kwargs[name], tensors)
-        return run(*call_args, **call_kwargs)
+        call_kwargs = {name: schemas.filled(value, tensors) for name, value in slotted_kwargs.items()}
+        return run(*schemas.filled(slotted_args, tensors), **call_kwargs)
 
-    return call_op, operands, repr((template, complexes))
+    return call_op, operands, (slotted_args, slotted_kwargs)
 
 
 def raised_by_op(error: Exception) -> bool:
     """Whether the op of a library call raised it."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    return any(frame.f_globals is globals() and frame.f_code.co_name == "call_op" for frame in frames)
+    return any(torch_private.calls_an_op(frame.f_code) for frame, _ in traceback.walk_tb(error.__traceback__))
+
+
+def realigned(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
+    return copied_as(tensor, like) if torch_private.is_in_memory(tensor) else tensor
 
 
 def as_flag(holds: bool) -> torch.Tensor:
     return torch.tensor(holds, device="cpu")
 
 
-def _has_slot(value: Any) -> bool:
-    return isinstance(value, _Slot) or (isinstance(value, list | tuple) and any(map(_has_slot, value)))
-
-
-def _filled(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
-    if isinstance(value, _Slot):
-        return tensors[value.position]
-    return map_instances(_Slot, lambda slot: tensors[slot.position], value)
-
-
-def _in_grad_mode(call: Call) -> Call:
+def _in_grad_mode(call: Caller) -> Caller:
     def call_in_grad_mode(tensors: list[torch.Tensor]) -> Any:
         tensors = tensors if torch.is_grad_enabled() else [tensor.detach() for tensor in tensors]
         with torch.enable_grad():
@@ -197,8 +185,9 @@ def routine_for(
     Arguments that the op writes are copied first and returned after its fresh results. If Python got anything but
     tensors from it, the last result is a flag: whether that is what it was in tracing.
     """
-    call, operands, other_arguments = bound_to_slots(op, args, kwargs)
-    if schemas.name_of(op) in _READ_GRAD_MODE and torch.is_grad_enabled():
+    call, operands, slotted = bound_to_slots(op, args, kwargs)
+    reads_grad_mode = schemas.name_of(op) in _READ_GRAD_MODE and torch.is_grad_enabled()
+    if reads_grad_mode:
         call = _in_grad_mode(call)
     types = [library_type(tensor) for tensor in operands]
     places = {id(tensor): at for at, tensor in enumerate(operands)}
@@ -210,17 +199,19 @@ def routine_for(
     expected = _numbers_in(output)
     has_flag = not results or (op.namespace != "aten" and bool(expected))
     # A program leaves out copies, so an operand that eager had aligned may arrive as a slice that is not.
-    aligned = [
-        (at, _ALIGNMENT // types[at].dtype.itemsize)
+    alignments = {
+        at: _ALIGNMENT // types[at].dtype.itemsize
         for at, tensor in enumerate(operands)
         if tensor.storage_offset() * tensor.element_size() % _ALIGNMENT == 0
-    ]
+    }
+    is_plain = all(map(values.is_plain, (*operands, *results))) and op is not cudnn_rnn.FORWARD
+    is_direct = is_plain and op.namespace == "aten" and not (writes or must_copy or has_flag or reads_grad_mode)
 
     def function(*packed: torch.Tensor) -> list[torch.Tensor]:
         tensors = list(packed)
-        for at, elements in aligned:
-            if tensors[at].storage_offset() % elements and torch_private.is_in_memory(tensors[at]):
-                tensors[at] = copied_as(tensors[at], types[at])
+        for at, elements in alignments.items():
+            if tensors[at].storage_offset() % elements:
+                tensors[at] = realigned(tensors[at], types[at])
         for at in writes:
             tensors[at] = tensors[at].clone()
         returned = call(tensors)
@@ -243,11 +234,19 @@ def routine_for(
         is_random,
         # Another library's op may have effects, so it is never run on made-up operands.
         record_formula if op.namespace == "aten" and not schemas.shape_depends_on_values(op, args) else None,
-        (op, other_arguments, tuple(types)),
+        (op, repr(slotted), tuple(types), tuple(tensor.is_complex() for tensor in operands)),
         known,
         generators_of(args, kwargs) if is_random else (),
+        OpCall(op, slotted[0], slotted[1], alignments, list(_paths_to_tensors(output))) if is_direct else None,
     )
     return routine, operands, results
+
+
+def _paths_to_tensors(output: Any) -> Iterator[str]:
+    if isinstance(output, torch.Tensor):
+        yield ""
+    elif isinstance(output, list | tuple):
+        yield from (f"[{at}]{path}" for at, item in enumerate(output) for path in _paths_to_tensors(item))
 
 
 def _numbers_in(output: Any) -> list[Any]:

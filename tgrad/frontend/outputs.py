@@ -8,22 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tgrad import ir, torch_private
+from tgrad.autodiff.differentiable import Result
 from tgrad.errors import Unsupported
 from tgrad.frontend.aliasing import Cell, Memory
 from tgrad.frontend.values import packed_type
-from tgrad.ir import Node, Shape
+from tgrad.ir import Node
 from tgrad.ir.strides import is_dense
-
-
-class Result(NamedTuple):
-    """One output of the program."""
-
-    node: Node
-    strides: Shape
-    is_complex: bool = False
-    requires_grad: bool = False
-    may_be_saved: bool = False  # eager's backward keeps it too, so the caller cannot be changing it in place
-    name: str = ""  # for a gradient, what it is the gradient of
 
 
 class Recipe(NamedTuple):

@@ -14,7 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported, as_unsupported
 from tgrad.frontend import caught_errors, cudnn_rnn, lowerings, schemas
-from tgrad.frontend.aliasing import Cell, Memory, Step
+from tgrad.frontend.aliasing import Cell, Memory, Step, Update
 from tgrad.frontend.draws import Draws
 from tgrad.frontend.formulas import record_formula
 from tgrad.frontend.guards import user_line
@@ -22,6 +22,7 @@ from tgrad.frontend.hollow import is_out_of_memory, run_hollow
 from tgrad.frontend.library import Transfer, routine_for, transferred
 from tgrad.frontend.lowerings.registry import ON_EMPTY, Site
 from tgrad.frontend.lowerings.slopes import constant_in, overwriting
+from tgrad.frontend.partial_writes import IndexedWrite, selected_by
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.unseen import Snapshot, blank_value, formula_reads_values, holds_only
@@ -30,6 +31,7 @@ from tgrad.frontend.values import (
     Value,
     convert,
     has_kernels,
+    library_type,
     pack,
     packed_type,
     unpack,
@@ -328,8 +330,9 @@ class Recorder(torch_private.DispatchMode):
                 values = [overwriting(self.memory.read(args[0]), values[0])]
         for position, value in site.writes.items():
             self._store(args[position], _fitted(value, args[position]), writes)
+        by = self._indexed_write(op, args, kwargs) if writes else None
         for tensor, value in zip(results, values, strict=True):
-            self._store(tensor, value, writes)
+            self._store(tensor, value, writes, by)
         return True
 
     def _record_library(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
@@ -359,15 +362,27 @@ class Recorder(torch_private.DispatchMode):
         if op.namespace != "aten":  # a custom op bumps versions before it reaches the recorder
             for tensor, _ in writes:
                 self.memory.alias(tensor).cell.version = None
+        by = self._indexed_write(op, args, kwargs) if writes else None
         for tensor, value in zip(results, values, strict=False):
-            self._store(tensor, value, writes)
+            self._store(tensor, value, writes, by)
 
-    def _store(self, tensor: torch.Tensor, value: Node, writes: Sequence[tuple[torch.Tensor, bool]]) -> None:
+    def _indexed_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Update | None:
+        selection = selected_by(op, args)
+        if selection is None or list(tensors_in(kwargs)) or (window := self.memory.window(args[0])) is None:
+            return None
+        slotted, operands = schemas.with_slots(args[1:])
+        types = [self.memory.alias(args[0]).cell.type, *map(library_type, operands)]
+        nodes = [self.memory.read(tensor, differentiable=False) for tensor in operands]
+        return IndexedWrite(window, types, selection.elements, op, slotted, kwargs), nodes
+
+    def _store(
+        self, tensor: torch.Tensor, value: Node, writes: Sequence[tuple[torch.Tensor, bool]], by: Update | None = None
+    ) -> None:
         openly = next((openly for written, openly in writes if written is tensor), None)
         if openly is None:
             self.memory.bind(tensor, value)
         elif self.memory.read(tensor, differentiable=False).shape == value.shape:
-            self.memory.write(tensor, value, openly=openly)
+            self.memory.write(tensor, value, openly=openly, by=by)
         elif (cell := self.memory.alias(tensor).cell).source is None and cell.value.numel == 0:
             self.memory.bind(tensor, value)
         else:

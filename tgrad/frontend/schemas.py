@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
@@ -44,6 +44,26 @@ def map_instances(kind: Any, change: Callable[[Any], Any], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: map_instances(kind, change, item) for key, item in value.items()}
     return value
+
+
+class Slot(NamedTuple):
+    """Stands for a tensor among an op's arguments."""
+
+    position: int
+
+
+def with_slots(arguments: Any) -> tuple[Any, list[torch.Tensor]]:
+    """The arguments with a Slot in place of each tensor, and the distinct tensors."""
+    tensors = list({id(tensor): tensor for tensor in tensors_in(arguments)}.values())
+    slots = {id(tensor): Slot(position) for position, tensor in enumerate(tensors)}
+    return map_instances(torch.Tensor, lambda tensor: slots[id(tensor)], arguments), tensors
+
+
+def filled(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
+    """An argument with the tensors put into its slots."""
+    if isinstance(value, Slot):
+        return tensors[value.position]
+    return [filled(item, tensors) for item in value] if isinstance(value, list | tuple) else value
 
 
 def name_of(op: Op) -> str:

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tgrad import ir, torch_private
+from tgrad.autodiff.differentiable import Result
 from tgrad.autodiff.variables import without_variables
 from tgrad.errors import Unsupported
 from tgrad.frontend import history, schemas
@@ -22,7 +23,8 @@ from tgrad.frontend.backward_state import BackwardState
 from tgrad.frontend.blind_spots import BlindSpots
 from tgrad.frontend.custom_functions import FunctionFollower
 from tgrad.frontend.guards import Watcher
-from tgrad.frontend.outputs import Recipe, Result, plan_outputs
+from tgrad.frontend.outputs import Recipe, plan_outputs
+from tgrad.frontend.partial_writes import Part, written_part
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.structure import Build, Structure
 from tgrad.frontend.transcript import Transcript
@@ -68,6 +70,26 @@ class Trace:
     trusted: Collection[int]  # other inputs that may be saved, as long as torch owns their memory
     gradient_sources: Mapping[int, int]  # see `history.gradient_sources`
     backward_states: Sequence[BackwardState]
+
+    def volatile_inputs(self, save_inputs: bool) -> set[int]:
+        """Those that may change, noticed or not, before the backward pass."""
+        stable = {*self.safe_to_save, *self.trusted} if save_inputs else set()
+        return set(range(len(self.graph.inputs) - len(self.constants))) - stable | {w.target for w in self.writes}
+
+
+class WrittenParts(NamedTuple):
+    """Eager's value of an input, where it wrote to it."""
+
+    parts: Sequence[Part]
+    strides: Shape
+    values: torch.Tensor
+
+    @staticmethod
+    def read(parts: Sequence[Part], base: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part.read(base).flatten() for part in parts])
+
+
+Expected = torch.Tensor | WrittenParts | None
 
 
 def _only_moves_tensors(hooks: Any) -> bool:
@@ -158,14 +180,18 @@ class Tracer:
             x.requires_grad_()
         return effect
 
-    def rewind(self) -> list[torch.Tensor | None]:
+    def rewind(self) -> list[Expected]:
         """Undoes the run and frees its autograd graph. Returns eager's value of each result, where that is at hand."""
-        expected: list[torch.Tensor | None] = [None] * len(self.trace.results)
+        expected: list[Expected] = [None] * len(self.trace.results)
         for leaf, recipe in zip(self._leaves, self.trace.recipes, strict=True):
             if not (recipe.from_outside or recipe.steps):
                 expected[recipe.position] = as_real(leaf.detach())
         for write in self.trace.writes:
-            expected[write.result] = as_real(self.outside[write.target].detach()).clone()
+            target = self.outside[write.target]
+            if parts := self.undo.written_parts(target):
+                expected[write.result] = WrittenParts(parts, target.stride(), WrittenParts.read(parts, target.detach()))
+            else:
+                expected[write.result] = as_real(target.detach()).clone()
         self._leaves.clear()
         self.undo()
         return [None] * len(expected) if self.recorder.out_of_memory else expected
@@ -229,7 +255,8 @@ class Tracer:
             if (source := self.recorder.memory.alias(tensor).cell.source) is not None:
                 if recorded and openly and (tensor.is_floating_point() or tensor.is_complex()):
                     raise Unsupported(f"it changes `{self.watcher.name_of(source)}` in place, and with it its history")
-                self.undo.before_write(source)
+                window = self.recorder.memory.window(tensor) if args and tensor is args[0] else None
+                self.undo.before_write(source, window and written_part(window, op, args))
         if schemas.is_random(op, args, kwargs):
             self.undo.before_draw(args, kwargs)
             self._check_generators(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
@@ -254,11 +281,11 @@ class Tracer:
         writes = []
         for position, (node, cell) in enumerate(self._inputs.items()):
             if sources[position].requires_grad != node.tracked:
-                raise Unsupported(f"it changes whether `{node.attrs[0]}` requires grad")
+                raise Unsupported(f"it changes whether `{node.attrs.name}` requires grad")
             if cell.written:
                 writes.append(Write(position, len(results), cell.written_openly))
                 strides = dense_strides(node.shape, cell.type.strides)
-                results.append(Result(ir.stop_gradient(cell.value), strides, cell.is_complex, may_be_saved=True))
+                results.append(Result(ir.stop_gradient(cell.value), strides, cell.is_complex, written_input=position))
         states, read_in_backward = self._backward_states()
         outputs, since = list(schemas.tensors_in(self._leaves)), self._first_autograd_node
         safe_to_save = history.saved_inputs(outputs, sources, since)

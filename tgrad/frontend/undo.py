@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,6 +12,7 @@ import torch
 
 from tgrad import torch_private
 from tgrad.frontend import schemas
+from tgrad.frontend.partial_writes import Part
 
 
 class Generator(Protocol):
@@ -41,14 +43,56 @@ def generators_of(args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Genera
     return [*given, torch.default_generator, *map(_DefaultGenerator, accelerators)]
 
 
+_SMALL_ELEMENTS = 1 << 14  # so small a tensor is quicker to copy whole
+
+
+class _Backup:
+    """What one tensor held: the parts that were written, as long as those are small."""
+
+    def __init__(self, tensor: torch.Tensor) -> None:
+        self._tensor, self._version = tensor, torch_private.version(tensor)
+        self._whole: torch.Tensor | None = None
+        self._parts: list[tuple[Part, torch.Tensor]] = []
+        self._room = tensor.numel() // 4 if tensor.numel() > _SMALL_ELEMENTS else 0
+
+    @property
+    def parts(self) -> list[Part] | None:
+        return [part for part, _ in self._parts] if self._whole is None else None
+
+    def before_write(self, part: Part | None) -> None:
+        if self._whole is not None:
+            return
+        if part is not None and part.selection.elements < self._room:
+            with contextlib.suppress(IndexError, RuntimeError):  # for a bad index, the op has eager's own error
+                self._parts.append((part, part.read(self._tensor)))
+                self._room -= part.selection.elements
+                return
+        self._whole = self._tensor.clone()
+
+    def __call__(self) -> None:
+        with torch.no_grad():
+            if self._whole is not None:
+                self._tensor.copy_(self._whole)
+            for part, values in reversed(self._parts):
+                part.write(self._tensor.detach(), values)
+        if self._version is not None:
+            torch_private.set_version(self._tensor, self._version)
+
+
 class Undo:
     def __init__(self) -> None:
         self._actions: dict[object, Callable[[], object]] = {}
         self.generators: list[Generator] = []  # those that the run may have drawn from
 
-    def before_write(self, tensor: torch.Tensor) -> None:
-        if id(tensor) not in self._actions:
-            self._actions[id(tensor)] = partial(_restore, tensor, tensor.clone(), torch_private.version(tensor))
+    def before_write(self, tensor: torch.Tensor, part: Part | None = None) -> None:
+        backup = self._actions.setdefault(id(tensor), _Backup(tensor))
+        assert isinstance(backup, _Backup)
+        backup.before_write(part)
+
+    def written_parts(self, tensor: torch.Tensor) -> list[Part] | None:
+        """None if much of the tensor was written."""
+        backup = self._actions.get(id(tensor))
+        return backup.parts if isinstance(backup, _Backup) else None
 
     def before_draw(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         for generator in generators_of(args, kwargs):
@@ -77,10 +121,3 @@ def bookmark(generators: Sequence[Generator]) -> Callable[[], None]:
             generator.set_state(state)
 
     return restore
-
-
-def _restore(tensor: torch.Tensor, value: torch.Tensor, version: int | None) -> None:
-    with torch.no_grad():
-        tensor.copy_(value)
-    if version is not None:
-        torch_private.set_version(tensor, version)

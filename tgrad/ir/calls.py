@@ -61,7 +61,7 @@ def _transposed(x: Node) -> Node:
 
 def _product_laid_out_like(operand: Node, a: Node, b: Node) -> Node:
     """The gradient of a transposed weight is computed transposed, so that it needs no copy."""
-    if operand.op is PERMUTE and operand.attrs[0][-2] == operand.ndim - 1:
+    if operand.op is PERMUTE and operand.attrs.order[-2] == operand.ndim - 1:
         return _transposed(matmul(_transposed(b), _transposed(a)))
     return matmul(a, b)
 
@@ -109,19 +109,22 @@ LIBRARY = Primitive(
     "library",
     Kind.OPAQUE,
     _build_library,
-    lambda node, *tensors: node.attrs[0](*tensors),
-    lambda node, cotangents, needed: node.attrs[0].derivative(node, cotangents, needed),
+    lambda node, *tensors: node.attrs.routine(*tensors),
+    lambda node, cotangents, needed: node.attrs.routine.derivative(node, cotangents, needed),
+    attributes="routine",
 )
 """Its value is a tuple, which only `result` reads."""
 
 
 def result(call: Node, position: int) -> Node:
-    routine: Routine = call.attrs[0]
+    routine: Routine = call.attrs.routine
     shape, _, dtype, device = routine.results[position]
     return make(RESULT, (call,), (position,), shape, dtype, device)
 
 
-RESULT = Primitive("result", Kind.OPAQUE, result, lambda node, results: results[node.attrs[0]])
+RESULT = Primitive(
+    "result", Kind.OPAQUE, result, lambda node, results: results[node.attrs.position], attributes="position"
+)
 
 
 def library(routine: Routine, operands: Sequence[Node]) -> list[Node]:
@@ -139,10 +142,14 @@ def expect(x: Node, value: Scalar) -> Node:
 
 
 def _evaluate_expect(node: Node, x: torch.Tensor) -> None:
-    if repr(x.item()) != node.attrs[0]:
+    if repr(x.item()) != node.attrs.text:
         raise ValueChanged(f"the value read at {node.origin.line if node.origin else 'run time'} changed")
 
 
 EXPECT: Primitive = Primitive(
-    "expect", Kind.OPAQUE, lambda x, text: make(EXPECT, (x,), (text,), (), torch.bool), _evaluate_expect
+    "expect",
+    Kind.OPAQUE,
+    lambda x, text: make(EXPECT, (x,), (text,), (), torch.bool),
+    _evaluate_expect,
+    attributes="text",
 )

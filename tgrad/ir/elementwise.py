@@ -42,12 +42,12 @@ def _apply(op: Primitive, operands: Sequence[Node], attrs: tuple[Any, ...], dtyp
     shape = common_shape([x.shape for x in operands])
     # Work on repeated operands is done once, before they are repeated.
     cores = [
-        full_like(x, x.attrs[0], ()) if x.op is CONST else x.inputs[0] if x.op is BROADCAST else x for x in operands
+        full_like(x, x.attrs.value, ()) if x.op is CONST else x.inputs[0] if x.op is BROADCAST else x for x in operands
     ]
     core_shape = common_shape([x.shape for x in cores])
     node = make(op, [broadcast(x, core_shape) for x in cores], attrs, core_shape, dtype)
     if all(x.op is CONST for x in cores) and op.name not in ("require", "idiv", "fmod"):
-        value = op.evaluate(node, *(torch.tensor(x.attrs[0], dtype=x.dtype, device="cpu") for x in cores))
+        value = op.evaluate(node, *(torch.tensor(x.attrs.value, dtype=x.dtype, device="cpu") for x in cores))
         return full_like(node, value.item(), shape)
     return broadcast(node, shape)
 
@@ -226,6 +226,7 @@ CAST = Primitive(
     cast,
     lambda node, x: x.to(node.dtype),
     lambda node, g, _: [cast(g, node.inputs[0].dtype)],
+    attributes="dtype",
 )
 
 
@@ -240,11 +241,13 @@ def require(x: Node, holds: Node, message: str) -> Node:
 
 def _evaluate_require(node: Node, x: torch.Tensor, holds: torch.Tensor) -> torch.Tensor:
     if not holds.is_meta and not holds.all():
-        raise RequirementFailed(node.attrs[0])
+        raise RequirementFailed(node.attrs.message)
     return x
 
 
-REQUIRE = Primitive("require", Kind.ELEMENTWISE, require, _evaluate_require, lambda node, g, _: [g, None])
+REQUIRE = Primitive(
+    "require", Kind.ELEMENTWISE, require, _evaluate_require, lambda node, g, _: [g, None], attributes="message"
+)
 
 
 def widen(x: Node) -> Node:

@@ -6,6 +6,8 @@ from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+import torch
+
 from tgrad.ir.node import Node, coming_from
 
 
@@ -24,6 +26,12 @@ class Graph:
         for roots in (*([effect] for effect in self.effects), self.outputs):
             order.update(dict.fromkeys(ancestors(roots, stop_at=order)))
         return list(order)
+
+    @property
+    def device(self) -> torch.device:
+        """Where its kernels run: the accelerator, if any value is on one."""
+        devices = (node.device for node in self.nodes if node.device.type != "cpu")
+        return next(devices, torch.device("cpu"))
 
     def rebuilt(
         self, replaced: Mapping[Node, Node] | None = None, rewrite: Callable[[Node], Node] | None = None

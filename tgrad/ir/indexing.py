@@ -35,8 +35,9 @@ GATHER = Primitive(
     "gather",
     Kind.MOVEMENT,
     gather,
-    lambda node, x, index: x.gather(node.attrs[0], _clamped(index, x.shape[node.attrs[0]])),
-    lambda node, g, _: [scatter(full_like(node.inputs[0], 0), node.inputs[1], g, node.attrs[0], "sum"), None],
+    lambda node, x, index: x.gather(node.attrs.axis, _clamped(index, x.shape[node.attrs.axis])),
+    lambda node, g, _: [scatter(full_like(node.inputs[0], 0), node.inputs[1], g, node.attrs.axis, "sum"), None],
+    attributes="axis",
 )
 
 
@@ -64,7 +65,7 @@ def _evaluate_scatter(node: Node, base: torch.Tensor, index: torch.Tensor, sourc
 
 
 def _gather_back(node: Node, g: Node, _: Sequence[bool]) -> list[Node | None]:
-    return [g, None, gather(g, node.inputs[1], node.attrs[0])]
+    return [g, None, gather(g, node.inputs[1], node.attrs.axis)]
 
 
-SCATTER = Primitive("scatter", Kind.SCATTER, scatter, _evaluate_scatter, _gather_back)
+SCATTER = Primitive("scatter", Kind.SCATTER, scatter, _evaluate_scatter, _gather_back, attributes="axis combine")

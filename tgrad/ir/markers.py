@@ -38,7 +38,14 @@ def _custom_derivative(node: Node, cotangents: Sequence[Node | None], needed: Se
     return [*[None] * count, *rule(cotangents, results, node.inputs[count:], needed[count:], *static)]
 
 
-CUSTOM = Primitive("custom", Kind.MARKER, _build_custom, lambda node, *xs: xs[: node.attrs[0]], _custom_derivative)
+CUSTOM = Primitive(
+    "custom",
+    Kind.MARKER,
+    _build_custom,
+    lambda node, *xs: xs[: node.attrs.results],
+    _custom_derivative,
+    attributes="results rule static",
+)
 """Its value is a tuple, which only `custom_result` reads."""
 
 
@@ -47,7 +54,9 @@ def custom_result(custom: Node, position: int) -> Node:
     return make(CUSTOM_RESULT, (custom,), (position,), value.shape, value.dtype, value.device)
 
 
-CUSTOM_RESULT = Primitive("custom_result", Kind.MARKER, custom_result, lambda node, values: values[node.attrs[0]])
+CUSTOM_RESULT = Primitive(
+    "custom_result", Kind.MARKER, custom_result, lambda node, values: values[node.attrs.position], attributes="position"
+)
 
 
 def with_rule(values: Sequence[Node], operands: Sequence[Node], rule: Rule, *static: Hashable) -> list[Node]:
@@ -107,4 +116,4 @@ def copy(x: Node, tag: Hashable) -> Node:
     return make(COPY, (x,), (tag,), x.shape)
 
 
-COPY = Primitive("copy", Kind.ELEMENTWISE, copy, lambda _, x: x.clone(), lambda node, g, _: [g])
+COPY = Primitive("copy", Kind.ELEMENTWISE, copy, lambda _, x: x.clone(), lambda node, g, _: [g], attributes="tag")

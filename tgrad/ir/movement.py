@@ -20,7 +20,7 @@ def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
 
 
 def _uniform(x: Node, shape: Sequence[int]) -> Node | None:
-    return full_like(x, x.attrs[0], shape) if x.op is CONST else None
+    return full_like(x, x.attrs.value, shape) if x.op is CONST else None
 
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
@@ -42,13 +42,14 @@ RESHAPE = Primitive(
     reshape,
     lambda node, x: x.reshape(node.shape),
     lambda node, g, _: [reshape(g, node.inputs[0].shape)],
+    attributes="shape",
 )
 
 
 def permute(x: Node, order: Sequence[int]) -> Node:
     order = tuple(order)
     if x.op is PERMUTE:
-        x, order = x.inputs[0], tuple(x.attrs[0][axis] for axis in order)
+        x, order = x.inputs[0], tuple(x.attrs.order[axis] for axis in order)
     shape = tuple(x.shape[axis] for axis in order)
     moved = [axis for axis in order if x.shape[axis] != 1]
     if moved == sorted(moved) or x.op is CONST:
@@ -64,8 +65,9 @@ PERMUTE = Primitive(
     "permute",
     Kind.MOVEMENT,
     permute,
-    lambda node, x: x.permute(node.attrs[0]),
-    lambda node, g, _: [permute(g, inverse_order(node.attrs[0]))],
+    lambda node, x: x.permute(node.attrs.order),
+    lambda node, g, _: [permute(g, inverse_order(node.attrs.order))],
+    attributes="order",
 )
 
 
@@ -91,16 +93,18 @@ def _sum_over_repeats(node: Node, g: Node, _: Sequence[bool]) -> list[Node]:
     return [PRIMITIVES["sum"].build(g, axes)]
 
 
-BROADCAST = Primitive("broadcast", Kind.MOVEMENT, broadcast, lambda node, x: x.expand(node.shape), _sum_over_repeats)
+BROADCAST = Primitive(
+    "broadcast", Kind.MOVEMENT, broadcast, lambda node, x: x.expand(node.shape), _sum_over_repeats, attributes="shape"
+)
 
 
 def narrow(x: Node, axis: int, start: int, size: int) -> Node:
     if not 0 <= start <= start + size <= x.shape[axis]:
         raise ValueError(f"cannot take [{start}:{start + size}] along axis {axis} of {x}")
     shape = resized(x.shape, axis, size)
-    while shape != x.shape and x.op in (NARROW, CONCAT) and x.attrs[0] == axis:
+    while shape != x.shape and x.op in (NARROW, CONCAT) and x.attrs.axis == axis:
         if x.op is NARROW:
-            x, start = x.inputs[0], x.attrs[1] + start
+            x, start = x.inputs[0], x.attrs.start + start
             continue
         offsets = piece_offsets(x)
         position = bisect.bisect(offsets, start) - 1
@@ -119,7 +123,9 @@ def _pad_back(node: Node, g: Node, _: Sequence[bool]) -> list[Node]:
     return [pad(g, axis, start, node.inputs[0].shape[axis] - start - size)]
 
 
-NARROW = Primitive("narrow", Kind.MOVEMENT, narrow, lambda node, x: x.narrow(*node.attrs), _pad_back)
+NARROW = Primitive(
+    "narrow", Kind.MOVEMENT, narrow, lambda node, x: x.narrow(*node.attrs), _pad_back, attributes="axis start size"
+)
 
 
 def pad(x: Node, axis: int, before: int, after: int) -> Node:
@@ -142,7 +148,8 @@ PAD = Primitive(
     Kind.MOVEMENT,
     pad,
     _evaluate_pad,
-    lambda node, g, _: [narrow(g, node.attrs[0], node.attrs[1], node.inputs[0].shape[node.attrs[0]])],
+    lambda node, g, _: [narrow(g, node.attrs.axis, node.attrs.before, node.inputs[0].shape[node.attrs.axis])],
+    attributes="axis before after",
 )
 
 
@@ -154,7 +161,7 @@ def concat(pieces: Sequence[Node], axis: int) -> Node:
         return first
     starts = list(itertools.accumulate((x.shape[axis] for x in pieces), initial=0))
     if first.op is NARROW and all(
-        x.op is NARROW and x.inputs[0] is first.inputs[0] and x.attrs[:2] == (axis, start)
+        x.op is NARROW and x.inputs[0] is first.inputs[0] and (x.attrs.axis, x.attrs.start) == (axis, start)
         for x, start in zip(pieces, starts, strict=False)
     ):
         return narrow(first.inputs[0], axis, 0, starts[-1])
@@ -167,7 +174,7 @@ _offsets: weakref.WeakKeyDictionary[Node, Sequence[int]] = weakref.WeakKeyDictio
 def piece_offsets(joined: Node) -> Sequence[int]:
     """Where each operand of a concatenation starts. Remembered, because each operand's slice asks again."""
     if joined not in _offsets:
-        _offsets[joined] = (0, *itertools.accumulate(x.shape[joined.attrs[0]] for x in joined.inputs[:-1]))
+        _offsets[joined] = (0, *itertools.accumulate(x.shape[joined.attrs.axis] for x in joined.inputs[:-1]))
     return _offsets[joined]
 
 
@@ -180,7 +187,14 @@ def _split_back(node: Node, g: Node, _: Sequence[bool]) -> list[Node]:
     return [narrow(g, axis, at, x.shape[axis]) for x, at in zip(node.inputs, piece_offsets(node), strict=True)]
 
 
-CONCAT = Primitive("concat", Kind.MOVEMENT, _build_concat, lambda node, *xs: torch.cat(xs, node.attrs[0]), _split_back)
+CONCAT = Primitive(
+    "concat",
+    Kind.MOVEMENT,
+    _build_concat,
+    lambda node, *xs: torch.cat(xs, node.attrs.axis),
+    _split_back,
+    attributes="axis",
+)
 
 
 def flip(x: Node, axis: int) -> Node:
@@ -188,7 +202,12 @@ def flip(x: Node, axis: int) -> Node:
 
 
 FLIP = Primitive(
-    "flip", Kind.MOVEMENT, flip, lambda node, x: x.flip(node.attrs), lambda node, g, _: [flip(g, *node.attrs)]
+    "flip",
+    Kind.MOVEMENT,
+    flip,
+    lambda node, x: x.flip(node.attrs.axis),
+    lambda node, g, _: [flip(g, *node.attrs)],
+    attributes="axis",
 )
 
 VIEWS = frozenset({RESHAPE, PERMUTE, BROADCAST, NARROW})

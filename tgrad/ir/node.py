@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import collections
 import contextlib
 import enum
+import functools
 import itertools
 import math
 import weakref
@@ -39,6 +41,7 @@ class Primitive:
 
     `build(*inputs, *attrs)` is its type rule and applies local simplifications. `evaluate(node, *tensors)` is its
     reference meaning. `derivative(node, cotangent, needed)` gives one cotangent or None for each input.
+    `attributes` names the fields of its nodes' `attrs`.
     """
 
     name: str
@@ -46,6 +49,11 @@ class Primitive:
     build: Callable[..., Node]
     evaluate: Callable[..., Any]
     derivative: Callable[[Node, Any, Sequence[bool]], Sequence[Node | None]] | None = None
+    attributes: str = ""
+
+    @functools.cached_property
+    def attrs_type(self) -> Any:
+        return collections.namedtuple("attrs", self.attributes)
 
     def __post_init__(self) -> None:
         PRIMITIVES[self.name] = self
@@ -103,7 +111,8 @@ class Node:
         device: torch.device,
         tracked: bool,
     ) -> None:
-        self.op, self.inputs, self.attrs = op, inputs, attrs
+        self.op, self.inputs = op, inputs
+        self.attrs: Any = op.attrs_type(*attrs)
         self.shape, self.dtype, self.device, self.tracked = shape, dtype, device, tracked
         self.serial = next(_serials)
         self.origin = _origin.get()

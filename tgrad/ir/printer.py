@@ -76,19 +76,19 @@ def _expression(node: Node, operands: list[str]) -> str:
     if node.op.name == "not":
         return f"~{operands[0]}"
     if node.op is LIBRARY:
-        return f"{node.attrs[0].name}({', '.join(operands)})"
+        return f"{node.attrs.routine.name}({', '.join(operands)})"
     attrs = () if node.op is CUSTOM else node.attrs
     return f"{node.op.name}({', '.join([*operands, *map(_attribute, attrs)])})"
 
 
 def format_graph(graph: Graph, name: str = "graph") -> str:
     names = Names()
-    text = {node: names.new(node.attrs[0]) for node in graph.inputs}
+    text = {node: names.new(node.attrs.name) for node in graph.inputs}
     lines = [f"def {Names().new(name)}({', '.join(f'{text[x]}: {_type(x)}' for x in graph.inputs)}):"]
     last_line = None
     for node in graph.nodes:
         if node.op is CONST:
-            text[node] = repr(node.attrs[0])
+            text[node] = repr(node.attrs.value)
         elif node not in text:
             text[node] = names.new(f"t{len(text)}")
             if node.origin and node.origin.line != last_line:

@@ -38,8 +38,9 @@ def _declare(
         name,
         Kind.REDUCE,
         build,
-        lambda node, x: evaluate(x, node.attrs[0]),
+        lambda node, x: evaluate(x, node.attrs.axes),
         lambda node, g, _: [rule(g, node, node.inputs[0])],
+        attributes="axes",
     )
     return build
 
@@ -52,12 +53,12 @@ def _product(x: torch.Tensor, axes: Sequence[int]) -> torch.Tensor:
 
 def _split_among_ties(g: Node, y: Node, x: Node) -> Node:
     winners = cast(eq(x, y), x.dtype)
-    return g / reduce_sum(winners, y.attrs[0]) * winners
+    return g / reduce_sum(winners, y.attrs.axes) * winners
 
 
 def _product_of_others(g: Node, y: Node, x: Node) -> Node:
     """Never divides by zero. A lone other zero stays a factor, which keeps the second derivative right."""
-    axes = y.attrs[0]
+    axes = y.attrs.axes
     zero = eq(x, 0)
     nonzero = where(zero, 1, x)
     product, zeros = reduce_prod(nonzero, axes), reduce_sum(cast(zero, x.dtype), axes)
@@ -77,10 +78,4 @@ reduce_min = _declare("min", lambda x, axes: x.amin(axes, keepdim=True), _split_
 
 def extent(reduction: Node) -> int:
     """How many elements go into each result."""
-    return math.prod(reduction.inputs[0].shape[axis] for axis in reduction.attrs[0])
-
-
-def is_short(reduction: Node) -> bool:
-    """Reductions over points and boxes are written out, and then fuse like elementwise work."""
-    is_over_a_small_batch = reduction.attrs[0] == (0,) and 1 < reduction.numel <= 4096
-    return extent(reduction) <= 4 and not is_over_a_small_batch
+    return math.prod(reduction.inputs[0].shape[axis] for axis in reduction.attrs.axes)

@@ -34,4 +34,4 @@ def _derivative(node: Node, g: Node, _: Sequence[bool]) -> list[Node | None]:
     return [scan(g, axis, kind, not reverse)]
 
 
-SCAN = Primitive("scan", Kind.SCAN, scan, _evaluate, _derivative)
+SCAN = Primitive("scan", Kind.SCAN, scan, _evaluate, _derivative, attributes="axis kind reverse")

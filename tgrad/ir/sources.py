@@ -24,7 +24,7 @@ def _unbound(*args: Any) -> NoReturn:
     raise ValueError("an input has no value of its own")
 
 
-INPUT = Primitive("input", Kind.INPUT, _unbound, _unbound)
+INPUT = Primitive("input", Kind.INPUT, _unbound, _unbound, attributes="name")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -53,7 +53,7 @@ def full_like(x: Node, value: Scalar, shape: Sequence[int] | None = None) -> Nod
 
 def constant_of(x: Node) -> Scalar | None:
     """The value of every element, if `x` is a constant."""
-    value: Scalar | None = x.attrs[0] if x.op is CONST else None
+    value: Scalar | None = x.attrs.value if x.op is CONST else None
     return value
 
 
@@ -61,7 +61,8 @@ CONST = Primitive(
     "const",
     Kind.SOURCE,
     full,
-    lambda node: torch.full((), node.attrs[0], dtype=node.dtype, device=node.device).expand(node.shape),
+    lambda node: torch.full((), node.attrs.value, dtype=node.dtype, device=node.device).expand(node.shape),
+    attributes="value shape dtype device",
 )
 
 
@@ -75,4 +76,10 @@ def iota(size: int, dtype: torch.dtype, device: torch.device) -> Node:
     return make(IOTA, (), (size, dtype, device), (size,), dtype, device)
 
 
-IOTA = Primitive("iota", Kind.SOURCE, iota, lambda node: torch.arange(node.numel, dtype=node.dtype, device=node.device))
+IOTA = Primitive(
+    "iota",
+    Kind.SOURCE,
+    iota,
+    lambda node: torch.arange(node.numel, dtype=node.dtype, device=node.device),
+    attributes="size dtype device",
+)

@@ -3,16 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple, Protocol, TypeVar
+from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 
 import torch
 
 from tgrad.ir import Node
 from tgrad.ir.printer import as_comment, short_line
 from tgrad.kernels.kernel import Kernel
-
-Bind = Callable[[object], str]
-"""Makes an object available to generated Python, and gives its name there."""
 
 
 class Limits(NamedTuple):
@@ -35,8 +32,15 @@ class Launch(Protocol):
     def source(self) -> str: ...
 
 
-Statement = Callable[[Sequence[str], Bind], str]
-"""One line of Python that runs a launch, given the names of the tensors for its `kernel.buffers`."""
+class BuiltKernel(NamedTuple):
+    """How to run a launch: `function` takes the tensors for its `kernel.buffers`, and then `scalars`."""
+
+    function: Callable[..., Any]
+    scalars: Sequence[int | float] = ()
+    is_native: bool = False  # it takes a number of threads first, and addresses in place of tensors
+    is_parallel: bool = False  # otherwise that number is 1
+    on_failure: Callable[[int], NoReturn] | None = None  # for a result other than 0
+
 
 Product = Callable[..., torch.Tensor]
 """`a @ b + bias` from `(a, b, bias=None, in_place=False)`. With `in_place`, the bias may be overwritten."""
@@ -50,7 +54,7 @@ class Renderer(Protocol[L]):
     def render(self, kernel: Kernel, name: str) -> list[L]:
         """The kernel, then any that finish its split reductions. Compiles nothing."""
 
-    def build(self, launches: Sequence[L]) -> tuple[list[Statement], int]:
+    def build(self, launches: Sequence[L]) -> tuple[list[BuiltKernel], int]:
         """Readies the launches of one program. Also says how many kernels were new."""
 
     def product(self, node: Node) -> Product | None:

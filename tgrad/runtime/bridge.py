@@ -3,278 +3,157 @@
 from __future__ import annotations
 
 import copy
-import operator
-from collections.abc import Callable, Collection, Mapping, Sequence
-from functools import cached_property, partial, reduce
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from torch.autograd.forward_ad import unpack_dual
 
-from tgrad import ir, torch_private
-from tgrad.autodiff.custom_rules import has_nonlinear_rule, in_grad_mode
-from tgrad.autodiff.reverse import backpropagate, vjp
+from tgrad import compile, torch_private
+from tgrad.autodiff.differentiable import Differentiable, Layouts, next_order
 from tgrad.errors import Unsupported
-from tgrad.frontend.history import COTANGENT
-from tgrad.frontend.outputs import Result
-from tgrad.ir import Graph, Kind, Node, Shape
-from tgrad.ir.markers import STOP
-from tgrad.ir.strides import dense_strides
-from tgrad.passes.ownership import Request, Sharing, separate
-from tgrad.passes.partition import choose_saved
-from tgrad.passes.row_regions import dimensions, loss_regions
-from tgrad.passes.simplify import simplify
-from tgrad.runtime.backends import Compiler, Job
+from tgrad.ir import Graph, Node
+from tgrad.rewrites.simplify import simplify
+from tgrad.runtime.backends import Compiler
+from tgrad.runtime.executor import Program
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.interpreter import Interpreted, evaluate
 from tgrad.runtime.shortcut import Gradients, Shortcut, write_shortcut
-from tgrad.runtime.wrapper import Program
 
 
-def _request(result: Result, sharing: Sharing) -> Request:
-    return Request(result.strides, sharing, result.name and f"grad_{result.name}")
+class _Runnable:
+    """A job whose program is built when it is first needed."""
+
+    def __init__(self, job: compile.Job, compiler: Compiler, rescue: BackwardRescue | None) -> None:
+        self._job, self.compiler, self.rescue = job, compiler, rescue
+
+    @cached_property
+    def program(self) -> Program:
+        job, compiler = self._job, self.compiler
+        if not (job.of.order and self.rescue):
+            return compiler.build(job)
+        return self.rescue(partial(compiler.build, job), self._interpreted, partial(setattr, self, "program"))
+
+    def _interpreted(self) -> Program:
+        return Interpreted(compile.rewrite(self._job, replace(self.compiler.policy, by_size=False)), self._job.requests)
 
 
-class Differentiable:
-    """A graph with what it saves for its backward pass, for inputs of given strides.
+def compiled_graph(source: Differentiable, compiler: Compiler, rescue: BackwardRescue | None = None) -> CompiledGraph:
+    return (WithGrad if source.needs_grad else WithoutGrad)(source, compiler, rescue)
 
-    Saved intermediates that have a derivative are extra, hidden outputs. A gradient of the next order flows into
-    those, so each order is one more graph of this kind.
-    """
 
-    def __init__(
-        self,
-        graph: Graph,
-        input_strides: Sequence[Shape],
-        results: Sequence[Result],
-        compiler: Compiler,
-        volatile_inputs: Collection[int] = (),
-        rescue: BackwardRescue | None = None,
-        gradient_of: Differentiable | None = None,
-        gradient_sources: Mapping[int, int] | None = None,
-    ) -> None:
-        self.gradient_sources = gradient_sources or {}
-        self.graph, self.input_strides, self.results = graph, input_strides, results
-        self.compiler, self.volatile_inputs, self.rescue = compiler, volatile_inputs, rescue
-        self.order: int = gradient_of.order + 1 if gradient_of else 0
-        self.repeated_products: set[Shape] = {dimensions(x) for r in loss_regions(graph) for x in r.products}
-        self.repeated_products |= gradient_of.repeated_products if gradient_of else set()
+class WithoutGrad(_Runnable):
+    """A graph none of whose results requires grad."""
+
+    saved: Sequence[Node] = ()
+
+    def __init__(self, source: Differentiable, compiler: Compiler, rescue: BackwardRescue | None) -> None:
+        super().__init__(compile.without_saving(source, compiler.policy), compiler, rescue)
+
+    def needs_several_nodes(self, inputs: Sequence[torch.Tensor]) -> bool:
+        return False
+
+    def __call__(self, inputs: list[torch.Tensor], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
+        return self.program(inputs)
+
+
+class WithGrad(_Runnable):
+    """A graph that saves values, and the backward passes that have been asked of it."""
+
+    def __init__(self, source: Differentiable, compiler: Compiler, rescue: BackwardRescue | None) -> None:
+        self.forward, job = compile.forward(source, compiler.policy)
+        super().__init__(job, compiler, rescue)
+        self.saved, self.places, self.output_count = self.forward.saved, self.forward.places, self.forward.output_count
+        self.constant_results = [at for at, result in enumerate(source.results) if not result.requires_grad]
+        reached = frozenset[int]().union(*self.forward.groups)
+        # An input that is only read detached gets no edge, or a backward pass would run and free its history.
+        self._unreached = [at for at, x in enumerate(source.graph.inputs) if x.tracked and at not in reached]
+        self._partly_reached = sorted(reached - reached.intersection(*self.forward.groups))
+        self.anchor = _anchor(reached)
         self.shortcut: Shortcut = lambda ctx, given: None  # for cotangents like the latest
-        self.phase = "backward" if self.order else "forward"
-        self.needs_grad = any(result.requires_grad for result in results)
-        self._backwards: dict[tuple[object, ...], Backward] = {}
-
-    @cached_property
-    def plain_requests(self) -> list[Request]:
-        return [_request(result, Sharing.GRADIENT if self.order else Sharing.NONE) for result in self.results]
-
-    @cached_property
-    def plain(self) -> Program:
-        """The program that saves nothing."""
-        return self.build(self.graph, self.plain_requests, (), partial(setattr, self, "plain"))
-
-    def build(
-        self, graph: Graph, requests: Sequence[Request], volatile: Collection[int], install: Callable[[Program], None]
-    ) -> Program:
-        job = Job(graph, self.input_strides, requests, volatile, self.phase, self.repeated_products)
-        build = partial(self.compiler.build, job)
-        if not (self.order and self.rescue):
-            return build()
-        return self.rescue(build, lambda: Interpreted(separate(simplify(graph), requests, volatile), requests), install)
-
-    @cached_property
-    def saved(self) -> list[Node]:
-        outputs = [result.node for result in self.results if result.requires_grad]
-        cotangents = [ir.placeholder_like("cotangent", output, tracked=True) for output in outputs]
-        flows = backpropagate(outputs, cotangents, self.graph.inputs)
-        gradients = [flows[x] for x in self.graph.inputs if x in flows]
-        changeable = [result.node for result in self.results if not result.may_be_saved]
-        changeable += [self.graph.inputs[position] for position in self.volatile_inputs]
-        return choose_saved(self.graph, gradients, cotangents, flows, changeable)
-
-    @cached_property
-    def saving(self) -> Saving:
-        return Saving(self)
-
-    def prepare(self) -> Program:
-        """Compiles now what a call will run."""
-        return self.saving.program if self.needs_grad else self.plain
+        self._backwards: dict[tuple[Layouts, bool, bool], _Backward] = {}
 
     def needs_several_nodes(self, inputs: Sequence[torch.Tensor]) -> bool:
         """Whether it would show if a backward pass from some outputs reached an input that only others depend on.
 
         Autograd would call that input's hooks with None, and run and free its history.
         """
-        positions = self.saving.partly_reached if self.needs_grad else ()
-        return any(inputs[at].grad_fn is not None or torch_private.has_gradient_hooks(inputs[at]) for at in positions)
+        partly_reached = map(inputs.__getitem__, self._partly_reached)
+        return any(x.grad_fn is not None or torch_private.has_gradient_hooks(x) for x in partly_reached)
 
     def __call__(self, inputs: list[torch.Tensor], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
         """The results, and after them any hidden outputs."""
-        if not self.needs_grad:
-            return self.plain(inputs)
         if not torch.is_grad_enabled():  # the function turns it on inside
             with torch.enable_grad():
                 return self(inputs, several_nodes)
-        saving = self.saving
-        for position in saving.unreached:
+        for position in self._unreached:
             inputs[position] = inputs[position].detach()
-        if saving.partly_reached and (self.needs_several_nodes(inputs) if several_nodes is None else several_nodes):
+        if self._partly_reached and (self.needs_several_nodes(inputs) if several_nodes is None else several_nodes):
             return self._with_several_nodes(inputs)
-        outputs: Sequence[torch.Tensor] = _apply(saving, *inputs, *saving.anchor)
+        outputs: Sequence[torch.Tensor] = _apply(self, *inputs, *self.anchor)
         return outputs
+
+    @cached_property
+    def _must_stay_whole(self) -> bool:
+        return self.forward.groups_share_nonlinear_rule()  # each node would apply it to a part of its cotangent
 
     def _with_several_nodes(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """One run of the program, and a node for each group of results, with edges to that group's inputs alone."""
-        saving = self.saving
-        if saving.has_nonlinear_rule:  # each node would apply it to a part of its cotangent
+        if self._must_stay_whole:
             raise Unsupported("its outputs depend on different inputs, through a custom backward that is not linear")
         with torch.no_grad():
-            computed = saving.program([*inputs])
-        shared = copy.copy(saving)
-        shared.program = lambda _: [y.detach() for y in computed]
-        results = list(computed[: len(self.results)])
-        for reached, positions in saving.groups.items():
-            shared.anchor = () if reached else (_anchor(),)
-            outputs = _apply(
-                shared, *(x if at in reached else x.detach() for at, x in enumerate(inputs)), *shared.anchor
-            )
+            computed = self.program([*inputs])
+        results = list(computed[: len(self.forward.source.results)])
+        for reached, positions in self.forward.groups.items():
+            part = copy.copy(self)
+            part.program, part.anchor = lambda _: [y.detach() for y in computed], _anchor(reached)
+            outputs = _apply(part, *(x if at in reached else x.detach() for at, x in enumerate(inputs)), *part.anchor)
+            part.program = self.program  # the node must not keep all results alive
             for position in positions:
                 results[position] = outputs[position]
         return results
 
-    def backward(self, layouts: tuple[Shape | None, ...], create_graph: bool = False) -> Backward:
-        """For the strides of the saved tensors, then those of the cotangents, None for each that is absent."""
-        key = (layouts, create_graph, torch.are_deterministic_algorithms_enabled())
+    def backward(self, layouts: Layouts) -> _Backward:
+        key = (layouts, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled())
         if key not in self._backwards:
-            self._backwards[key] = Backward(self, layouts, create_graph)
+            self._backwards[key] = _Backward(self, layouts, create_graph=key[1])
         return self._backwards[key]
 
 
-def _anchor() -> torch.Tensor:
+CompiledGraph = WithGrad | WithoutGrad
+
+
+def _anchor(reached: frozenset[int]) -> tuple[torch.Tensor, ...]:
     """Outputs require grad even when only a leaf made inside the call does, so autograd needs some input that does."""
-    return torch.empty(0, device="cpu").requires_grad_()
+    return () if reached else (torch.empty(0, device="cpu").requires_grad_(),)
 
 
-def _groups(graph: Graph, results: Sequence[Result]) -> dict[frozenset[int], list[int]]:
-    """The positions of the results that require grad, by the positions of the inputs that their gradients reach."""
-    masks = {x: 1 << position for position, x in enumerate(graph.inputs) if x.tracked}
-    for node in graph.nodes:
-        if node.tracked and node not in masks:
-            masks[node] = reduce(operator.or_, (masks.get(x, 0) for x in node.inputs), 0)
-    by_mask: dict[int, list[int]] = {}
-    for position, result in enumerate(results):
-        if result.requires_grad:
-            by_mask.setdefault(masks.get(result.node, 0), []).append(position)
-    positions = range(len(graph.inputs))
-    return {frozenset(at for at in positions if mask >> at & 1): group for mask, group in by_mask.items()}
+class _Backward(_Runnable):
+    def __init__(self, owner: WithGrad, layouts: Layouts, create_graph: bool) -> None:
+        self.backward, job = compile.backward(owner.forward, layouts, create_graph, owner.compiler.policy)
+        super().__init__(job, owner.compiler, owner.rescue)
+        self._input_count = len(owner.forward.graph.inputs)
+        self.shortcut = write_shortcut(self, owner.saved, layouts, self.in_order(self.backward.deliveries))
+        self._next_orders: dict[tuple[bool, ...], CompiledGraph] = {}
 
+    def in_order(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
+        """As `Jitted.backward` returns them. Autograd ignores the last None, where a call had no anchor."""
+        by_input = dict(zip(self.backward.targets, gradients, strict=False))
+        return None, *map(by_input.get, range(self._input_count)), None
 
-def _shares_nonlinear_rule(results: Sequence[Result], groups: Collection[Sequence[int]]) -> bool:
-    seen: set[Node] = set()
-    for group in groups if len(groups) > 1 else ():
-        rules = {x.inputs[0] for x in ir.ancestors(results[at].node for at in group) if has_nonlinear_rule(x)}
-        if rules & seen:
-            return True
-        seen |= rules
-    return False
-
-
-class Saving:
-    """The forward program of a Differentiable, and where to find each value that it saves."""
-
-    def __init__(self, owner: Differentiable) -> None:
-        self.owner = owner
-        graph, results = owner.graph, owner.results
-        inputs = [None if position in owner.volatile_inputs else x for position, x in enumerate(graph.inputs)]
-        at_hand = [*inputs, *(result.node if result.may_be_saved else None for result in results)]
-        places = {node: position for position, node in enumerate(at_hand) if node is not None}
-        extras = sorted((node for node in owner.saved if node not in places), key=lambda node: not node.tracked)
-        places |= {node: len(at_hand) + position for position, node in enumerate(extras)}
-        self.places = [places[node] for node in owner.saved]
-        self.outputs = [*graph.outputs, *(node for node in extras if node.tracked)]
-        self.constant_results = [position for position, result in enumerate(results) if not result.requires_grad]
-        self.groups = _groups(graph, results)
-        reached = frozenset[int]().union(*self.groups)
-        # An input that is only read detached gets no edge, or a backward pass would run and free its history.
-        self.unreached = [position for position, x in enumerate(graph.inputs) if x.tracked and position not in reached]
-        self.partly_reached = sorted(reached - reached.intersection(*self.groups))
-        self.anchor = () if reached else (_anchor(),)
-        self.has_nonlinear_rule = _shares_nonlinear_rule(results, self.groups.values())
-        self.graph = Graph(graph.inputs, [*graph.outputs, *extras], graph.effects)
-        self.requests = [_request(r, Sharing.WITH_SAVED if r.may_be_saved else Sharing.NONE) for r in results]
-        self.requests += [Request(None, Sharing.ANY, "saved")] * len(extras)
+    def with_graph(self, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+        """The gradients under `create_graph`, from the saved tensors and then the cotangents."""
+        cotangents = tensors[len(tensors) - len(self.backward.derived.inputs) :]
+        flags = tuple(g.requires_grad for g in cotangents)
+        if flags not in self._next_orders:
+            self._next_orders[flags] = compiled_graph(next_order(self.backward, flags), self.compiler, self.rescue)
+        return self._next_orders[flags](tensors)[: len(self.backward.targets)]
 
     @cached_property
-    def program(self) -> Program:
-        owner = self.owner
-        return owner.build(self.graph, self.requests, owner.volatile_inputs, partial(setattr, self, "program"))
-
-
-class Backward:
-    """The gradient graph for one set of cotangents. Absent ones are left out, since zeros would breed NaNs."""
-
-    def __init__(self, forward: Differentiable, layouts: Sequence[Shape | None], create_graph: bool) -> None:
-        saved, inputs = forward.saved, forward.graph.inputs
-        pairs = zip(forward.saving.outputs, layouts[len(saved) :], strict=True)
-        outputs = [output for output, strides in pairs if strides is not None]
-        cotangents = [ir.placeholder_like("grad_out", output, tracked=True) for output in outputs]
-        gradients = {at: g for at, g in enumerate(vjp(outputs, cotangents, inputs)) if g is not None}
-        gradients = dict(zip(gradients, in_grad_mode(list(gradients.values()), create_graph), strict=True))
-        stand_ins = [ir.placeholder_like(x.attrs[0] if x in inputs else "saved", x, tracked=x.tracked) for x in saved]
-        nodes = ir.rebuild(list(gradients.values()), dict(zip(saved, stand_ins, strict=True)))
-        graph = Graph([*stand_ins, *cotangents], nodes)
-        if not set(inputs).isdisjoint(graph.nodes):
-            raise RuntimeError(f"tgrad did not save a value that this gradient of `{forward.compiler.name}` needs")
-        results = [
-            Result(
-                node, dense_strides(node.shape, forward.input_strides[at]), requires_grad=True, name=inputs[at].attrs[0]
-            )
-            for at, node in zip(gradients, nodes, strict=True)
-        ]
-        strides = [layout for layout in layouts if layout is not None]
-        self.run = Differentiable(graph, strides, results, forward.compiler, (), forward.rescue, forward)
-        self._forward = forward
-        self.targets = [1 + at for at in gradients]
-        self.arity = 2 + len(inputs)  # autograd ignores a last None, where a call had no anchor
-        self._gradients, self._cotangents = list(gradients.values()), cotangents
-        self._constants = [x for x in forward.graph.nodes if not x.tracked]
-        self._differentiables: dict[tuple[bool, ...], Differentiable] = {}
-
-        # Gradients are the caller's to change in place, so two are one tensor only where they are in eager.
-        simplified = self._simplified = simplify(graph)
-        given = [at for at, strides in enumerate(layouts[len(saved) :]) if strides is not None]
-        passed = dict(zip(simplified.inputs[len(saved) :], given, strict=True))
-        firsts: dict[tuple[Node, int], int] = {}
-        sources, as_given = {}, {}
-        for position, (at, node) in enumerate(zip(gradients, simplified.outputs, strict=True)):
-            source = forward.gradient_sources.get(at, at)
-            if source == COTANGENT and node in passed:
-                as_given[1 + at] = passed[node]
-            else:
-                sources[1 + at] = firsts.setdefault((node, at if source == COTANGENT else source), position)
-        self.shortcut = write_shortcut(self.run, saved, layouts, [*map(sources.get, range(self.arity))], as_given)
-        owners = set(sources.values())
-        self.run.plain_requests = [
-            _request(result, Sharing.GRADIENT if position in owners else Sharing.ANY)
-            for position, result in enumerate(results)
-        ]
-
-    def differentiable(self, tensors: Sequence[torch.Tensor]) -> Differentiable:
-        """`run`, for these saved tensors and cotangents: no more of its results require grad than have reason to."""
-        flags = tuple(g.requires_grad for g in tensors[len(tensors) - len(self._cotangents) :])
-        if flags not in self._differentiables:
-            run, constant = self.run, [g for g, flag in zip(self._cotangents, flags, strict=True) if not flag]
-            replaced = {g: ir.placeholder_like("grad_out", g, tracked=False) for g in constant}
-            graph = Graph([replaced.get(x, x) for x in run.graph.inputs], ir.rebuild(run.graph.outputs, replaced))
-            varying = _varying(self._gradients, {*constant, *self._constants})
-            results = [
-                result._replace(node=node, requires_grad=gradient in varying)
-                for result, node, gradient in zip(run.results, graph.outputs, self._gradients, strict=True)
-            ]
-            self._differentiables[flags] = Differentiable(
-                graph, run.input_strides, results, run.compiler, (), run.rescue, self._forward
-            )
-        return self._differentiables[flags]
+    def _simplified(self) -> Graph:
+        return simplify(self.backward.gradients.graph, self.compiler.policy)
 
     def interpret(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """One torch call a node, with no detach after them, so that batches and tangents come through."""
@@ -286,28 +165,18 @@ class Backward:
         return [values[x].clone() for x in self._simplified.outputs]
 
 
-def _varying(gradients: Sequence[Node], constant: Collection[Node]) -> set[Node]:
-    """What depends on a tracked input, if only through a rule's comparison, as eager's gradient of relu or abs does."""
-    varying: set[Node] = set()
-    for node in ir.ancestors(gradients):
-        depends = node.tracked if node.op.kind is Kind.INPUT else any(x in varying for x in node.inputs)
-        if depends and node.op is not STOP and node not in constant:
-            varying.add(node)
-    return varying
-
-
 class Jitted(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, saving: Saving, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if saving.anchor:
+    def forward(ctx: Any, graph: WithGrad, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        if graph.anchor:
             inputs = inputs[:-1]
-        outputs = saving.program([*inputs])
-        ctx.save_for_backward(*map((*inputs, *outputs).__getitem__, saving.places))
+        outputs = graph.program([*inputs])
+        ctx.save_for_backward(*map((*inputs, *outputs).__getitem__, graph.places))
         ctx.set_materialize_grads(False)
-        ctx.forward = saving.owner
-        if saving.constant_results:
-            ctx.mark_non_differentiable(*[outputs[position] for position in saving.constant_results])
-        return tuple(outputs[: len(saving.outputs)])
+        ctx.graph = graph
+        if graph.constant_results:
+            ctx.mark_non_differentiable(*[outputs[position] for position in graph.constant_results])
+        return tuple(outputs[: graph.output_count])
 
     @staticmethod
     def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Gradients:
@@ -317,47 +186,42 @@ class Jitted(torch.autograd.Function):
             if "modified by an inplace operation" not in str(error):
                 raise
             raise RuntimeError(
-                f"{error}\nThe backward pass of `{ctx.forward.compiler.name}` reads the function's inputs, where eager "
+                f"{error}\nThe backward pass of `{ctx.graph.compiler.name}` reads the function's inputs, where eager "
                 "may not. To change an input in place before backward(), jit the function with save_inputs=False."
             ) from None
-        return ctx.forward.shortcut(ctx, given) or _backward(ctx, given, cotangents)
+        return ctx.graph.shortcut(ctx, given) or _backward(ctx, given)
 
 
 def _is_like(tensor: torch.Tensor, node: Node) -> bool:
     return tensor.shape == node.shape and tensor.dtype == node.dtype and tensor.device == node.device
 
 
-def _backward(ctx: Any, given: list[Any], cotangents: Sequence[torch.Tensor | None]) -> Gradients:
-    forward: Differentiable = ctx.forward
-    if not all(map(_is_like, given, forward.saved)):
+def _backward(ctx: Any, given: list[Any]) -> Gradients:
+    graph: WithGrad = ctx.graph
+    if not all(map(_is_like, given, graph.saved)):
         raise RuntimeError(
-            f"a tensor that `{forward.compiler.name}` saved for its backward pass has changed its shape, dtype or "
+            f"a tensor that `{graph.compiler.name}` saved for its backward pass has changed its shape, dtype or "
             "device since the forward pass"
         )
     tensors = [x for x in given if x is not None]
     if not all(map(torch_private.is_in_memory, tensors)) or torch_private.in_transform_or_dual_level():
-        return _backward_of_unusual(ctx, tensors, cotangents)
-    backward = forward.backward(tuple(None if x is None else x.stride() for x in given), torch.is_grad_enabled())
+        return _backward_of_unusual(graph, given)
+    backward = graph.backward(tuple(None if x is None else x.stride() for x in given))
     if torch.is_grad_enabled():
-        gradients = dict(zip(backward.targets, backward.differentiable(tensors)(tensors), strict=False))
-        return tuple(map(gradients.get, range(backward.arity)))
+        return backward.in_order(backward.with_graph(tensors))
     del tensors
-    forward.shortcut = backward.shortcut
+    graph.shortcut = backward.shortcut
     found = backward.shortcut(ctx, given)
     assert found is not None
     return found
 
 
-def _backward_of_unusual(
-    ctx: Any, tensors: Sequence[torch.Tensor], cotangents: Sequence[torch.Tensor | None]
-) -> Gradients:
+def _backward_of_unusual(graph: WithGrad, given: Sequence[torch.Tensor | None]) -> Gradients:
     """For tensors that no kernel can read as they are: lazy, batched, dual or of a subclass."""
-    forward: Differentiable = ctx.forward
 
-    def backward_for(tensors: Sequence[torch.Tensor]) -> Backward:
+    def backward_for(tensors: Sequence[torch.Tensor]) -> _Backward:
         strides = iter([x.stride() for x in tensors])
-        layouts = tuple(None if x is None else next(strides) for x in (*forward.saved, *cotangents))
-        return forward.backward(layouts, torch.is_grad_enabled())
+        return graph.backward(tuple(None if x is None else next(strides) for x in given))
 
     def run(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         backward = backward_for(tensors)
@@ -365,19 +229,17 @@ def _backward_of_unusual(
             return backward.interpret(tensors)
         ordinary = all(map(torch_private.is_in_memory, tensors)) and not torch_private.in_transform()
         if ordinary and all(unpack_dual(x).tangent is None for x in tensors):
-            return backward.differentiable(tensors)(tensors)[: len(backward.targets)]
+            return backward.with_graph(tensors)
         # Autograd does not see a Function that is applied to a batch, so each member gets a call of its own.
         if (found := torch_private.map_over_batch(run, tensors)) is not None:
             return found
         raise RuntimeError(
-            f"tgrad cannot run the backward pass of `{forward.compiler.name}` with create_graph=True on cotangents "
+            f"tgrad cannot run the backward pass of `{graph.compiler.name}` with create_graph=True on cotangents "
             "that are dual, of a tensor subclass, or from torch.func.grad. Call the function in that context too."
         )
 
-    tensors = [torch_private.materialized(x) for x in tensors]
-    backward = backward_for(tensors)
-    gradients = dict(zip(backward.targets, run(tensors), strict=True))
-    return tuple(map(gradients.get, range(backward.arity)))
+    tensors = [torch_private.materialized(x) for x in given if x is not None]
+    return backward_for(tensors).in_order(run(tensors))
 
 
 _apply = torch_private.direct_apply(Jitted)

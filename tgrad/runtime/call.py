@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from tgrad import torch_private
+from tgrad import compile, torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.history import is_derived, owns_memory
 from tgrad.frontend.outputs import Recipe
@@ -16,10 +16,10 @@ from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real, packed_type
 from tgrad.ir.calls import ValueChanged
 from tgrad.ir.strides import span
-from tgrad.passes.early_gradients import with_early_gradients
-from tgrad.passes.ownership import memory_of
+from tgrad.ir.updates import UPDATE, transaction
+from tgrad.rewrites.ownership import memory_of
 from tgrad.runtime.backends import Compiler
-from tgrad.runtime.bridge import Differentiable
+from tgrad.runtime.bridge import compiled_graph
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.overlap import first_shared
 
@@ -33,15 +33,11 @@ class CompiledCall:
         layouts = zip(trace.graph.inputs, trace.input_strides, strict=True)
         self._input_bytes = [span(x.shape, strides) * x.dtype.itemsize for x, strides in layouts]
         self._written = {write.target for write in trace.writes}
-        stable = {*trace.safe_to_save, *trace.trusted} if save_inputs else set()
-        volatile = set(range(self.input_count)) - stable | self._written
-        graph = with_early_gradients(trace.graph)
-        results = [result._replace(node=node) for result, node in zip(trace.results, graph.outputs, strict=True)]
-        self.forward = Differentiable(
-            graph, trace.input_strides, results, compiler, volatile, rescue, gradient_sources=trace.gradient_sources
-        )
-        saved = {memory_of(x) for x in self.forward.saved} if self.forward.needs_grad else set()
-        self._must_own_memory = [at for at in trace.trusted if graph.inputs[at] in saved and at not in volatile]
+        source = compile.differentiable(trace, compiler.policy, save_inputs=save_inputs)
+        self.forward, self.policy = compiled_graph(source, compiler, rescue), compiler.policy
+        saved = set(map(memory_of, self.forward.saved))
+        self._must_own_memory = [at for at in trace.trusted if trace.graph.inputs[at] in saved]
+        self.may_write_in_place = bool(trace.writes) and any(node.op is UPDATE for node in trace.graph.nodes)
         self._complex_results = [position for position, result in enumerate(trace.results) if result.is_complex]
         self.run = self._runner()
         """From the guarded objects to the return value. If it raises, it has written to none of them."""
@@ -65,11 +61,14 @@ class CompiledCall:
 
         return run
 
-    def __call__(self, outside: Sequence[Any]) -> Any:
-        return self.finish(outside, self.results(outside))
+    def __call__(self, outside: Sequence[Any], several_nodes: bool | None = None) -> Any:
+        if not self.may_write_in_place:
+            return self.finish(outside, self.results(outside, several_nodes))
+        with transaction():
+            return self.finish(outside, self.results(outside, several_nodes))
 
     def results(self, outside: Sequence[Any], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
-        """Runs the forward program. Writes nothing."""
+        """Runs the forward program, which writes to its inputs only inside a transaction."""
         checks = [state.watch(outside) for state in self.trace.backward_states]
         results = self.forward(self.inputs(outside), several_nodes)
 
@@ -104,7 +103,9 @@ class CompiledCall:
         inputs = [*outside[: self.input_count], *trace.constants]
         for position in self._must_own_memory:
             if not owns_memory(inputs[position]):
-                raise ValueChanged(f"`{trace.graph.inputs[position].attrs[0]}` now shares memory with another library")
+                raise ValueChanged(
+                    f"`{trace.graph.inputs[position].attrs.name}` now shares memory with another library"
+                )
         for position in trace.made_to_require_grad:
             outside[position].requires_grad_()
         if trace.writes or trace.differentiated_inputs:
@@ -122,20 +123,31 @@ class CompiledCall:
                 with torch.enable_grad():
                     results[position] = torch.view_as_complex(results[position])
         if trace.writes:
-            targets = [outside[target] if openly else outside[target].data for target, _, openly in trace.writes]
-            values = [results[write.result] for write in trace.writes]
-            with torch.no_grad():
-                if trace.unplain_inputs:  # which torch cannot write to in bulk
-                    for target, value in zip(targets, values, strict=True):
-                        target.copy_(value)
-                else:  # in one call, so that an interrupt finds all of them written or none
-                    torch_private.copy_all(targets, values)
+            self._write_back(outside, results)
         return trace.build([recipe.make(outside, results) for recipe in trace.recipes])
+
+    def _write_back(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+        targets, values = [], []
+        for position, result, openly in self.trace.writes:
+            target, value = outside[position], results[result]
+            if not (self.may_write_in_place and value.data_ptr() == target.data_ptr()):
+                targets.append(target if openly else target.data)
+                values.append(value)
+            elif openly:
+                torch.autograd.graph.increment_version(target)
+        if not targets:
+            return
+        with torch.no_grad():
+            if self.trace.unplain_inputs:  # which torch cannot write to in bulk
+                for target, value in zip(targets, values, strict=True):
+                    target.copy_(value)
+            else:  # in one call, so that an interrupt finds all of them written or none
+                torch_private.copy_all(targets, values)
 
     def check_independence(self, inputs: Sequence[torch.Tensor]) -> None:
         trace = self.trace
         if trace.writes and (target := first_shared(inputs, self._input_bytes, self._written)) is not None:
-            name = trace.graph.inputs[target].attrs[0]
+            name = trace.graph.inputs[target].attrs.name
             raise Unsupported(f"it writes to `{name}`, which shares memory with another of its inputs")
         if trace.differentiated_inputs:
             sources = [inputs[position] for position in trace.differentiated_inputs]

@@ -22,6 +22,7 @@ from tgrad import torch_private
 from tgrad.frontend.guards import Guard
 from tgrad.frontend.schemas import tensors_in
 from tgrad.frontend.undo import bookmark
+from tgrad.ir.updates import transaction
 from tgrad.runtime.call import CompiledCall
 
 _KEPT_RECORDS = 1 << 16  # of one function under one hook, since an offloading hook may stay installed for ever
@@ -45,20 +46,22 @@ class Record:
     def run(self, guard: Guard, call: CompiledCall, outside: Sequence[Any], arguments: Any) -> Any:
         """Runs a compiled call, and notes all that is needed to run its program again."""
         several_nodes = call.forward.needs_several_nodes(call.inputs(outside))
-        results = call.results(outside, several_nodes)
+        with transaction():
+            results = call.results(outside, several_nodes)
+            output = call.finish(outside, results)
         self.saved, self.guard, self._call, self._several_nodes = Saved.BY_PROGRAM, guard, call, several_nodes
         inputs = outside[: call.input_count]
         positions = {id(x): position for position, x in enumerate(tensors_in(arguments))}
         self._sources = [positions[id(x)] if id(x) in positions else weakref.ref(x) for x in inputs]
         # A table may be replaced before the replay. It lives as long as the graph, as it would without a checkpoint.
         state = [x for x in inputs if id(x) not in positions and x.grad_fn is None]
-        for node in {y.grad_fn for y in results}:
-            if node is not None:
-                node.metadata[_PROGRESS] = state
-        return call.finish(outside, results)
+        nodes: set[Any] = {y.grad_fn for y in results} - {None}
+        for node in nodes:
+            node.metadata[_PROGRESS] = state
+        return output
 
     def run_again(self, outside: Sequence[Any]) -> Any:
-        return self._call.finish(outside, self._call.results(outside, self._several_nodes))
+        return self._call(outside, self._several_nodes)
 
     def save_again(self, arguments: Any) -> bool:
         """Runs the program only for what it saves, on what the forward pass read. False if some of that is gone."""

@@ -16,7 +16,7 @@ from tgrad.frontend.transcript import Transcript
 from tgrad.ir.printer import as_comment
 from tgrad.kernels import cache
 from tgrad.runtime.backends import Compiler
-from tgrad.runtime.wrapper import Program
+from tgrad.runtime.executor import Program
 from tgrad.version import __version__
 
 _KEPT_INPUT_BYTES = 256 * 2**20

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tgrad.errors import Bug
+from tgrad.frontend.trace import Expected, WrittenParts
 from tgrad.frontend.undo import bookmark
 from tgrad.ir import HALVES, Graph, Kind, Node
 from tgrad.ir.calls import MATMUL
-from tgrad.passes.ownership import Request, Sharing
-from tgrad.passes.simplify import simplify
+from tgrad.ir.updates import transaction
+from tgrad.rewrites.ownership import Request, Sharing
+from tgrad.rewrites.simplify import simplify
 from tgrad.runtime.call import CompiledCall
-from tgrad.runtime.interpreter import Interpreted, evaluate
+from tgrad.runtime.interpreter import Interpreted, evaluate, with_strides
 
 _TOLERANCE = 0.02  # of a result's largest magnitude
 _NOISE_IN_ULPS = 8
@@ -30,21 +32,22 @@ def is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-def checked_first_run(call: CompiledCall, outside: Sequence[Any], expected: Sequence[torch.Tensor | None]) -> Tensors:
+def checked_first_run(call: CompiledCall, outside: Sequence[Any], expected: Sequence[Expected]) -> Tensors:
     """Builds and runs the forward program. Raises Bug on a difference from `expected` that rounding cannot explain.
 
     Eager draws other random numbers than kernels do, so a program that draws any is held against the interpreter
     instead, if it is small enough for that to be cheap. Whatever fails, the generators are left as they were.
+    Writes in place are always undone.
     """
     graph, inputs = call.trace.graph, call.inputs(outside)
-    call.forward.prepare()
+    _ = call.forward.program  # a failure to build must come before any draw
     rewind = bookmark(call.trace.generators)
 
     def interpreted(evaluate: Callable[..., Any], *, with_checks: bool) -> Tensors:
         resume = bookmark(call.trace.generators)
         rewind()
         try:
-            simplified = simplify(graph if with_checks else Graph(graph.inputs, graph.outputs))
+            simplified = simplify(graph if with_checks else Graph(graph.inputs, graph.outputs), call.policy)
             return Interpreted(simplified, [Request(None, Sharing.ANY)] * len(graph.outputs), evaluate)(list(inputs))
         finally:
             resume()
@@ -53,23 +56,34 @@ def checked_first_run(call: CompiledCall, outside: Sequence[Any], expected: Sequ
         if call.trace.random:
             is_small = sum(node.numel for node in graph.nodes) <= _INTERPRETED_ELEMENTS
             expected = interpreted(evaluate, with_checks=True) if is_small else ()
-        results = call.results(outside)
+        with transaction(commit=False):
+            results = call.results(outside)
+            pairs = {at: _pair(results[at], y, call, at) for at, y in enumerate(expected) if y is not None}
         with torch.no_grad():
-            _compare(results, expected, interpreted, _coarsest_rounding(graph))
+            _compare(pairs, interpreted, _coarsest_rounding(graph))
     except BaseException:
         rewind()
         raise
     return results
 
 
-def _compare(
-    got: Tensors, expected: Sequence[torch.Tensor | None], interpreted: Callable[..., Tensors], coarsest: float
-) -> None:
+Pair = tuple[torch.Tensor, torch.Tensor]
+
+
+def _pair(got: torch.Tensor, expected: torch.Tensor | WrittenParts, call: CompiledCall, position: int) -> Pair:
+    """A result and eager's, as tensors that outlast the transaction."""
+    if isinstance(expected, WrittenParts):
+        return expected.read(expected.parts, with_strides(got, expected.strides)), expected.values
+    may_be_an_input = call.may_write_in_place and call.trace.results[position].written_input is not None
+    return got.clone() if may_be_an_input else got, expected
+
+
+def _compare(pairs: Mapping[int, Pair], interpreted: Callable[..., Tensors], coarsest: float) -> None:
     """Cancellation and steps make some results very sensitive.
 
     A result that also moves when the interpreter's rounding is disturbed is such a one, and is let through.
     """
-    pairs = {at: (got[at], y) for at, y in enumerate(expected) if y is not None and y.numel() and not y.is_meta}
+    pairs = {at: (got, y) for at, (got, y) in pairs.items() if y.numel() and not y.is_meta}
     wrong = {at: count for at, pair in pairs.items() if (count := _wrong_elements(*pair))}
     if wrong:
         exact = interpreted(evaluate, with_checks=True)
@@ -77,7 +91,7 @@ def _compare(
             noisy = interpreted(_rounding_differently(seed, coarsest), with_checks=False)
             wrong = {at: count for at, count in wrong.items() if 10 * _wrong_elements(noisy[at], exact[at]) < count}
     for at, count in wrong.items():
-        raise Bug(f"its compiled result {at} differed from eager's in {count} of {got[at].numel()} elements")
+        raise Bug(f"its compiled result {at} differed from eager's in {count} of {pairs[at][0].numel()} elements")
 
 
 def _pieces(x: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.caught_errors import is_about_values
-from tgrad.frontend.guards import Guard, Origin, definition_of, file_origin
+from tgrad.frontend.guards import Origin, definition_of, file_origin
 from tgrad.frontend.trace import Tracer, active_tracer
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.undo import bookmark
@@ -33,6 +33,7 @@ from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
 from tgrad.runtime.first_call import checked_first_run, is_capturing
 from tgrad.runtime.kernel_draws import KernelDraws
 from tgrad.runtime.replayed_draws import CallDraws, Drawn
+from tgrad.runtime.trace_cache import Entry, TraceCache
 from tgrad.torch_private import (
     foreign_context,
     has_saved_tensor_hooks,
@@ -45,7 +46,6 @@ Args = tuple[Any, ...]
 Kwargs = dict[str, Any]
 logger = logging.getLogger("tgrad")
 
-KEPT_TRACES = 256
 TRACES_FOR_VALUES = 8  # of one set of guards, told apart only by values read from tensors
 FAILURES_IN_A_ROW = 32  # after which one failed trace stands for all calls with such arguments
 _KEPT_REASONS = 100
@@ -87,24 +87,21 @@ class Stats:
         return "\n".join(lines)
 
 
-@dataclass(eq=False, slots=True)
-class _Entry:
-    guard: Guard
-    call: CompiledCall | Unsupported
-    is_last_resort: bool = False  # its guard is loose, so every other entry is tried first
+class _Miss(NamedTuple):
+    reason: str
 
 
 class JitFunction(FunctionLike):
     """What `jit` makes of a function."""
 
     # Kept out of `__dict__`, which `functools.wraps` copies into other libraries' wrappers.
-    __slots__ = ("_draws", "_entries", "_failures", "_tracing", "compiler", "options", "stats")
+    __slots__ = ("_draws", "_failures", "_traces", "_tracing", "compiler", "options", "stats")
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.options, self.stats = options, Stats()
         self.compiler = Compiler(name_of(fn), options.backend, options.strict, options.autotune)
-        self._entries: list[_Entry] = []  # replaced, never changed, so that calls need no lock
+        self._traces = TraceCache()
         self._failures: list[Hashable] = []  # the calls whose traces have failed since the last that did not
         self._draws: dict[Hashable, Any] = {}  # the log that CallDraws keeps
         self._tracing = threading.RLock()
@@ -127,51 +124,60 @@ class JitFunction(FunctionLike):
         """Runs a trace that fits, or a new one, or the function itself. `record` learns which, for a checkpoint."""
         if context is not None:
             return self._run_eagerly(Unsupported(f"it is called under {context}"), args, kwargs)
-        fn, entries = self.__wrapped__, self._entries
+        fn, traces = self.__wrapped__, self._traces
+        latest, known = traces.latest, traces.entries
         value_misses: tuple[str, ...] = ()
-        for entry in entries:
-            if (outside := entry.guard.check(fn, args, kwargs)) is None:
-                continue
-            call = entry.call
-            if isinstance(call, Unsupported):
-                return self._run_eagerly(call, args, kwargs)
-            draws = CallDraws(self._draws, args, kwargs) if call.is_random else None
-            if draws and draws.earlier not in (None, Drawn.IN_KERNELS):
-                return self._replay_eagerly(args, kwargs)
-            try:
-                output = record.run(entry.guard, call, outside, (args, kwargs)) if record else call.run(outside)
-            except ValueChanged as miss:
-                value_misses += (str(miss),)
-                continue
-            except Unsupported as cause:
-                return self._run_eagerly(cause, args, kwargs)
-            except Exception as error:
-                if is_for_the_caller(error):
-                    raise
-                if is_about_values(error):  # another trace, or a new one, finds out whether the function catches it
-                    value_misses += (_OP_RAISED,)
-                    continue
-                failure = _without_frames(as_unsupported(error))
-            else:
-                if entry is not entries[0]:
-                    self._remember(entry)
-                if draws:
-                    draws.done(Drawn.IN_KERNELS)
-                self.stats.compiled_calls += 1
-                return output
-            return self._recover(entry, call.trace.transcript, failure, outside, args, kwargs)
+        entry, others = latest, None
+        while True:
+            if entry is not None and (outside := entry.guard.check(fn, args, kwargs)) is not None:
+                if entry is not latest:
+                    traces.use(entry, args, kwargs)
+                output = self._run(entry, outside, args, kwargs, record)
+                if type(output) is not _Miss:
+                    return output
+                value_misses += (output.reason,)
+            others = others or traces.others(latest, args, kwargs)
+            if (entry := next(others, None)) is None:
+                break
         if is_capturing():
             reason = "it would be traced during CUDA graph capture; call it once before the capture"
             return self._run_eagerly(Unsupported(reason), args, kwargs)
         # Threads that miss together wait for one trace.
         has_turn = self._tracing.acquire(timeout=_PATIENCE_SECONDS)
         try:
-            if set(self._entries) <= set(entries):
+            if traces.entries is known:
                 return self._trace(value_misses, args, kwargs, record)
         finally:
             if has_turn:
                 self._tracing.release()
         return self._dispatch(args, kwargs, context, record)
+
+    def _run(self, entry: Entry, outside: Args, args: Args, kwargs: Kwargs, record: Record | None) -> Any:
+        """Runs an entry whose guard has passed. Gives a _Miss if its program finds other values than it needs."""
+        call = entry.call
+        if isinstance(call, Unsupported):
+            return self._run_eagerly(call, args, kwargs)
+        draws = CallDraws(self._draws, args, kwargs) if call.is_random else None
+        if draws and draws.earlier not in (None, Drawn.IN_KERNELS):
+            return self._replay_eagerly(args, kwargs)
+        try:
+            output = record.run(entry.guard, call, outside, (args, kwargs)) if record else call.run(outside)
+        except ValueChanged as miss:
+            return _Miss(str(miss))
+        except Unsupported as cause:
+            return self._run_eagerly(cause, args, kwargs)
+        except Exception as error:
+            if is_for_the_caller(error):
+                raise
+            if is_about_values(error):  # another trace, or a new one, finds out whether the function catches it
+                return _Miss(_OP_RAISED)
+            failure = _without_frames(as_unsupported(error))
+        else:
+            if draws:
+                draws.done(Drawn.IN_KERNELS)
+            self.stats.compiled_calls += 1
+            return output
+        return self._recover(entry, call.trace.transcript, failure, outside, args, kwargs)
 
     def _replay(self, args: Args, kwargs: Kwargs, context: str | None, record: Record) -> Any:
         """Gives a checkpoint the tensors that the recorded call saved, whichever way this call has to run."""
@@ -193,8 +199,9 @@ class JitFunction(FunctionLike):
         fn, draws = self.__wrapped__, CallDraws(self._draws, args, kwargs)
         if draws.earlier not in (None, Drawn.IN_KERNELS):
             return self._replay_eagerly(args, kwargs)
-        if self._entries:
-            reason = value_misses[0] if value_misses else self._entries[0].guard.why_not(fn, args, kwargs)
+        if entries := self._traces.entries:
+            nearest = self._traces.latest or entries[0]
+            reason = value_misses[0] if value_misses else nearest.guard.why_not(fn, args, kwargs)
             self.stats.retrace_reasons[:] = [*self.stats.retrace_reasons, reason][-_KEPT_REASONS:]
             logger.info("retracing %s: %s", self.compiler.name, reason)
         tracer = Tracer(fn, args, kwargs)
@@ -212,25 +219,28 @@ class JitFunction(FunctionLike):
             if record:
                 record.saved = Saved.NOTHING
             draws.done(Drawn.IN_A_TRACE)
-            self._keep_eager_result(tracer, tracer.failure, _summary(args, kwargs))
+            self._keep_eager_result(tracer, tracer.failure, args, kwargs)
             return output
         del output
         self._failures = []
         return self._run_first(tracer, args, kwargs, draws, record)
 
-    def _keep_eager_result(self, tracer: Tracer, cause: Unsupported, summary: Hashable) -> None:
+    def _keep_eager_result(self, tracer: Tracer, cause: Unsupported, args: Args, kwargs: Kwargs) -> None:
         """What Python code does may be lazy set-up, so it takes two such calls to give up on a function."""
+        summary = _summary(args, kwargs)
         is_repeated, is_hopeless = summary in self._failures, len(self._failures) >= FAILURES_IN_A_ROW
         if not is_hopeless:
             self._failures.append(summary)
         if isinstance(cause, Bug):
             write_script(cause, tracer.transcript, self.options.backend, tracer.inputs)
         if is_hopeless or (tracer.had_side_effect and is_repeated):
-            self._remember(_Entry(tracer.watcher.argument_guard(), _without_frames(cause), is_last_resort=True))
+            self._traces.use(
+                Entry(tracer.watcher.argument_guard(), _without_frames(cause), is_last_resort=True), args, kwargs
+            )
         elif tracer.had_side_effect:
             return self.stats.count_eager_call(f"on one call, {cause.cause}")
         elif is_repeated or tracer.watcher.problem is None:
-            self._remember(_Entry(tracer.watcher.guard([]), _without_frames(cause)))
+            self._traces.use(Entry(tracer.watcher.guard([]), _without_frames(cause)), args, kwargs)
         self._note_eager_call(cause)
 
     def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs, draws: CallDraws, record: Record | None) -> Any:
@@ -246,27 +256,27 @@ class JitFunction(FunctionLike):
         except ValueChanged as miss:
             cause = Unsupported(f"{miss} between the eager and the compiled run")
             # If rounding moved the value, the trace may serve later. A random branch would be taken too often.
-            self._remember(_Entry(guard, cause if tracer.trace.generators else call))
+            self._traces.use(Entry(guard, cause if tracer.trace.generators else call), args, kwargs)
         except Exception as error:
             if is_for_the_caller(error):
                 raise
             cause = as_unsupported(error).with_traceback(None)
             if isinstance(cause, Bug):
                 write_script(cause, tracer.transcript, self.options.backend, tracer.inputs)
-            self._remember(_Entry(guard, _without_frames(cause)))
+            self._traces.use(Entry(guard, _without_frames(cause)), args, kwargs)
         else:
-            self._remember(_Entry(guard, call))
+            self._traces.use(Entry(guard, call), args, kwargs)
             self.stats.compiled_calls += 1
             draws.done(Drawn.IN_KERNELS)
-            if record is None:
+            if record is None and not call.may_write_in_place:
                 return call.finish(outside, results)
             del results, expected
             rewind()
-            return record.run(guard, call, outside, (args, kwargs))
+            return record.run(guard, call, outside, (args, kwargs)) if record else call(outside)
         return self._run_eagerly(cause, args, kwargs)
 
     def _recover(
-        self, entry: _Entry, transcript: Transcript, cause: Unsupported, outside: Args, args: Args, kwargs: Kwargs
+        self, entry: Entry, transcript: Transcript, cause: Unsupported, outside: Args, args: Args, kwargs: Kwargs
     ) -> Any:
         """A program raised, before it wrote anything. Usually a value is bad, and eager has the error for it."""
         try:
@@ -279,11 +289,6 @@ class JitFunction(FunctionLike):
         entry.call = cause
         self._note_eager_call(cause)
         return output
-
-    def _remember(self, entry: _Entry) -> None:
-        """Two threads may lose each other's change, which costs a retrace and no more."""
-        entries = [entry, *(other for other in self._entries if other is not entry)][:KEPT_TRACES]
-        self._entries = sorted(entries, key=lambda each: each.is_last_resort)
 
     def _run_eagerly(self, cause: Unsupported, args: Args, kwargs: Kwargs) -> Any:
         self._note_eager_call(cause)

@@ -11,7 +11,7 @@ from tgrad import torch_private
 from tgrad.ir import Graph, Node, Shape, TensorType
 from tgrad.ir.calls import LIBRARY, ValueChanged, copied_as
 from tgrad.ir.strides import same_layout
-from tgrad.passes.ownership import Request
+from tgrad.rewrites.ownership import Request
 
 
 def with_strides(tensor: torch.Tensor, strides: Shape) -> torch.Tensor:
@@ -42,7 +42,7 @@ def as_operand(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
 def evaluate(node: Node, *operands: Any) -> Any:
     if node.op is not LIBRARY:
         return node.op.evaluate(node, *operands)
-    routine = node.attrs[0]
+    routine = node.attrs.routine
     results = routine(*map(as_operand, operands, routine.operands))
     if any(tensor.shape != expected.shape for tensor, expected in zip(results, routine.results, strict=True)):
         raise ValueChanged("a result whose size depends on the values of a tensor changed its size")

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from tgrad import torch_private
-from tgrad.ir import Kind, Node, Shape
+from tgrad.autodiff.differentiable import Delivery, Layouts
+from tgrad.ir import Kind, Node
 
 Gradients = tuple[torch.Tensor | None, ...]
 Shortcut = Callable[[Any, list[Any]], Gradients | None]
@@ -16,13 +17,9 @@ Shortcut = Callable[[Any, list[Any]], Gradients | None]
 
 
 def write_shortcut(
-    run: Any,
-    saved: Sequence[Node],
-    layouts: Sequence[Shape | None],
-    sources: Sequence[int | None],
-    passed: Mapping[int, int],
+    backward: Any, saved: Sequence[Node], layouts: Layouts, deliveries: Sequence[Delivery | None]
 ) -> Shortcut:
-    """Each gradient is the result of `run.plain` that `sources` names, or the cotangent that `passed` names."""
+    """Runs `backward.program`, and returns what each of `deliveries` names."""
     names = [f"x{at}" for at in range(len(layouts))]
     tests = ["not is_grad_enabled()", "not in_transform_or_dual_level()"]
     tests.append(f"is_deterministic() is {torch.are_deterministic_algorithms_enabled()}")
@@ -36,10 +33,12 @@ def write_shortcut(
             if (node := saved[at]).op.kind is Kind.INPUT:  # its owner may have assigned to its `.data`
                 on_cpu = node.device.type == "cpu"
                 tests.append(f"{x}.shape == {node.shape} and {x}.dtype is {node.dtype} and {x}.is_cpu is {on_cpu}")
-    gradients = [
-        names[len(saved) + passed[to]] if to in passed else "None" if source is None else f"found[{source}]"
-        for to, source in enumerate(sources)
-    ]
+
+    def spelled(delivery: Delivery | None) -> str:
+        if delivery is None:
+            return "None"
+        return names[len(saved) + delivery.position] if delivery.is_cotangent else f"found[{delivery.position}]"
+
     present = [x for x, strides in zip(names, layouts, strict=True) if strides is not None]
     lines = [
         "def shortcut(ctx, given):",
@@ -48,12 +47,12 @@ def write_shortcut(
         f"given[:] = [{', '.join(present)}]" if present != names else "",
         f"del [{', '.join(names[: len(saved)])}]",
         "release_saved_tensors(ctx)",
-        "found = run.plain(given)",
-        f"return ({', '.join(gradients)},)",
+        "found = backward.program(given)",
+        f"return ({', '.join(map(spelled, deliveries))},)",
     ]
     namespace = {
         "torch": torch,
-        "run": run,
+        "backward": backward,
         "plain_types": (torch.Tensor, torch.nn.Parameter),
         "is_grad_enabled": torch.is_grad_enabled,
         "is_deterministic": torch.are_deterministic_algorithms_enabled,

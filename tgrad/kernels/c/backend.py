@@ -22,7 +22,7 @@ from tgrad.kernels.c.products import product_for
 from tgrad.kernels.c.tiling import Tiling, choose_tiling
 from tgrad.kernels.c.toolchain import vector_bytes
 from tgrad.kernels.kernel import Expr, Kernel, expr
-from tgrad.kernels.renderer import Bind, Limits, Product, Renderer, Statement, description
+from tgrad.kernels.renderer import BuiltKernel, Limits, Product, Renderer, description
 from tgrad.kernels.templates import Number, Specialiser, filled
 from tgrad.kernels.transforms import coalesced, split
 
@@ -140,12 +140,12 @@ class CRenderer(Renderer[CLaunch]):
             launches += self.render(finisher, name + suffix, is_finisher=True)
         return launches
 
-    def build(self, launches: Sequence[CLaunch]) -> tuple[list[Statement], int]:
+    def build(self, launches: Sequence[CLaunch]) -> tuple[list[BuiltKernel], int]:
         builds = [_builds.get(x.template, x.numbers, functools.partial(_Build, x))[0] for x in launches]
         new = [build for build in dict.fromkeys(builds) if build.function is None]
         if new:
             _compile(new)
-        return [functools.partial(_statement, *pair) for pair in zip(launches, builds, strict=True)], len(new)
+        return list(map(_built, launches, builds)), len(new)
 
     def product(self, node: Node) -> Product | None:
         try:
@@ -169,17 +169,14 @@ def _compile(builds: Sequence[_Build]) -> None:
         raise BackendUnavailable(str(error)) from error
 
 
-def _statement(launch: CLaunch, build: _Build, tensors: Sequence[str], bind: Bind) -> str:
-    arguments = [
-        f"{bind(torch.get_num_threads)}()" if launch.tiles > 1 else "1",
-        *(f"{tensor}.data_ptr()" for tensor in tensors),
-        *(repr(launch.numbers[hole].value) for hole in build.variable),
-    ]
-    call = f"{bind(build.function)}({', '.join(arguments)})"
-    return f"if status := {call}: {bind(_fail)}(status, {bind(launch.messages)})" if launch.can_fail else call
+def _built(launch: CLaunch, build: _Build) -> BuiltKernel:
+    assert build.function is not None
+    scalars = [launch.numbers[hole].value for hole in build.variable]
+    on_failure = functools.partial(_fail, launch.messages) if launch.can_fail else None
+    return BuiltKernel(build.function, scalars, is_native=True, is_parallel=launch.tiles > 1, on_failure=on_failure)
 
 
-def _fail(status: int, messages: Sequence[str]) -> NoReturn:
+def _fail(messages: Sequence[str], status: int) -> NoReturn:
     if status < 0:
         raise MemoryError("a tgrad kernel could not allocate its scratch memory")
     raise RequirementFailed(messages[status - 1])

@@ -11,7 +11,7 @@ import torch
 
 from tgrad.ir.elementwise import RequirementFailed
 from tgrad.kernels.kernel import Kernel
-from tgrad.kernels.renderer import Bind, Limits, Renderer, Statement
+from tgrad.kernels.renderer import BuiltKernel, Limits, Renderer
 from tgrad.kernels.templates import Specialiser
 from tgrad.kernels.triton import requirements
 from tgrad.kernels.triton.autotune import tuned
@@ -55,12 +55,7 @@ class TritonRenderer(Renderer[TritonLaunch]):
                 model = tuned(kernel, model, torch.cuda.get_device_name())
         return launches_of(kernel, model, name)
 
-    def build(self, launches: Sequence[TritonLaunch]) -> tuple[list[Statement], int]:
-        functions, built = self.bound_launches(launches)
-        return [functools.partial(_statement, function) for function in functions], built
-
-    def bound_launches(self, launches: Sequence[TritonLaunch]) -> tuple[list[Callable[..., None]], int]:
-        """For each launch, a function of the tensors for its `kernel.buffers`. Also says how many kernels were new."""
+    def build(self, launches: Sequence[TritonLaunch]) -> tuple[list[BuiltKernel], int]:
         if not self.emulated:
             requirements.check_driver()
         built = []
@@ -76,7 +71,7 @@ class TritonRenderer(Renderer[TritonLaunch]):
             key = (launch.name.rstrip("_0123456789"), template, dtypes)
             function, variable = _kernels.get(key, numbers, functools.partial(define, launch))
             bound.append(self._bound_launch(launch, function, [numbers[at].value for at in variable]))
-        return bound, len(built)
+        return list(map(BuiltKernel, bound)), len(built)
 
     def _bound_launch(self, launch: TritonLaunch, function: Any, scalars: Sequence[float]) -> Callable[..., None]:
         grid, options = launch.tiling.grid, launch.options
@@ -86,10 +81,6 @@ class TritonRenderer(Renderer[TritonLaunch]):
         from tgrad.kernels.triton.private.direct_launch import bound_launch  # imports Triton
 
         return bound_launch(function, grid, len(launch.kernel.buffers), scalars, options)
-
-
-def _statement(function: Callable[..., None], tensors: Sequence[str], bind: Bind) -> str:
-    return f"{bind(function)}({', '.join(tensors)})"
 
 
 def emulate(run: Any, *args: Any, **options: Any) -> None:

@@ -46,7 +46,7 @@ def _inputs_by_name(trace: Trace, outside: Sequence[Any]) -> dict[str, Tensor]:
     """Two closures may each call a tensor of their own `weight`."""
     count, named, uses = len(trace.graph.inputs) - len(trace.constants), {}, Counter[str]()
     for node, x in zip(trace.graph.inputs[:count], outside, strict=False):
-        name = node.attrs[0]
+        name = node.attrs.name
         uses[name] += 1
         named[name if uses[name] == 1 else f"{name} ({uses[name]})"] = x
     return named

@@ -3,35 +3,17 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from tgrad import ir, torch_private
+from tgrad import torch_private
 from tgrad.frontend import schemas
-from tgrad.frontend.recorder import Recorder
-from tgrad.frontend.values import as_real, packed_type
-from tgrad.ir import Node
-from tgrad.ir.calls import LIBRARY
-from tgrad.runtime.interpreter import evaluate
+from tgrad.frontend.values import as_real
+from tgrad.runtime.kernel_draws import Keys, OneRandomOp
 from tgrad.tools.snapshot import default_generators
-
-
-class _OneOp(Recorder):
-    """Lowers a single op, with the keys that it has in the whole program."""
-
-    def __init__(self, keys: dict[torch.device, Iterator[Node]]) -> None:
-        super().__init__(self._bind)
-        self._keys = keys
-        self.operands: dict[Node, Any] = {}
-
-    def _bind(self, tensor: Tensor) -> None:
-        shape, _, dtype, device = packed_type(tensor)
-        node = ir.placeholder("operand", shape, dtype, device, tracked=False)
-        self.memory.bind(tensor, node, external=True)
-        self.operands[node] = as_real(tensor).clone()
 
 
 def _states() -> list[Tensor]:
@@ -51,8 +33,7 @@ class CompiledDraws(torch_private.DispatchMode):
         self._results: list[list[Tensor]] = []
         self._turns: dict[bytes, int] = {}  # by the generators' state, which a checkpoint sets back to draw again
         self._compiled_states = _states()
-        self._keys: dict[torch.device, Iterator[Node]] = {}
-        self._drawn: dict[Node, Any] = {}
+        self._keys = Keys()
 
     def rewind(self) -> None:
         self._turns.clear()
@@ -63,7 +44,7 @@ class CompiledDraws(torch_private.DispatchMode):
             return op(*args, **kwargs)
         before = _states()
         turn = self._turns.get(state := b"".join(x.numpy().tobytes() for x in before), len(self._turns))
-        lowering = _OneOp(self._keys)
+        lowering = OneRandomOp(self._keys)
         with lowering if turn == len(self._results) else contextlib.nullcontext():
             output = op(*args, **kwargs)
         if all(map(torch.equal, before, after := _states())):  # as for dropout in evaluation
@@ -72,7 +53,7 @@ class CompiledDraws(torch_private.DispatchMode):
         tensors = [*schemas.tensors_in(output), *(x for x, _ in schemas.written(op, args, kwargs))]
         if turn == len(self._results):
             _set_states(self._compiled_states)
-            self._results.append(self._evaluated(lowering, tensors))
+            self._results.append(lowering.values_of(tensors))
             self._compiled_states = _states()
             _set_states(after)
         for tensor, drawn in zip(tensors, self._results[turn], strict=True):
@@ -83,12 +64,3 @@ class CompiledDraws(torch_private.DispatchMode):
         elif op is schemas.aten.rrelu_with_noise.default:
             output.copy_(args[0] * args[1])
         return output
-
-    def _evaluated(self, lowering: _OneOp, tensors: Sequence[Tensor]) -> list[Tensor]:
-        roots = [lowering.memory.read(x, differentiable=False) for x in tensors]
-        values = lowering.operands | self._drawn
-        for node in ir.ancestors(roots, stop_at=values):
-            if node not in values:
-                values[node] = evaluate(node, *(values[x] for x in node.inputs))
-        self._drawn = {node: value for node, value in values.items() if node.op is LIBRARY and not node.inputs}
-        return [values[root].clone() for root in roots]

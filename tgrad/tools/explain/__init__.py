@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from tgrad import policy
 from tgrad._jit import name_of, unwrap
-from tgrad.runtime.backends import Job
 from tgrad.tools.calling import check_count, options_of, traced
 from tgrad.tools.explain.planning import check_target, default_target, plan_stages, renderer_for
 from tgrad.tools.explain.report import Report
@@ -32,5 +32,6 @@ def explain(
     check_target(target)
     check_count("order", order, 0)
     trace, options, name = traced(fn, inputs, kwargs), options_of(fn), name_of(unwrap(fn))
-    target = target or default_target(Job(trace.graph, (), ()).device, options.backend)
-    return Report(name, target, plan_stages(trace, name, renderer_for(target), order, save_inputs=options.save_inputs))
+    target = target or default_target(trace.graph.device, options.backend)
+    stages = plan_stages(trace, name, renderer_for(target), order, policy.DEFAULT, save_inputs=options.save_inputs)
+    return Report(name, target, stages)

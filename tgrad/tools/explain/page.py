@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from importlib import resources as package_data
-from typing import TYPE_CHECKING
+from typing import Any
 
 import jinja2
 import pygments
@@ -14,16 +14,13 @@ from pygments.lexers import get_lexer_by_name
 from tgrad.tools.display import size_text
 from tgrad.tools.explain.picture import LINE, picture
 
-if TYPE_CHECKING:
-    from tgrad.tools.explain.report import Report
-
 
 def _highlighted(source: str, language: str) -> Markup:
     return Markup(pygments.highlight(source, get_lexer_by_name(language), HtmlFormatter(nowrap=True)))
 
 
-def page(report: Report, *, whole: bool, resources: bool) -> str:
-    """Unless `whole`, a fragment for a notebook."""
+def page(report: Any, *, whole: bool, resources: bool) -> str:
+    """The page for a Report. Unless `whole`, a fragment for a notebook."""
     source = package_data.files(__package__).joinpath("page.html").read_text(encoding="utf-8")
     passes = [
         (title, steps, picture(stage, steps), graph)

@@ -51,9 +51,9 @@ def _step_box(step: Step) -> Box:
 
 def _flow(stage: Stage, steps: Sequence[Step]) -> networkx.DiGraph:
     graph = networkx.DiGraph()
-    made = {x: Box("input", [x.name[-_COLUMNS:], str(list(x.shape))]) for x in stage.plan.inputs}
+    made = {x: Box("input", [x.name[-_COLUMNS:], str(list(x.shape))]) for x in stage.schedule.inputs}
     readers = [(_step_box(step), step.reads, step.writes) for step in steps]
-    for view, request in zip(stage.plan.outputs, stage.job.requests, strict=True):
+    for view, request in zip(stage.schedule.outputs, stage.job.requests, strict=True):
         readers.append(
             (Box("output", [request.name[-_COLUMNS:] or "output", str(list(view.shape))]), [view.buffer], [])
         )

@@ -3,30 +3,30 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
+from tgrad import compile
+from tgrad.autodiff.differentiable import Forward
 from tgrad.frontend.trace import Trace
-from tgrad.kernels.renderer import Launch, Renderer
+from tgrad.kernels.renderer import Renderer
 from tgrad.kernels.triton.backend import TARGETS, TritonRenderer
-from tgrad.passes.plan import Plan
-from tgrad.runtime.backends import Compiler, Job, rendered_plan
-from tgrad.runtime.bridge import Differentiable
-from tgrad.runtime.call import CompiledCall
-from tgrad.runtime.wrapper import Program
+from tgrad.planner.schedule import Schedule
+from tgrad.policy import Policy
 
 
 class Stage(NamedTuple):
     """One program. Order 0 is the forward pass."""
 
-    order: int
-    differentiable: Differentiable
-    job: Job
-    plan: Plan
-    launches: Sequence[Launch]
+    job: compile.Job
+    schedule: Schedule
+    forward: Forward | None  # if it saves values for the next stage
     gradient_of: Sequence[int]  # for each output, its input in the stage before
+
+    @property
+    def order(self) -> int:
+        return self.job.of.order
 
 
 def check_target(target: str | None) -> None:
@@ -52,40 +52,20 @@ def renderer_for(target: str) -> Renderer[Any]:
     return CRenderer()
 
 
-@dataclass
-class _Planner(Compiler):
-    """Keeps the job that it is asked to build."""
-
-    jobs: list[Job] = field(default_factory=list)
-
-    def build(self, job: Job) -> Program:
-        self.jobs.append(job)
-        return list
-
-
 def plan_stages(
-    trace: Trace, name: str, renderer: Renderer[Any], order: int, *, save_inputs: bool, for_these_sizes: bool = True
+    trace: Trace, name: str, renderer: Renderer[Any], order: int, policy: Policy, *, save_inputs: bool = True
 ) -> list[Stage]:
-    """The forward pass, then `order` backward passes, each with a cotangent for every output that can have one.
-
-    Unless `for_these_sizes`, the steps do not depend on sizes: a huge product is computed whole, for one.
-    """
-    planner = _Planner(name, "auto")
-    current = CompiledCall(trace, planner, save_inputs=save_inputs).forward
-    if not for_these_sizes:
-        current = Differentiable(trace.graph, trace.input_strides, trace.results, planner, current.volatile_inputs)
-    stages, gradient_of = [], list[int]()
-    for stage in range(order + 1):
-        saves = stage < order and current.needs_grad
-        _ = current.saving.program if saves else current.plain
-        job = planner.jobs.pop()._replace(for_these_sizes=for_these_sizes)
-        plan, launches = rendered_plan(job, renderer, name)
-        stages.append(Stage(stage, current, job, plan, launches, gradient_of))
-        if not saves:
-            break
-        strides = [*current.input_strides, *(output.strides for output in plan.outputs)]
-        cotangents = [result.strides if result.requires_grad else None for result in current.results]
-        hidden = [None] * (len(current.saving.outputs) - len(cotangents))
-        backward = current.backward((*(strides[place] for place in current.saving.places), *cotangents, *hidden))
-        current, gradient_of = backward.run, [target - 1 for target in backward.targets]
-    return stages
+    """The forward pass, then `order` backward passes, each with a cotangent for every output that can have one."""
+    source = compile.differentiable(trace, policy, save_inputs=save_inputs)
+    last_job, stages = compile.without_saving(source, policy), []
+    gradient_of: Sequence[int] = ()
+    while source.order < order and source.needs_grad:
+        forward, job = compile.forward(source, policy)
+        stages.append(Stage(job, compile.schedule(job, renderer, name, policy), forward, gradient_of))
+        strides = [*source.input_strides, *(output.strides for output in stages[-1].schedule.outputs)]
+        cotangents = [result.strides if result.requires_grad else None for result in source.results]
+        hidden = [None] * (forward.output_count - len(cotangents))
+        layouts = (*(strides[place] for place in forward.places), *cotangents, *hidden)
+        backward, last_job = compile.backward(forward, layouts, source.order + 1 < order, policy)
+        source, gradient_of = backward.gradients, backward.targets
+    return [*stages, Stage(last_job, compile.schedule(last_job, renderer, name, policy), None, gradient_of)]

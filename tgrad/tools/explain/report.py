@@ -8,11 +8,12 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
-from tgrad import ir
+from tgrad import compile, ir, policy
 from tgrad.autodiff.reverse import vjp
 from tgrad.ir import Kind, Node
 from tgrad.ir.printer import DTYPE_NAMES, Names, format_graph, short_line
 from tgrad.tools.display import Displayed, code, counted, show, size_text, table, text
+from tgrad.tools.explain.page import page
 from tgrad.tools.explain.planning import Stage
 from tgrad.tools.explain.steps import KernelStep, Step, steps_of
 
@@ -32,7 +33,7 @@ class SavedValue(NamedTuple):
 def _saved_value(node: Node, is_input: bool) -> SavedValue:
     made_by = f"{node.origin.op} at {short_line(node.origin.line)}" if node.origin else node.op.name
     kind = f"{DTYPE_NAMES.get(node.dtype, node.dtype)}{list(node.shape)}"
-    return SavedValue(node.attrs[0] if is_input else made_by, kind, node.nbytes, is_input)
+    return SavedValue(node.attrs.name if is_input else made_by, kind, node.nbytes, is_input)
 
 
 class Report(Displayed):
@@ -47,21 +48,20 @@ class Report(Displayed):
         self.steps = [step for steps in self.passes.values() for step in steps]
         self.kernels = [step for step in self.steps if isinstance(step, KernelStep)]
         self.library_calls = [step for step in self.steps if not isinstance(step, KernelStep)]
-        forward = stages[0].differentiable
-        self.saved = [_saved_value(x, x in forward.graph.inputs) for x in forward.saved] if len(stages) > 1 else []
+        forward = stages[0].forward
+        self.saved = [_saved_value(x, x in forward.graph.inputs) for x in forward.saved] if forward else []
         self.saved_bytes = sum(value.bytes for value in self.saved)
 
     @cached_property
     def recomputed(self) -> list[str]:
         """The user's lines, with their ops, that the backward pass runs again rather than read from memory."""
-        if len(self.stages) < 2:
+        if (forward := self.stages[0].forward) is None:
             return []
-        forward = self.stages[0].differentiable
-        outputs = [result.node for result in forward.results if result.requires_grad]
+        outputs = [result.node for result in forward.source.results if result.requires_grad]
         gradients = vjp(outputs, [ir.placeholder_like("g", y, tracked=True) for y in outputs], forward.graph.inputs)
         again = set(ir.ancestors((g for g in gradients if g is not None), set(forward.saved))) - set(forward.saved)
         ops: dict[str, dict[str, None]] = {}
-        for node in forward.graph.nodes:
+        for node in forward.source.graph.nodes:
             if node in again and node.origin and node.op.kind in _WORK:
                 ops.setdefault(short_line(node.origin.line), {})[node.origin.op] = None
         return [f"{line}: {', '.join(names)}" for line, names in ops.items()]
@@ -70,7 +70,10 @@ class Report(Displayed):
     def graphs(self) -> list[str]:
         """The graph of each order, as Python."""
         names = Names()
-        return [format_graph(x.job.simplified(), names.new(f"{self.name}_{x.job.phase}")) for x in self.stages]
+        jobs = [stage.job for stage in self.stages]
+        return [
+            format_graph(compile.rewrite(job, policy.DEFAULT), names.new(f"{self.name}_{job.phase}")) for job in jobs
+        ]
 
     @property
     def headline(self) -> str:
@@ -101,11 +104,7 @@ class Report(Displayed):
 
     def save(self, path: str | os.PathLike[str], *, resources: bool = True) -> None:
         """Writes everything, with a picture of each pass, as one self-contained HTML page."""
-        from tgrad.tools.explain.page import page
-
         Path(path).write_text(page(self, whole=True, resources=resources), encoding="utf-8")
 
     def _repr_html_(self) -> str:
-        from tgrad.tools.explain.page import page
-
         return page(self, whole=False, resources=False)

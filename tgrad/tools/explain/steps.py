@@ -13,10 +13,11 @@ import torch
 
 from tgrad.ir.calls import LIBRARY, MATMUL, matmul_function
 from tgrad.ir.printer import short_line
+from tgrad.ir.updates import InPlace
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Launch, description
 from tgrad.kernels.triton.backend import TritonLaunch
-from tgrad.passes.plan import Call, View
+from tgrad.planner.plan import Call, View
 from tgrad.tools.display import size_text
 from tgrad.tools.explain.planning import Stage
 
@@ -97,28 +98,33 @@ def _call_step(call: Call, place: Mapping[str, Any]) -> Step:
     node, writes = call.node, list(call.results.values())
     name = matmul_function(node).__name__ if node.op is MATMUL else node.op.name
     moved = sum(map(_view_bytes, call.operands)) + sum(b.span * b.dtype.itemsize for b in writes)
+    if node.op is LIBRARY and isinstance(routine := node.attrs.routine, InPlace):
+        operands = call.operands[1 : len(routine.operands)]
+        copied = 0 if routine.into_input or call.donated is not None else 2 * _view_bytes(call.operands[0])
+        moved = sum(map(_view_bytes, operands)) + routine.write.elements * writes[0].dtype.itemsize + copied
     lines, reads = [short_line(node.origin.line)] if node.origin else [], [view.buffer for view in call.operands]
-    return Step(node.attrs[0].name if node.op is LIBRARY else name, moved, lines, reads, writes, **place)
+    return Step(node.attrs.routine.name if node.op is LIBRARY else name, moved, lines, reads, writes, **place)
 
 
 def _stops(kernel: Kernel, stage: Stage, feeders: Sequence[Step]) -> list[str]:
-    if kernel not in stage.plan.stops:  # made by the renderer, when it split a reduction
+    if kernel not in stage.schedule.stops:  # made by the renderer, when it split a reduction
         return [f"it needs the partial results of every program of {step.name}" for step in feeders[-1:]]
     calls = dict.fromkeys(step.name for step in feeders if step.kind == "library")
-    return [*stage.plan.stops[kernel], *(f"it reads the result of {name}, a library call" for name in calls)]
+    return [*stage.schedule.stops[kernel], *(f"it reads the result of {name}, a library call" for name in calls)]
 
 
 def steps_of(stage: Stage, target: str) -> Iterator[Step]:
-    launches, makers = iter(stage.launches), dict[Buffer, Step]()
-    for position, work in enumerate(stage.plan.steps):
+    makers: dict[Buffer, Step] = {}
+    for position, work in enumerate(stage.schedule.work):
         place: dict[str, Any] = {"phase": stage.job.phase, "order": stage.order, "anchor": f"s{stage.order}-{position}"}
         if isinstance(work, Call):
             step = _call_step(work, place)
         else:
-            reads = list(dict.fromkeys(load.buffer for load in work.loads))
-            writes, launch = [store.target.buffer for store in work.stores], next(launches)
-            place |= {"target": target, "launch": launch}
-            stops = _stops(work, stage, [makers[buffer] for buffer in reads if buffer in makers])
-            step = KernelStep(launch.name, work.nbytes, description(work), reads, writes, stops=stops, **place)
+            kernel = work.kernel
+            reads = list(dict.fromkeys(load.buffer for load in kernel.loads))
+            writes = [store.target.buffer for store in kernel.stores]
+            place |= {"target": target, "launch": work}
+            stops = _stops(kernel, stage, [makers[buffer] for buffer in reads if buffer in makers])
+            step = KernelStep(work.name, kernel.nbytes, description(kernel), reads, writes, stops=stops, **place)
         makers |= dict.fromkeys(step.writes, step)
         yield step

@@ -15,6 +15,7 @@ from torch import Tensor
 from tgrad import torch_private
 from tgrad.errors import NotCompilable, Unsupported
 from tgrad.frontend.trace import Trace
+from tgrad.ir.calls import EXPECT
 from tgrad.ir.printer import Names
 from tgrad.kernels.triton.backend import TARGETS, TritonRenderer
 from tgrad.kernels.triton.loading import load
@@ -73,8 +74,8 @@ def _check_exportable(call: Invocation, trace: Trace, outside: Sequence[Any]) ->
         raise Unsupported("Triton is not installed")
     if torch_private.is_any_autocast_enabled():
         raise Unsupported("autocast is on; cast its inputs instead")
-    if trace.graph.effects:
-        origin = trace.graph.effects[0].origin
+    if checks := [node for node in trace.graph.effects if node.op is EXPECT]:
+        origin = checks[0].origin
         raise Unsupported("its Python code reads the value of a tensor", origin and origin.line)
     returned(trace, ["out"] * len(trace.results))
     if not trace.results or not outside:
@@ -82,9 +83,9 @@ def _check_exportable(call: Invocation, trace: Trace, outside: Sequence[Any]) ->
     given = [id(x) for x in expressions_of(call).values() if isinstance(x, Tensor)]
     for node, x in zip(trace.graph.inputs, outside, strict=False):
         if id(x) not in given:
-            raise Unsupported(f"it reads the tensor `{node.attrs[0]}`, which is not one of its arguments")
+            raise Unsupported(f"it reads the tensor `{node.attrs.name}`, which is not one of its arguments")
         if given.count(id(x)) > 1 and not any(x is kept for kept in state_of(call.fn).values()):
-            raise Unsupported(f"the example gives one tensor, `{node.attrs[0]}`, for two arguments")
+            raise Unsupported(f"the example gives one tensor, `{node.attrs.name}`, for two arguments")
 
 
 class _Exporter:

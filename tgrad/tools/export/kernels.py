@@ -48,7 +48,9 @@ class FreeRenderer:
             main, after = split(tiling.kernel, programs)
             blocks = {here[axis]: block for axis, block in model.blocks.items()}
             reduction_loop, row_loop = (axis and here[axis] for axis in (model.reduction_loop, model.row_loop))
-            tiling = replace(model, kernel=main, blocks=blocks, programs=programs, reduction_loop=reduction_loop, row_loop=row_loop)
+            tiling = replace(
+                model, kernel=main, blocks=blocks, programs=programs, reduction_loop=reduction_loop, row_loop=row_loop
+            )
             launches.append(TritonLaunch(name, tiling, [here[axis] for axis in free]))
             finishers.append(after)
         same(list(map(len, finishers)), "the number of kernels")

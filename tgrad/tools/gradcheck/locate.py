@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from tgrad import ir
-from tgrad.autodiff.reverse import backpropagate, vjp
+from tgrad.autodiff.reverse import backpropagate, tuple_length, vjp
 from tgrad.errors import Unsupported
 from tgrad.frontend.trace import Tracer
 from tgrad.frontend.values import as_real
@@ -129,12 +129,12 @@ class GraphAudit:
         parts: dict[Node, dict[int, Node]] = {}
         for node in reversed(ir.ancestors([self._output])):
             if node.op in (RESULT, CUSTOM_RESULT) and node in self._cotangents:
-                parts.setdefault(node.inputs[0], {})[node.attrs[0]] = node
+                parts.setdefault(node.inputs[0], {})[node.attrs.position] = node
             elif node.op.derivative is not None and (node in parts or node in self._cotangents):
                 results = {y: self._cotangents[y] for y in (parts[node].values() if node in parts else [node])}
                 incoming: Any = self._cotangents.get(node)
                 if node in parts:
-                    count = node.attrs[0] if node.op is CUSTOM else len(node.attrs[0].results)
+                    count = tuple_length(node)
                     incoming = [results[parts[node][at]] if at in parts[node] else None for at in range(count)]
                 found = node.op.derivative(node, incoming, [x.tracked for x in node.inputs])
                 gradients = [(x, g) for x, g in zip(node.inputs, found, strict=True) if x.tracked and g is not None]

@@ -2,26 +2,30 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 
-from tgrad.ir import Node, TensorType
+from tgrad.ir import Graph, Node, TensorType
 from tgrad.ir.calls import library
 from tgrad.ir.indexing import SCATTER, gather
 from tgrad.ir.movement import BROADCAST, broadcast
 from tgrad.ir.strides import dense_strides
 
 
-def in_fixed_order(node: Node) -> Node:
+def order_scatters(graph: Graph) -> Graph:
+    return graph.rebuilt(rewrite=_in_fixed_order)
+
+
+def _in_fixed_order(node: Node) -> Node:
     """A library call in place of a scattered sum of floats. Integers sum to the same in any order."""
     if node.op is not SCATTER or not node.dtype.is_floating_point:
         return node
     base, index, source = node.inputs
     operands = (base, index.inputs[0] if index.op is BROADCAST else index, source)
     types = tuple(TensorType(x.shape, dense_strides(x.shape), x.dtype, x.device) for x in operands)
-    return library(_ScatterAdd(types, types[:1], node.attrs[0]), operands)[0]
+    return library(_ScatterAdd(types, types[:1], node.attrs.axis), operands)[0]
 
 
 @dataclass(frozen=True)
@@ -32,10 +36,6 @@ class _ScatterAdd:
     results: Sequence[TensorType]
     axis: int
     name: str = "scatter_add"
-
-    @property
-    def function(self) -> Callable[..., Sequence[torch.Tensor]]:
-        return self
 
     def __call__(self, *tensors: torch.Tensor) -> list[torch.Tensor]:
         base, index, source = tensors

@@ -17,30 +17,32 @@ from tgrad.ir.indexing import GATHER, SCATTER
 from tgrad.ir.markers import CUSTOM_RESULT, KEPT, STOP
 from tgrad.ir.movement import CONCAT, PAD
 from tgrad.ir.node import PRIMITIVES
-from tgrad.ir.reductions import COMBINERS, identity, is_short
-from tgrad.passes.closed_sums import closed_sum
-from tgrad.passes.ordered_scatters import in_fixed_order
+from tgrad.ir.reductions import COMBINERS, extent, identity
+from tgrad.ir.updates import UPDATE
+from tgrad.policy import Policy
+from tgrad.rewrites.constant_sums import constant_sum
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
 
-def simplify(graph: Graph) -> Graph:
-    """The result has inputs of its own, which are not tracked.
-
-    Every program is built through here, so this is the one place that reads deterministic mode.
-    """
-    inputs = [ir.placeholder_like(x.attrs[0], x, tracked=False) for x in graph.inputs]
-    roots = ir.rebuild([*graph.effects, *graph.outputs], dict(zip(graph.inputs, inputs, strict=True)), _simpler)
-    if torch.are_deterministic_algorithms_enabled():
-        roots = ir.rebuild(roots, rewrite=in_fixed_order)
-    return Graph(inputs, roots[len(graph.effects) :], list(dict.fromkeys(roots[: len(graph.effects)])))
+def simplify(graph: Graph, policy: Policy) -> Graph:
+    """The result has inputs of its own, which are not tracked."""
+    inputs = [ir.placeholder_like(x.attrs.name, x, tracked=False) for x in graph.inputs]
+    simpler = graph.rebuilt(dict(zip(graph.inputs, inputs, strict=True)), functools.partial(_simpler, policy))
+    return Graph(inputs, simpler.outputs, list(dict.fromkeys(simpler.effects)))
 
 
-def _simpler(node: Node) -> Node:
-    if node.op in (STOP, KEPT):
+def is_unrolled(reduction: Node, policy: Policy) -> bool:
+    """Whether a reduction is written out term by term."""
+    is_over_a_small_batch = reduction.attrs.axes == (0,) and 1 < reduction.numel <= policy.small_batch_outputs
+    return extent(reduction) <= policy.unrolled_extent and not is_over_a_small_batch
+
+
+def _simpler(policy: Policy, node: Node) -> Node:
+    if node.op in (STOP, KEPT, UPDATE):
         return node.inputs[0]
     if node.op is CUSTOM_RESULT:
-        position: int = node.attrs[0]
+        position: int = node.attrs.position
         return node.inputs[0].inputs[position]
     if node.op.kind in (Kind.INPUT, Kind.OPAQUE, Kind.MARKER):
         return node
@@ -48,10 +50,10 @@ def _simpler(node: Node) -> Node:
         return ir.full_like(node, 0)
     if any(x.numel == 0 for x in node.inputs):
         return _without_empty_operands(node)
-    if node.op.kind is Kind.REDUCE and is_short(node):
+    if node.op.kind is Kind.REDUCE and is_unrolled(node, policy):
         return _written_out(node)
-    if node.op.name == "sum" and (closed := closed_sum(node)) is not None:
-        return closed
+    if node.op.name == "sum" and (without_loop := constant_sum(node, policy)) is not None:
+        return without_loop
     if node.op.name in _ON_BOOLS and node.dtype == torch.bool:
         return PRIMITIVES[_ON_BOOLS[node.op.name]].build(*node.inputs)
     return node
@@ -59,7 +61,7 @@ def _simpler(node: Node) -> Node:
 
 def _without_empty_operands(node: Node) -> Node:
     if node.op is CONCAT:
-        return ir.concat([x for x in node.inputs if x.numel], node.attrs[0])
+        return ir.concat([x for x in node.inputs if x.numel], node.attrs.axis)
     if node.op is SCATTER:
         return node.inputs[0]
     return ir.full_like(node, 0 if node.op in (PAD, GATHER) else identity(node.op.name, node.dtype))

@@ -16,15 +16,14 @@ from tgrad.autodiff.reverse import vjp
 from tgrad.ir import Graph, Node
 from tgrad.ir.markers import kept
 from tgrad.ir.movement import BROADCAST
-from tgrad.passes.row_regions import Region, find_regions
-from tgrad.passes.simplify import simplify
+from tgrad.policy import Policy
+from tgrad.rewrites.row_regions import Region, find_regions
+from tgrad.rewrites.simplify import simplify
 
-_CANDIDATES = 32
 
-
-def with_early_gradients(graph: Graph) -> Graph:
+def with_early_gradients(graph: Graph, policy: Policy) -> Graph:
     replaced = {}
-    for region in find_regions(graph.nodes, [*graph.effects, *graph.outputs]):
+    for region in find_regions(graph, policy):
         # Gradients in float16 underflow unless the loss is scaled first, and its scale comes only with backward.
         if all(node.dtype != torch.float16 for node in region.rows) and (loss := _only_loss(graph, region)) is not None:
             if any(map(has_nonlinear_rule, _downstream(ir.ancestors([loss]), region))):
@@ -33,8 +32,8 @@ def with_early_gradients(graph: Graph) -> Graph:
             gradients = vjp([loss], [ir.full_like(loss, 1)], operands)
             pairs = [(x, g) for x, g in zip(operands, gradients, strict=True) if g is not None]
             roots = [loss, *(g for _, g in pairs)]
-            joint = simplify(Graph(graph.inputs, roots))
-            if pairs and find_regions(joint.nodes, joint.outputs):
+            joint = simplify(Graph(graph.inputs, roots), policy)
+            if pairs and find_regions(joint, policy):
                 sources, found = zip(*pairs, strict=True)
                 (replaced[loss],) = ir.with_rule([loss], [*sources, *map(kept, found), *found], _scaled)
     return Graph(graph.inputs, ir.rebuild(graph.outputs, replaced), graph.effects) if replaced else graph
@@ -52,7 +51,9 @@ def _only_loss(graph: Graph, region: Region) -> Node | None:
     """The first single number through which every gradient reaches the region."""
     scalars = [node for node in _downstream(graph.nodes, region) if node.tracked and node.numel == 1]
     untracked = {node for node in graph.nodes if not node.tracked}
-    for loss in [node for node in scalars if node.op.name not in ("custom", "library")][:_CANDIDATES]:
+    for loss in [node for node in scalars if node.op.name not in ("custom", "library")][
+        : region.policy.loss_candidates
+    ]:
         reached = ir.ancestors(graph.outputs, stop_at=untracked | {loss})
         if not any(node.tracked for node in set(reached).intersection(region.products)):
             return loss

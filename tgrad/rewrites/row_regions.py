@@ -3,19 +3,16 @@
 from __future__ import annotations
 
 import itertools
+import math
 import operator
-from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import MATMUL
 from tgrad.ir.markers import CUSTOM_RESULT
 from tgrad.ir.movement import BROADCAST, PERMUTE, RESHAPE
-
-CHUNK_BYTES = 16 << 20
-_FEWEST_CHUNKS, _MOST_CHUNKS = 4, 32
-_WIDENING = 6  # a feed-forward layer widens less than this, and its result is worth keeping
-_SMALL_SHARE = 16
+from tgrad.ir.updates import UPDATE
+from tgrad.policy import Policy
 
 
 @dataclass
@@ -23,6 +20,7 @@ class Region:
     """`rows` gives, for each value that can be computed a few rows at a time, the axes that count its rows."""
 
     products: list[Node]
+    policy: Policy
     rows: dict[Node, range] = field(default_factory=dict)
     folds: list[Node] = field(default_factory=list)  # reductions and products over all the rows
     escaping: dict[Node, None] = field(default_factory=dict)  # row-wise values that are needed whole
@@ -33,39 +31,40 @@ class Region:
 
     def is_large(self, node: Node) -> bool:
         is_narrow_product = node.op is MATMUL and node not in self.products
-        return not is_narrow_product and _SMALL_SHARE * node.numel > self.products[0].numel
+        return not is_narrow_product and self.policy.small_share * node.numel > self.products[0].numel
 
 
-def rows_per_chunk(product: Node) -> int:
+def rows_per_chunk(product: Node, policy: Policy) -> int:
     """Each chunk reads the whole weight again, so it has to be nearly as large."""
     (count, width), depth = product.shape, product.inputs[0].shape[1]
-    rows = max(CHUNK_BYTES // (width * product.dtype.itemsize) // 16 * 16, depth // 2, -(-count // _MOST_CHUNKS), 1)
+    fitting = policy.chunk_bytes // (width * product.dtype.itemsize) // 16 * 16
+    rows = max(fitting, depth // 2, math.ceil(count / policy.most_chunks), 1)
     # Small products leave much of a GPU idle.
-    return 2 * rows if product.device.type == "cuda" and count >= 4 * _FEWEST_CHUNKS * rows else rows
+    return 2 * rows if product.device.type == "cuda" and count >= 4 * policy.fewest_chunks * rows else rows
 
 
-def _is_huge_product(node: Node) -> bool:
-    if node.op is not MATMUL or node.ndim != 2 or node.nbytes < _FEWEST_CHUNKS * CHUNK_BYTES:
+def _is_huge_product(node: Node, policy: Policy) -> bool:
+    if node.op is not MATMUL or node.ndim != 2 or node.nbytes < policy.fewest_chunks * policy.chunk_bytes:
         return False
-    widens = node.shape[1] >= _WIDENING * node.inputs[0].shape[1]
-    return widens and node.shape[0] >= _FEWEST_CHUNKS * rows_per_chunk(node)
+    widens = node.shape[1] >= policy.chunked_widening * node.inputs[0].shape[1]
+    return widens and node.shape[0] >= policy.fewest_chunks * rows_per_chunk(node, policy)
 
 
-def find_regions(nodes: Sequence[Node], outputs: Sequence[Node]) -> list[Region]:
+def find_regions(graph: Graph, policy: Policy) -> list[Region]:
     """The regions that nothing large escapes from. Products that meet, as in distillation, share one."""
     regions: list[Region] = []
-    for product in filter(_is_huge_product, nodes):
-        region = _grown([product], nodes, outputs)
+    for product in [node for node in graph.nodes if _is_huge_product(node, policy)]:
+        region = _grown([product], graph, policy)
         for other in [other for other in regions if other.rows.keys() & region.rows.keys()]:
             regions.remove(other)
-            region = _grown([*other.products, *region.products], nodes, outputs)
+            region = _grown([*other.products, *region.products], graph, policy)
         regions.append(region)
     return [region for region in regions if not any(map(region.is_large, region.escaping))]
 
 
-def loss_regions(graph: Graph) -> list[Region]:
+def loss_regions(graph: Graph, policy: Policy) -> list[Region]:
     """Those that a backward pass computes again. One without a reduction is a layer, and is worth keeping."""
-    regions = find_regions(graph.nodes, [*graph.effects, *graph.outputs])
+    regions = find_regions(graph, policy)
     return [r for r in regions if any(x.op.kind is Kind.REDUCE for x in (*r.rows, *r.folds))]
 
 
@@ -73,10 +72,10 @@ def dimensions(product: Node) -> Shape:
     return (*product.shape, product.inputs[0].shape[-1])
 
 
-def _grown(products: list[Node], nodes: Sequence[Node], outputs: Sequence[Node]) -> Region:
-    region = Region(products)
+def _grown(products: list[Node], graph: Graph, policy: Policy) -> Region:
+    region = Region(products, policy)
     late: set[Node] = set()  # known only after the last chunk
-    for node in nodes:
+    for node in graph.nodes:
         inside = [x for x in node.inputs if x in region.rows]
         waits = any(x in late or (x.op is MATMUL and x in region.rows and x not in products) for x in node.inputs)
         if node in products and not waits and node.shape[0] == region.row_count:
@@ -89,42 +88,53 @@ def _grown(products: list[Node], nodes: Sequence[Node], outputs: Sequence[Node])
         elif inside or waits:
             region.escaping.update(dict.fromkeys(inside))
             late.add(node)
-    region.escaping.update(dict.fromkeys(x for x in outputs if x in region.rows))
+    region.escaping.update(dict.fromkeys(x for x in (*graph.effects, *graph.outputs) if x in region.rows))
     return region
 
 
 def _row_axes(node: Node, region: Region) -> range | None:
+    if node.op is UPDATE:
+        return region.rows.get(node.inputs[0])
     found = {region.rows[x] for x in node.inputs if x in region.rows}
     if len(found) != 1:
         return None
     (axes,), source = found, node.inputs[0]
     if node.op is CUSTOM_RESULT:  # the operands of its rule may have their rows anywhere
-        return region.rows.get(source.inputs[node.attrs[0]])
+        return region.rows.get(source.inputs[node.attrs.position])
     if node.op.kind in (Kind.ELEMENTWISE, Kind.MARKER):
         return axes
     if node.op is RESHAPE:
-        before, sizes = (list(itertools.accumulate(x.shape, operator.mul, initial=1)) for x in (source, node))
-        start, end = before[axes.start], before[axes.stop]
-        return range(len(sizes) - 1 - sizes[::-1].index(start), sizes.index(end)) if {start, end} <= {*sizes} else None
+        return _reshaped_axes(axes, source.shape, node.shape)
     if node.op is PERMUTE:
-        start = node.attrs[0].index(axes.start)
-        return range(start, start + len(axes)) if node.attrs[0][start : start + len(axes)] == tuple(axes) else None
+        start = node.attrs.order.index(axes.start)
+        stay_together = node.attrs.order[start : start + len(axes)] == tuple(axes)
+        return range(start, start + len(axes)) if stay_together else None
     if node.op is MATMUL:
         return axes if node.ndim == 2 and axes == range(1) and node.inputs[1] not in region.rows else None
     if node.op is BROADCAST:
         return axes if all(node.shape[axis] == source.shape[axis] for axis in axes) else None
     if node.op.kind is Kind.OPAQUE:
         return None
-    touched = node.attrs[0] if node.op.kind is Kind.REDUCE else node.attrs[:1]
+    touched = node.attrs.axes if node.op.kind is Kind.REDUCE else [node.attrs.axis]
     return None if any(axis in axes for axis in touched) else axes
+
+
+def _reshaped_axes(axes: range, old: Shape, new: Shape) -> range | None:
+    """The axes of `new` that count the same rows, or None if the reshape mixes rows with other axes."""
+    outside, through = math.prod(old[: axes.start]), math.prod(old[: axes.stop])
+    leading = list(itertools.accumulate(new, operator.mul, initial=1))  # the product of the sizes before each axis
+    if outside not in leading or through not in leading:
+        return None
+    start = max(axis for axis, product in enumerate(leading) if product == outside)
+    return range(start, leading.index(through))
 
 
 def _is_fold(node: Node, region: Region) -> bool:
     if node.op.kind is Kind.REDUCE:
         source = node.inputs[0]
-        return all(axis in node.attrs[0] or source.shape[axis] == 1 for axis in region.rows[source])
+        return all(axis in node.attrs.axes or source.shape[axis] == 1 for axis in region.rows[source])
     if node.op is not MATMUL or node.ndim != 2 or any(bias in region.rows for bias in node.inputs[2:]):
         return False
-    return region.rows.get(node.inputs[0], range(1, 2)) == range(1, 2) and region.rows.get(
-        node.inputs[1], range(1)
-    ) == range(1)
+    left, right = node.inputs[:2]
+    columns, rows = range(1, 2), range(1)
+    return region.rows.get(left, columns) == columns and region.rows.get(right, rows) == rows

@@ -8,7 +8,7 @@ from tgrad import ir
 from tgrad.ir import Graph, Kind, Node
 from tgrad.ir.calls import MATMUL
 from tgrad.ir.movement import BROADCAST, PERMUTE, RESHAPE
-from tgrad.passes.ownership import viewed_base
+from tgrad.rewrites.ownership import viewed_base
 
 
 def fold_products(graph: Graph) -> Graph:

@@ -76,7 +76,7 @@ class Scalariser:
         self._buffers = buffers
         self._known: dict[tuple[Node, Coordinates], Expr] = {}
         self.computed: dict[Node, None] = {}
-        self.seams: dict[Axis, set[int]] = {}  # where along an axis a concatenation moves on to its next operand
+        self.boundaries: dict[Axis, set[int]] = {}  # where along an axis a concatenation moves on to its next operand
 
     def value(self, node: Node, at: Coordinates) -> Expr:
         return self._load(self._buffers[node], at) if node in self._buffers else self.compute(node, at)
@@ -113,7 +113,7 @@ class Scalariser:
     def _element(self, node: Node, at: Coordinates) -> _Work:
         self.computed[node] = None
         if node.op is CONST:
-            return constant(node.attrs[0], node.dtype)
+            return constant(node.attrs.value, node.dtype)
         if node.op is IOTA:
             return expr("index", (), node.dtype, at[0])
         if node.op.kind is Kind.ELEMENTWISE:
@@ -143,7 +143,7 @@ class Scalariser:
         if name == "cast" or node.op is COPY:
             return converted(operands[0], node.dtype)
         if name in ("where", "require"):
-            return expr(name, operands, node.dtype, node.attrs[0] if node.attrs else None)
+            return expr(name, operands, node.dtype, node.attrs.message if name == "require" else None)
         dtype = _arithmetic_dtype(name, operands[0].dtype)
         compares = name in ("eq", "ne", "lt", "le")
         return converted(
@@ -153,7 +153,7 @@ class Scalariser:
     def _source_coordinates(self, node: Node, at: Coordinates) -> Coordinates:
         source = node.inputs[0]
         if node.op is PERMUTE:
-            return tuple(at[axis] for axis in inverse_order(node.attrs[0]))
+            return tuple(at[axis] for axis in inverse_order(node.attrs.order))
         if node.op is BROADCAST:
             return tuple(index if size > 1 else Index() for index, size in zip(at, source.shape, strict=True))
         if node.op is RESHAPE:
@@ -163,16 +163,16 @@ class Scalariser:
                 for axis, digit in zip(old, digits(flat, [source.shape[axis] for axis in old]), strict=True):
                     found[axis] = digit
             return tuple(found)
-        axis = node.attrs[0]
+        axis = node.attrs.axis
         if node.op is NARROW:
-            return moved(at, axis, at[axis] + node.attrs[1])
+            return moved(at, axis, at[axis] + node.attrs.start)
         assert node.op is FLIP, f"{node} cannot be computed inside a kernel"
         return moved(at, axis, at[axis] * -1 + (node.shape[axis] - 1))
 
     def _piecewise(self, node: Node, at: Coordinates) -> _Work:
-        axis = node.attrs[0]
+        axis = node.attrs.axis
         index, (low, high) = at[axis], at[axis].bounds
-        starts = [node.attrs[1]] if node.op is PAD else piece_offsets(node)
+        starts = [node.attrs.before] if node.op is PAD else piece_offsets(node)
         reached = [
             (x, start)
             for x, start in zip(node.inputs, starts, strict=True)
@@ -185,12 +185,12 @@ class Scalariser:
                 tests = _within(index, start, start + x.shape[axis])
             else:
                 tests = _within(index, low, start + x.shape[axis]) if position else []
-                self._note_seam(index, start)
+                self._note_boundary(index, start)
             value = expr("where", [_all(tests), piece, value], node.dtype) if tests else piece
         return value
 
-    def _note_seam(self, index: Index, start: int) -> None:
+    def _note_boundary(self, index: Index, start: int) -> None:
         if index.is_affine and list(index.terms.values()) == [1]:
             (axis,) = index.axes
             if 0 < start - index.constant < axis.size:
-                self.seams.setdefault(axis, set()).add(start - index.constant)
+                self.boundaries.setdefault(axis, set()).add(start - index.constant)

@@ -7,14 +7,15 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
 from tgrad import ir
 from tgrad.autodiff.custom_rules import has_nonlinear_rule
+from tgrad.autodiff.min_cut import SINK, SOURCE, sink_side
 from tgrad.ir import Graph, Kind, Node
 from tgrad.ir.calls import LIBRARY, RESULT, result
 from tgrad.ir.markers import CUSTOM, KEPT, STOP
 from tgrad.ir.movement import VIEWS
-from tgrad.ir.reductions import is_short
-from tgrad.passes.min_cut import SINK, SOURCE, sink_side
-from tgrad.passes.ownership import viewed_base
-from tgrad.passes.row_regions import loss_regions
+from tgrad.policy import Policy
+from tgrad.rewrites.ownership import viewed_base
+from tgrad.rewrites.row_regions import loss_regions
+from tgrad.rewrites.simplify import is_unrolled
 
 
 def choose_saved(
@@ -23,6 +24,7 @@ def choose_saved(
     cotangents: Collection[Node],
     differentiated: Collection[Node],
     needs_copy: Collection[Node],
+    policy: Policy,
 ) -> list[Node]:
     """`differentiated` are the forward values that get a cotangent. `needs_copy` may change before the backward."""
     backward_only = set(cotangents)
@@ -31,7 +33,7 @@ def choose_saved(
         if any(x in backward_only for x in node.inputs):
             backward_only.add(node)
     read = {x for node in backward_only for x in node.inputs} | set(gradients)
-    costs = _Costs(forward, backward_only, differentiated, needs_copy)
+    costs = _Costs(forward, backward_only, differentiated, needs_copy, policy)
     needed = read - backward_only
     while True:
         saved = _cut(needed, costs)
@@ -44,7 +46,7 @@ def choose_saved(
 
 
 def _results(call: Node) -> list[Node]:
-    return [result(call, position) for position in range(len(call.attrs[0].results))]
+    return [result(call, position) for position in range(len(call.attrs.routine.results))]
 
 
 def _operands_of_calls(nodes: Iterable[Node]) -> set[Node]:
@@ -53,12 +55,18 @@ def _operands_of_calls(nodes: Iterable[Node]) -> set[Node]:
 
 class _Costs:
     def __init__(
-        self, forward: Graph, backward_only: set[Node], differentiated: Collection[Node], needs_copy: Collection[Node]
+        self,
+        forward: Graph,
+        backward_only: set[Node],
+        differentiated: Collection[Node],
+        needs_copy: Collection[Node],
+        policy: Policy,
     ) -> None:
+        self._policy = policy
         self._forward, self._differentiated = set(forward.nodes), differentiated
         self._needs_copy = {viewed_base(x) for x in needs_copy}
         self._in_memory = _operands_of_calls(forward.nodes) | {viewed_base(x) for x in forward.outputs}
-        self._never_whole = {x for region in loss_regions(forward) for x in region.rows if region.is_large(x)}
+        self._never_whole = {x for region in loss_regions(forward, policy) for x in region.rows if region.is_large(x)}
         # Recomputed, these would be differentiated by the next order for a part of their cotangent.
         self._never_recomputed = {x for x in forward.nodes if has_nonlinear_rule(x) and x in differentiated}
         self._never_whole -= self._never_recomputed
@@ -78,7 +86,8 @@ class _Costs:
                 return math.inf
         stored = node in self._in_memory or node.op.kind in (Kind.INPUT, Kind.OPAQUE)
         passes = 3 if node in self._needs_copy else 1 if stored else 2
-        return passes * node.nbytes + (node.op in VIEWS or node.op is STOP)
+        tie_break = 1 if node.op in VIEWS or node.op is STOP else 0  # prefer the value itself to an alias of it
+        return passes * node.nbytes + tie_break
 
     def _is_one_step_from_forward(self, node: Node) -> bool:
         near = all(x in self._forward or x.op.kind is Kind.SOURCE for x in node.inputs)
@@ -93,7 +102,7 @@ class _Costs:
         if node not in self._forward or math.isinf(self.of_saving(node)):
             return False
         if node.op.kind is Kind.REDUCE:
-            return not is_short(node)
+            return not is_unrolled(node, self._policy)
         return node.op.kind in (Kind.OPAQUE, Kind.SCAN, Kind.SCATTER) or node in self._in_memory_twice
 
     def __contains__(self, node: object) -> bool:

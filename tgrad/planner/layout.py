@@ -12,7 +12,7 @@ from tgrad.ir.calls import LIBRARY, MATMUL, RESULT
 from tgrad.ir.markers import COPY, copy
 from tgrad.ir.movement import BROADCAST, NARROW, PERMUTE, RESHAPE, VIEWS, inverse_order
 from tgrad.ir.strides import dense_strides, may_overlap, reshaped_strides, same_layout
-from tgrad.passes.ownership import Request
+from tgrad.rewrites.ownership import Request, is_written_input
 
 
 class Placement(NamedTuple):
@@ -39,9 +39,13 @@ class Layout:
             if node not in self._natural:
                 self._natural[node] = self._inherited_strides(node)
                 if self.is_call(node):
-                    self.stored[node] = self.natural(node)
+                    self.stored[node] = self._natural[node] if node.op is RESULT else self.natural(node)
         pairs = list(enumerate(zip(graph.outputs, requests, strict=True)))
-        exact = {at: self._exactly(x, r.strides) for at, (x, r) in pairs if r.is_exact and r.strides is not None}
+        exact = {
+            position: self._exactly(node, request.strides)
+            for position, (node, request) in pairs
+            if request.is_exact and request.strides is not None and not is_written_input(node)
+        }
         for node in filter(self.is_call, graph.nodes):
             self.operands[node] = self._place_operands(node)
         self.outputs = [exact.get(at) or self.anyhow(x, r.strides) for at, (x, r) in pairs]
@@ -60,7 +64,7 @@ class Layout:
 
     def _inherited_strides(self, node: Node) -> Shape:
         if node.op is RESULT:
-            strides: Shape = node.inputs[0].attrs[0].results[node.attrs[0]].strides
+            strides: Shape = node.inputs[0].attrs.routine.results[node.attrs.position].strides
             return strides
         if node.op.kind is Kind.SOURCE:
             return (0,) * node.ndim
@@ -77,7 +81,9 @@ class Layout:
         if call.op is RESULT:
             return []
         if call.op is LIBRARY:
-            return [self._as_eager_had_it(x, like) for x, like in zip(call.inputs, call.attrs[0].operands, strict=True)]
+            types = call.attrs.routine.operands
+            predecessors = call.inputs[len(types) :]  # of a write in place, which does not read them
+            return [*map(self._as_eager_had_it, call.inputs, types), *map(self.anyhow, predecessors)]
         if call.op is MATMUL:
             return [self._for_product(x) for x in call.inputs]
         return [self.anyhow(x) for x in call.inputs]
@@ -150,7 +156,7 @@ def _strides_of_view(view: Node, strides: Shape) -> Shape | None:
     if view.op is RESHAPE:
         return reshaped_strides(source.shape, strides, view.shape)
     if view.op is PERMUTE:
-        return tuple(strides[axis] for axis in view.attrs[0])
+        return tuple(strides[axis] for axis in view.attrs.order)
     if view.op is BROADCAST:
         return tuple(stride * (old == new) for stride, old, new in zip(strides, source.shape, view.shape, strict=True))
     return strides
@@ -160,7 +166,7 @@ def _viewed(base: Node, strides: Shape, chain: Sequence[Node]) -> Placement | No
     offset = 0
     for view in chain:
         if view.op is NARROW:
-            offset += view.attrs[1] * strides[view.attrs[0]]
+            offset += view.attrs.start * strides[view.attrs.axis]
         if (found := _strides_of_view(view, strides)) is None:
             return None
         strides = found
@@ -172,7 +178,7 @@ def _pulled_back(chain: Sequence[Node], strides: Shape) -> Shape | None:
     for view in chain:
         source = view.inputs[0]
         if view.op is PERMUTE:
-            strides = tuple(strides[axis] for axis in inverse_order(view.attrs[0]))
+            strides = tuple(strides[axis] for axis in inverse_order(view.attrs.order))
         elif view.op is BROADCAST:
             # Strides that already repeat each new element say how the source itself is wanted, gaps included.
             is_expanded = _strides_of_view(view, strides) == strides

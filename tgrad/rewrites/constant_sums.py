@@ -10,11 +10,10 @@ from tgrad import ir
 from tgrad.ir import Kind, Node
 from tgrad.ir.movement import BROADCAST, RESHAPE
 from tgrad.ir.sources import CONST, IOTA
+from tgrad.policy import Policy
 
-_MOST_STEPS = 32
 
-
-def closed_sum(total: Node) -> Node | None:
+def constant_sum(total: Node, policy: Policy) -> Node | None:
     (row,), (axes,) = total.inputs, total.attrs
     if len(axes) != 1:
         return None
@@ -25,7 +24,7 @@ def closed_sum(total: Node) -> Node | None:
     stack, steps = [row], 0
     while stack:
         node = stack.pop()
-        if (steps := steps + 1) > _MOST_STEPS:
+        if (steps := steps + 1) > policy.constant_sum_nodes:
             return None
         if (same := _constant_along(node, axis)) is not None:
             constants[node] = same
@@ -52,7 +51,7 @@ def closed_sum(total: Node) -> Node | None:
 def _constant_along(node: Node, axis: int) -> Node | None:
     shape = ir.resized(node.shape, axis, 1)
     if node.op is CONST:
-        return ir.full_like(node, node.attrs[0], shape)
+        return ir.full_like(node, node.attrs.value, shape)
     return ir.broadcast(node.inputs[0], shape) if node.op is BROADCAST and node.inputs[0].shape[axis] == 1 else None
 
 

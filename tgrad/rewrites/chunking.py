@@ -15,21 +15,22 @@ from tgrad.ir.markers import copy
 from tgrad.ir.movement import BROADCAST, RESHAPE
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.reductions import COMBINERS
-from tgrad.passes.row_regions import Region, dimensions, find_regions, rows_per_chunk
+from tgrad.policy import Policy
+from tgrad.rewrites.row_regions import Region, dimensions, find_regions, rows_per_chunk
 
 
-def in_chunks(graph: Graph, repeated: Collection[Shape] = ()) -> Graph:
+def in_chunks(graph: Graph, repeated: Collection[Shape], policy: Policy) -> Graph:
     """For a simplified graph.
 
     `repeated` has the dimensions of products that several passes compute. Those go in chunks even where they are needed
     whole: a library may round a chunk otherwise, and a saved maximum would then be none of the new values.
     """
-    while regions := find_regions(graph.nodes, [*graph.effects, *graph.outputs]):
+    while regions := find_regions(graph, policy):
         graph = graph.rebuilt(_chunked(regions[0]))
-        if len(find_regions(graph.nodes, [*graph.effects, *graph.outputs])) >= len(regions):
+        if len(find_regions(graph, policy)) >= len(regions):
             break  # so many rows that even a chunk is huge
     while whole := [x for x in graph.nodes if x.op is MATMUL and dimensions(x) in repeated]:
-        graph = graph.rebuilt(_chunked(Region(whole[:1], {whole[0]: range(1)}, escaping={whole[0]: None})))
+        graph = graph.rebuilt(_chunked(Region(whole[:1], policy, {whole[0]: range(1)}, escaping={whole[0]: None})))
     return graph
 
 
@@ -57,7 +58,7 @@ def _chunked(region: Region) -> dict[Node, Node]:
     """Replacements for the region's folds and for the values that escape from it."""
     pieces: dict[Node, list[Node]] = {node: [] for node in region.escaping}
     totals: dict[Node, Node] = {}
-    step = rows_per_chunk(region.products[0])
+    step = rows_per_chunk(region.products[0], region.policy)
     for start in range(0, region.row_count, step):
         chunk = _Chunk(region, start, min(step, region.row_count - start))
         for node in region.rows:

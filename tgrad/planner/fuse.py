@@ -11,15 +11,9 @@ from tgrad.ir import Node
 from tgrad.ir.calls import EXPECT
 from tgrad.kernels.kernel import Buffer
 from tgrad.kernels.renderer import Limits
-from tgrad.passes.groups import Group, Refusal, joined
-from tgrad.passes.pieces import Piece
-
-# These three keep the search linear when many kernels touch one buffer.
-_NEAR_SIBLINGS = 6  # that read the same buffer, or write other parts of it
-_NEAR_PRODUCERS = 32
-_LONGEST_DETOUR = 256
-_SMALL_KERNEL = 1 << 18
-_HARMLESS_BYTES = 6 << 20
+from tgrad.planner.groups import Group, Refusal, joined
+from tgrad.planner.pieces import Piece
+from tgrad.policy import Policy
 
 
 @dataclass(eq=False)
@@ -51,8 +45,8 @@ def _near(tasks: list[Task], task: Task, count: int) -> list[Task]:
 class Fuser:
     """Takes calls and pieces in running order."""
 
-    def __init__(self, limits: Limits) -> None:
-        self._limits = limits
+    def __init__(self, limits: Limits, policy: Policy) -> None:
+        self._limits, self._policy = limits, policy
         self._tasks: list[Task] = []
         self._writers: dict[Buffer, list[Task]] = {}
         self._readers: dict[Buffer, list[Task]] = {}
@@ -97,7 +91,7 @@ class Fuser:
             elif not self._has_detour(task, other):
                 assert isinstance(task.work, Group) and isinstance(other.work, Group)
                 try:
-                    group = joined(other.work, task.work, self._limits)
+                    group = joined(other.work, task.work, self._limits, self._policy)
                 except Refusal as refusal:
                     task.refusals[other] = str(refusal)
                 else:
@@ -108,16 +102,17 @@ class Fuser:
     def _partners(self, task: Task) -> list[Task]:
         """Groups that touch the same buffers, the most bytes first."""
         assert isinstance(task.work, Group)
+        policy = self._policy
         traffic, own = task.work.traffic, {member.target.buffer for member in task.work.members}
         shared: dict[Task, int] = {}
         for buffer, nbytes in traffic.items():
-            touching = _near(self._writers.get(buffer, []), task, _NEAR_SIBLINGS if buffer in own else _NEAR_PRODUCERS)
-            touching += _near(self._readers.get(buffer, []), task, _NEAR_SIBLINGS)
+            writers = policy.near_siblings if buffer in own else policy.near_producers
+            touching = _near(self._writers.get(buffer, []), task, writers)
+            touching += _near(self._readers.get(buffer, []), task, policy.near_siblings)
             for other in dict.fromkeys(other.current() for other in touching):
                 if other is not task and other.epoch == task.epoch and isinstance(other.work, Group):
                     shared[other] = shared.get(other, 0) + nbytes
-        # Sharing next to nothing is no reason to force two large loops into one order.
-        least = (sum(traffic.values()) - _SMALL_KERNEL) / 64
+        least = (sum(traffic.values()) - policy.small_kernel_bytes) / policy.shared_share
         worthwhile = [other for other, nbytes in shared.items() if nbytes >= least or other in task.before]
         return sorted(worthwhile, key=lambda other: (-shared[other], -other.position))
 
@@ -132,7 +127,7 @@ class Fuser:
         shared = early.work.traffic.keys() & late.work.traffic.keys()
         read = {access.buffer for member in early.work.members for access in member.reads}
         held = sum(b.span * b.dtype.itemsize for b in read - shared if b in self._writers)
-        return held > max(_HARMLESS_BYTES, sum(late.work.traffic[buffer] for buffer in shared) // 2)
+        return held > max(self._policy.held_bytes, sum(late.work.traffic[buffer] for buffer in shared) // 2)
 
     def _has_detour(self, first: Task, second: Task) -> bool:
         """Whether one may depend on the other through a third, so that joining them would make a cycle."""
@@ -141,7 +136,7 @@ class Fuser:
         seen = set(stack)
         while stack:
             task = stack.pop()
-            if low in task.before or len(seen) > _LONGEST_DETOUR:
+            if low in task.before or len(seen) > self._policy.longest_detour:
                 return True
             onward = {earlier for earlier in task.before if earlier.level > low.level} - seen
             seen |= onward

@@ -10,13 +10,8 @@ from functools import cached_property
 from tgrad.kernels.index import Axis, Index
 from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, extent
 from tgrad.kernels.renderer import Limits
-from tgrad.passes.pieces import Piece
-
-_MOST_OPERATIONS = 1200  # before common subexpressions merge
-_MOST_BUFFERS_READ = 24
-_MOST_REDUCED_SETS = 3
-_MOST_ROLES = 4
-_LANES = 16  # neighbouring rows that must be taken together when they are what is contiguous
+from tgrad.planner.pieces import Piece
+from tgrad.policy import Policy
 
 
 class Refusal(Exception):
@@ -75,18 +70,18 @@ class Group:
         return most
 
 
-def joined(first: Group, second: Group, limits: Limits) -> Group:
+def joined(first: Group, second: Group, limits: Limits, policy: Policy) -> Group:
     """Raises Refusal if the two cannot share a kernel, or should not."""
     if (extent(second.axes), len(second.members)) > (extent(first.axes), len(first.members)):
         first, second = second, first
     members = [*first.members, *second.members]
     read = {access.buffer for member in members for access in member.reads} - {m.target.buffer for m in members}
-    if sum(len(member.piece.values) for member in members) > _MOST_OPERATIONS or len(read) > _MOST_BUFFERS_READ:
+    if sum(len(member.piece.values) for member in members) > policy.kernel_ops or len(read) > policy.kernel_reads:
         raise Refusal("the kernel would be too large for the registers")
     pairs = _paired_axes(first, second)
     members = sorted([*first.members, *(member.renamed(pairs) for member in second.members)], key=lambda m: m.position)
     group = Group(first.axes, tuple(members), _inner_axes(frozenset(first.axes), members))
-    _check_shape(group, limits)
+    _check_shape(group, limits, policy)
     return group
 
 
@@ -150,17 +145,18 @@ def _inner_axes(domain: frozenset[Axis], members: Sequence[Member]) -> frozenset
     return inner.pop() if inner else frozenset()
 
 
-def _check_shape(group: Group, limits: Limits) -> None:
+def _check_shape(group: Group, limits: Limits, policy: Policy) -> None:
     reduced = list({member.axes - member.kept for member in group.members} - {frozenset()})
     roles: dict[tuple[bool, ...], list[Axis]] = {}
     for axis in group.axes:
         roles.setdefault(tuple(axis in axes for axes in (*reduced, group.inner)), []).append(axis)
     inner_sizes = sorted(extent(axes) for axes in roles.values() if axes[0] in group.inner)
-    if len(reduced) > _MOST_REDUCED_SETS or len(roles) > _MOST_ROLES or math.prod(inner_sizes[:-1]) > 64:
+    too_many_loops = len(reduced) > policy.reduced_axis_sets or len(roles) > policy.axis_roles
+    if too_many_loops or math.prod(inner_sizes[:-1]) > policy.outer_inner_extent:
         raise Refusal("it would reduce along too many different axes")
     if group.inner:
         fastest = _by_stride(group.axes, group.accesses)[-1]
-        together = 1 if fastest in group.inner else min(_LANES, fastest.size)
+        together = 1 if fastest in group.inner else min(policy.adjacent_rows, fastest.size)
         row = extent(group.inner) * together
         if row > limits.longest_lone_row and extent(group.axes) // row < limits.enough_rows:
             raise Refusal("there are too few rows to keep the device busy, so their reductions are split")

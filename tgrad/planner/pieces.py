@@ -11,12 +11,9 @@ from tgrad.ir import Kind, Node, Origin
 from tgrad.ir.movement import piece_offsets
 from tgrad.kernels.index import Axis, Index, Quotient, Remainder, weighted
 from tgrad.kernels.kernel import Access, Buffer, Expr, Reduction, Scan, Store, expr, walk
-from tgrad.passes.inlining import is_wide_concat
-from tgrad.passes.scalarise import Coordinates, Scalariser, lookup, moved
-
-_SHORT = 4  # the components of a point, a box or a complex number
-_MOST_PIECES = 32
-_SWEEPS = 4
+from tgrad.planner.inlining import is_wide_concat
+from tgrad.planner.scalarise import Coordinates, Scalariser, lookup, moved
+from tgrad.policy import Policy
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,8 +60,8 @@ def _factoring_for(piece: Piece, axis: Axis, stride: int, boundary: int) -> dict
 class PieceMaker:
     """Roots must come operands first."""
 
-    def __init__(self, buffers: Mapping[Node, Buffer]) -> None:
-        self._buffers = buffers
+    def __init__(self, buffers: Mapping[Node, Buffer], policy: Policy) -> None:
+        self._buffers, self._policy = buffers, policy
         self._by_component: set[Buffer] = set()
         self._reductions: set[Buffer] = set()
 
@@ -75,8 +72,8 @@ class PieceMaker:
             return [*self._cover(node, node.inputs[0]), self._scatter(node)]
         if node.op.kind is Kind.REDUCE:
             self._reductions.add(self._buffers[node])
-        if is_wide_concat(node):
-            stride = self._buffers[node].strides[node.attrs[0]]
+        if is_wide_concat(node, self._policy):
+            stride = self._buffers[node].strides[node.attrs.axis]
             operands = zip(node.inputs, piece_offsets(node), strict=True)
             return [piece for x, start in operands for piece in self._cover(node, x, start * stride)]
         return self._cover(node, node)
@@ -89,11 +86,11 @@ class PieceMaker:
         done: list[Piece] = []
         while todo:
             live, at = todo.pop()
-            piece, seams = self._piece(node, content, offset, live, at)
-            room = _MOST_PIECES - len(done) - len(todo)
+            piece, boundaries = self._piece(node, content, offset, live, at)
+            room = self._policy.most_pieces - len(done) - len(todo)
             regions = (
                 self._without_divisions(piece)
-                or self._by_operand(piece, seams, room)
+                or self._by_operand(piece, boundaries, room)
                 or self._by_components(piece, room)
             )
             todo += [(_replaced_axes(live, new), tuple(index.substitute(new) for index in at)) for new in regions[::-1]]
@@ -107,9 +104,9 @@ class PieceMaker:
         scalariser, buffer = Scalariser(self._buffers), self._buffers[node]
         reduced: frozenset[Axis] = frozenset()
         if node.op.kind is Kind.REDUCE:
-            reduced = reduced.union(*(at[axis].axes for axis in node.attrs[0]))
+            reduced = reduced.union(*(at[axis].axes for axis in node.attrs.axes))
             value = expr("reduce", [scalariser.value(node.inputs[0], at)], node.dtype, Reduction(node.op.name, reduced))
-            at = tuple(Index() if axis in node.attrs[0] else index for axis, index in enumerate(at))
+            at = tuple(Index() if axis in node.attrs.axes else index for axis, index in enumerate(at))
         elif node.op.kind is Kind.SCAN:
             axis, kind, reverse = node.attrs
             (along,) = at[axis].axes
@@ -117,7 +114,7 @@ class PieceMaker:
         else:
             value = scalariser.compute(node, at) if content is node else scalariser.value(content, at)
         store = Store(Access(buffer, weighted(at, buffer.strides) + offset), value, frozenset(axes) - reduced)
-        return Piece(node, axes, store, _origins(node, scalariser)), scalariser.seams
+        return Piece(node, axes, store, _origins(node, scalariser)), scalariser.boundaries
 
     def _scatter(self, node: Node) -> Piece:
         (_, index, source), (axis, combine) = node.inputs, node.attrs
@@ -141,22 +138,22 @@ class PieceMaker:
                             return [factoring]
         return []
 
-    def _by_operand(self, piece: Piece, seams: Mapping[Axis, set[int]], room: int) -> list[dict[Axis, Index]]:
+    def _by_operand(self, piece: Piece, boundaries: Mapping[Axis, set[int]], room: int) -> list[dict[Axis, Index]]:
         """Each operand of a concatenation becomes a piece, so that no element computes more than one of them."""
         for axis in piece.axes:
             # A row that is normalised has to stay whole to share a kernel with its reduction.
             normalised = any(read.buffer in self._reductions and axis not in read.offset.axes for read in piece.reads)
             if (
-                axis in seams
+                axis in boundaries
                 and axis in piece.store.axes
                 and piece.may_divide(axis)
-                and len(seams[axis]) < room
-                and (axis.size <= _SHORT or not normalised)
+                and len(boundaries[axis]) < room
+                and (axis.size <= self._policy.components or not normalised)
             ):
-                if axis.size <= _SHORT and axis is self._innermost(piece):
+                if axis.size <= self._policy.components and axis is self._innermost(piece):
                     self._by_component.add(piece.store.target.buffer)
                     return _cut(axis, range(1, axis.size))
-                return _cut(axis, sorted(seams[axis]))
+                return _cut(axis, sorted(boundaries[axis]))
         return []
 
     def _innermost(self, piece: Piece) -> Axis | None:
@@ -166,10 +163,15 @@ class PieceMaker:
     def _by_components(self, piece: Piece, room: int) -> list[dict[Axis, Index]]:
         """A short innermost axis would leave vectors nearly empty, unless it runs on into the next axis."""
         axis = self._innermost(piece)
-        if axis is None or axis.size > min(_SHORT, room) or len(piece.store.axes) < 2 or not piece.may_divide(axis):
+        if (
+            axis is None
+            or axis.size > min(self._policy.components, room)
+            or len(piece.store.axes) < 2
+            or not piece.may_divide(axis)
+        ):
             return []
         if piece.store.value.op == "reduce" and any(
-            abs(read.offset.stride(axis) or 0) > 16 * _SHORT for read in piece.reads
+            abs(read.offset.stride(axis) or 0) > self._policy.far_stride for read in piece.reads
         ):
             return []  # it is innermost only in the small result
         following = [other for other in piece.store.axes if piece.store.target.offset.terms[other] == axis.size]
@@ -182,8 +184,10 @@ class PieceMaker:
         return []
 
 
-def _cut(axis: Axis, seams: Sequence[int]) -> list[dict[Axis, Index]]:
-    return [{axis: Index.of(Axis(end - start)) + start} for start, end in itertools.pairwise([0, *seams, axis.size])]
+def _cut(axis: Axis, boundaries: Sequence[int]) -> list[dict[Axis, Index]]:
+    return [
+        {axis: Index.of(Axis(end - start)) + start} for start, end in itertools.pairwise([0, *boundaries, axis.size])
+    ]
 
 
 def _origins(node: Node, scalariser: Scalariser) -> tuple[Origin, ...]:
@@ -191,7 +195,7 @@ def _origins(node: Node, scalariser: Scalariser) -> tuple[Origin, ...]:
     return tuple(dict.fromkeys(x.origin for x in computed if x.origin and x.op.kind is not Kind.SOURCE))
 
 
-def aligned(pieces: Sequence[Piece]) -> list[Piece]:
+def aligned(pieces: Sequence[Piece], policy: Policy) -> list[Piece]:
     """Factors axes until pieces that touch one buffer step through it alike, so that their axes can be paired."""
     result = list(pieces)
     boundaries: dict[Buffer, set[int]] = {}
@@ -211,7 +215,7 @@ def aligned(pieces: Sequence[Piece]) -> list[Piece]:
         return next(filter(None, tries), {})
 
     order = list(range(len(result)))
-    for sweep in range(_SWEEPS):
+    for sweep in range(policy.alignment_sweeps):
         before = list(result)
         for position in order if sweep % 2 == 0 else reversed(order):
             while factoring := next_factoring(result[position]):

@@ -12,12 +12,13 @@ from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import EXPECT, LIBRARY, RESULT
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Limits
-from tgrad.passes.fuse import Fuser, Task
-from tgrad.passes.groups import Group, kernel_of
-from tgrad.passes.inlining import choose_roots
-from tgrad.passes.layout import Layout, Placement
-from tgrad.passes.ownership import Request
-from tgrad.passes.pieces import Piece, PieceMaker, aligned
+from tgrad.planner.fuse import Fuser, Task
+from tgrad.planner.groups import Group, kernel_of
+from tgrad.planner.inlining import choose_roots
+from tgrad.planner.layout import Layout, Placement
+from tgrad.planner.pieces import Piece, PieceMaker, aligned
+from tgrad.policy import Policy
+from tgrad.rewrites.ownership import Request
 
 
 class View(NamedTuple):
@@ -26,6 +27,10 @@ class View(NamedTuple):
     strides: Shape
     offset: int
 
+    @staticmethod
+    def of(buffer: Buffer) -> View:
+        return View(buffer, buffer.shape, buffer.strides, 0)
+
 
 class Call(NamedTuple):
     """A node that torch computes. `results` has the buffer for each position of its value that is read."""
@@ -33,6 +38,7 @@ class Call(NamedTuple):
     node: Node
     operands: Sequence[View]
     results: Mapping[int, Buffer]
+    donated: int | None = None  # the operand that is overwritten with the result; the schedule decides
 
 
 @dataclass
@@ -49,14 +55,14 @@ def make_plan(
     requests: Sequence[Request],
     device: torch.device,
     limits: Limits,
-    output_names: Sequence[str] = (),
+    policy: Policy,
 ) -> Plan:
     layout = Layout(graph, input_strides, requests, device)
     nodes = [x for node in dict.fromkeys([*graph.inputs, *graph.nodes]) for x in (node, *layout.copies.get(node, ()))]
     nodes = _reaching_memory(nodes, layout)
-    roots = choose_roots(nodes, layout.stored)
-    names = {view.base: name for view, name in zip(layout.outputs, output_names, strict=False)}
-    names |= {node: node.attrs[0] for node in graph.inputs}
+    roots = choose_roots(nodes, layout.stored, policy)
+    names = {view.base: request.name or "out" for view, request in zip(layout.outputs, requests, strict=True)}
+    names |= {node: node.attrs.name for node in graph.inputs}
     buffers = {
         node: Buffer(
             names.get(node) or (node.origin.op if node.origin else node.op.name),
@@ -76,15 +82,17 @@ def make_plan(
     results: dict[Node, dict[int, Buffer]] = {}
     for node in buffers:
         if node.op is RESULT:
-            results[node.inputs[0]][node.attrs[0]] = buffers[node]
+            results[node.inputs[0]][node.attrs.position] = buffers[node]
         elif layout.is_call(node):
             results[node] = {} if node.op in (LIBRARY, EXPECT) else {0: buffers[node]}
             calls[node] = Call(node, [view(placement) for placement in layout.operands[node]], results[node])
-    maker = PieceMaker(buffers)
+    maker = PieceMaker(buffers, policy)
     computed = [node for node in buffers if node.op.kind is not Kind.INPUT and not layout.is_call(node)]
-    pieces = aligned([piece for node in computed for piece in maker.pieces(node)])
+    pieces = aligned([piece for node in computed for piece in maker.pieces(node)], policy)
     outputs = [view(placement) for placement in layout.outputs]
-    steps, stops = _steps(_fused(list(buffers), calls, pieces, set(graph.effects), limits), calls, outputs)
+    steps, stops = _steps(
+        _fused(list(buffers), calls, pieces, set(graph.effects), Fuser(limits, policy)), calls, outputs
+    )
     return Plan([buffers[node] for node in graph.inputs], steps, outputs, stops)
 
 
@@ -102,12 +110,11 @@ def _fused(
     calls: Mapping[Node, Call],
     pieces: Sequence[Piece],
     effects: Collection[Node],
-    limits: Limits,
+    fuser: Fuser,
 ) -> Sequence[Task]:
     by_node: dict[Node, list[Piece]] = {}
     for piece in pieces:
         by_node.setdefault(piece.node, []).append(piece)
-    fuser = Fuser(limits)
     for node in order:
         if node in calls:
             reads = [operand.buffer for operand in calls[node].operands]

@@ -1,0 +1,231 @@
+"""Splits a graph into a forward pass that saves values and backward passes that read them, to any order."""
+
+from __future__ import annotations
+
+import functools
+import operator
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import NamedTuple
+
+from tgrad import ir
+from tgrad.autodiff.custom_rules import has_nonlinear_rule, in_grad_mode
+from tgrad.autodiff.partition import choose_saved
+from tgrad.autodiff.reverse import backpropagate, vjp
+from tgrad.ir import Graph, Kind, Node, Shape
+from tgrad.ir.markers import STOP
+from tgrad.ir.strides import dense_strides
+from tgrad.policy import Policy
+from tgrad.rewrites.ownership import Request, Sharing
+from tgrad.rewrites.row_regions import dimensions, loss_regions
+from tgrad.rewrites.simplify import simplify
+
+COTANGENT = -1
+"""The source of a gradient that in eager is the very tensor which the caller gave for an output."""
+
+Layouts = tuple[Shape | None, ...]
+"""The strides of the saved tensors, then those of the cotangents, with None for each that is absent."""
+
+
+class Result(NamedTuple):
+    """One output of a graph, as autograd and the caller see it."""
+
+    node: Node
+    strides: Shape
+    is_complex: bool = False
+    requires_grad: bool = False
+    may_be_saved: bool = False  # eager's backward keeps it too, so the caller cannot be changing it in place
+    written_input: int | None = None  # the position of the input whose new value it is
+    name: str = ""  # for a gradient, what it is the gradient of
+
+    def request(self, sharing: Sharing) -> Request:
+        if self.written_input is not None:
+            return Request(self.strides, Sharing.WRITE_BACK, written_input=self.written_input)
+        return Request(self.strides, sharing, self.name and f"grad_{self.name}")
+
+
+@dataclass(frozen=True, eq=False)
+class Differentiable:
+    """A traced function, or one of its derivatives, for inputs of given strides."""
+
+    graph: Graph
+    input_strides: Sequence[Shape]
+    results: Sequence[Result]
+    volatile_inputs: Collection[int] = ()  # may change before the backward pass, which so must not read them
+    gradient_sources: Mapping[int, int] = field(default_factory=dict)  # equal for inputs that share one in eager
+    order: int = 0
+    chunked_products: frozenset[Shape] = frozenset()  # the dimensions of those that lower orders compute in chunks
+
+    @property
+    def needs_grad(self) -> bool:
+        return any(result.requires_grad for result in self.results)
+
+    @property
+    def requests(self) -> list[Request]:
+        return [result.request(Sharing.GRADIENT if self.order else Sharing.NONE) for result in self.results]
+
+    def repeated_products(self, policy: Policy) -> frozenset[Shape]:
+        """The dimensions of the products that several orders compute, and must therefore cut alike."""
+        own = (dimensions(x) for region in loss_regions(self.graph, policy) for x in region.products)
+        return self.chunked_products.union(own)
+
+
+@dataclass(frozen=True, eq=False)
+class Forward:
+    """The pass that also computes what is saved.
+
+    Saved intermediates that have a derivative are extra, hidden outputs of the autograd node. A gradient of the next
+    order flows into those, so each order is one more Differentiable.
+    """
+
+    source: Differentiable
+    graph: Graph  # its outputs are the results, the hidden outputs, and then the other saved values
+    requests: Sequence[Request]
+    output_count: int  # of the autograd node
+    saved: Sequence[Node]
+    places: Sequence[int]  # of each saved value among the inputs and then the graph's outputs
+    groups: Mapping[frozenset[int], Sequence[int]]  # the results that require grad, by the inputs that they reach
+
+    def groups_share_nonlinear_rule(self) -> bool:
+        seen: set[Node] = set()
+        for group in self.groups.values():
+            nodes = ir.ancestors(self.graph.outputs[position] for position in group)
+            rules = {x.inputs[0] for x in nodes if has_nonlinear_rule(x)}
+            if rules & seen:
+                return True
+            seen |= rules
+        return False
+
+
+def forward_pass(source: Differentiable, policy: Policy) -> Forward:
+    graph, results = source.graph, source.results
+    saved = _saved_values(source, policy)
+    inputs = [None if position in source.volatile_inputs else x for position, x in enumerate(graph.inputs)]
+    at_hand = [*inputs, *(result.node if result.may_be_saved else None for result in results)]
+    places = {node: position for position, node in enumerate(at_hand) if node is not None}
+    hidden = [node for node in saved if node not in places and node.tracked]
+    extras = [*hidden, *(node for node in saved if node not in places and not node.tracked)]
+    places |= {node: len(at_hand) + position for position, node in enumerate(extras)}
+    requests = [result.request(Sharing.WITH_SAVED if result.may_be_saved else Sharing.NONE) for result in results]
+    return Forward(
+        source,
+        Graph(graph.inputs, [*graph.outputs, *extras], graph.effects),
+        requests + [Request(None, Sharing.ANY, "saved")] * len(extras),
+        len(results) + len(hidden),
+        saved,
+        [places[node] for node in saved],
+        _groups(graph, results),
+    )
+
+
+def _saved_values(source: Differentiable, policy: Policy) -> list[Node]:
+    graph = source.graph
+    outputs = [result.node for result in source.results if result.requires_grad]
+    cotangents = [ir.placeholder_like("cotangent", output, tracked=True) for output in outputs]
+    flows = backpropagate(outputs, cotangents, graph.inputs)
+    gradients = [flows[x] for x in graph.inputs if x in flows]
+    changeable = [result.node for result in source.results if not result.may_be_saved]
+    changeable += [graph.inputs[position] for position in source.volatile_inputs]
+    return choose_saved(graph, gradients, cotangents, flows, changeable, policy)
+
+
+def _groups(graph: Graph, results: Sequence[Result]) -> dict[frozenset[int], list[int]]:
+    masks = {x: 1 << position for position, x in enumerate(graph.inputs) if x.tracked}  # a bit for each input reached
+    for node in graph.nodes:
+        if node.tracked and node not in masks:
+            masks[node] = functools.reduce(operator.or_, (masks.get(x, 0) for x in node.inputs), 0)
+    by_mask: dict[int, list[int]] = {}
+    for position, result in enumerate(results):
+        if result.requires_grad:
+            by_mask.setdefault(masks.get(result.node, 0), []).append(position)
+    positions = range(len(graph.inputs))
+    return {frozenset(at for at in positions if mask >> at & 1): group for mask, group in by_mask.items()}
+
+
+class Delivery(NamedTuple):
+    """Which tensor an input gets as its gradient, when no graph is created: a result of the pass, or a cotangent."""
+
+    is_cotangent: bool
+    position: int
+
+
+@dataclass(frozen=True, eq=False)
+class Backward:
+    """The pass for one set of cotangents. Absent ones are left out, since zeros would breed NaNs."""
+
+    gradients: Differentiable  # from the saved values and then the cotangents
+    targets: Sequence[int]  # for each of its results, the forward input that it is the gradient of
+    deliveries: Sequence[Delivery]
+    requests: Sequence[Request]  # that go with the deliveries
+    # The same in terms of the forward graph, which still tells what each gradient depends on.
+    derived: Graph
+    constants: Collection[Node]
+
+
+def backward_pass(forward: Forward, layouts: Layouts, create_graph: bool, policy: Policy) -> Backward:
+    source, saved, inputs = forward.source, forward.saved, forward.graph.inputs
+    present = [position for position, strides in enumerate(layouts[len(saved) :]) if strides is not None]
+    outputs = [forward.graph.outputs[position] for position in present]
+    cotangents = [ir.placeholder_like("grad_out", output, tracked=True) for output in outputs]
+    by_input = {at: g for at, g in enumerate(vjp(outputs, cotangents, inputs)) if g is not None}
+    targets, derived = list(by_input), in_grad_mode(list(by_input.values()), create_graph)
+
+    given = [ir.placeholder_like(x.attrs.name if x in inputs else "saved", x, tracked=x.tracked) for x in saved]
+    graph = Graph([*given, *cotangents], ir.rebuild(derived, dict(zip(saved, given, strict=True))))
+    if not set(inputs).isdisjoint(graph.nodes):
+        raise RuntimeError("tgrad did not save a value that this gradient needs")
+    results = [
+        Result(node, dense_strides(node.shape, source.input_strides[at]), False, True, name=inputs[at].attrs.name)
+        for at, node in zip(targets, graph.outputs, strict=True)
+    ]
+    strides = [layout for layout in layouts if layout is not None]
+    products = source.repeated_products(policy)
+    gradients = Differentiable(graph, strides, results, order=source.order + 1, chunked_products=products)
+
+    sources = [source.gradient_sources.get(at, at) for at in targets]
+    deliveries = _deliveries(simplify(graph, policy), present, sources)
+    requests = [
+        result.request(Sharing.GRADIENT if Delivery(False, position) in deliveries else Sharing.ANY)
+        for position, result in enumerate(results)
+    ]
+    constants = [x for x in source.graph.nodes if not x.tracked]
+    return Backward(gradients, targets, deliveries, requests, Graph(cotangents, derived), constants)
+
+
+def _deliveries(simplified: Graph, present: Sequence[int], sources: Sequence[int]) -> list[Delivery]:
+    """Gradients are the caller's to change in place, so two are one tensor only where they are in eager."""
+    cotangents = dict(zip(simplified.inputs[len(simplified.inputs) - len(present) :], present, strict=True))
+    firsts: dict[tuple[Node, int], int] = {}
+    deliveries = []
+    for position, (node, source) in enumerate(zip(simplified.outputs, sources, strict=True)):
+        if source != COTANGENT:
+            deliveries.append(Delivery(False, firsts.setdefault((node, source), position)))
+        elif node in cotangents:
+            deliveries.append(Delivery(True, cotangents[node]))
+        else:
+            deliveries.append(Delivery(False, position))
+    return deliveries
+
+
+def next_order(backward: Backward, requires_grad: Sequence[bool]) -> Differentiable:
+    """The gradients, for cotangents with these flags: no more of them require grad than have reason to."""
+    gradients, cotangents = backward.gradients, backward.derived.inputs
+    constant = [g for g, flag in zip(cotangents, requires_grad, strict=True) if not flag]
+    replaced = {g: ir.placeholder_like("grad_out", g, tracked=False) for g in constant}
+    graph = Graph([replaced.get(x, x) for x in gradients.graph.inputs], ir.rebuild(gradients.graph.outputs, replaced))
+    varying = _varying(backward.derived.outputs, {*constant, *backward.constants})
+    results = [
+        result._replace(node=node, requires_grad=derived in varying)
+        for result, node, derived in zip(gradients.results, graph.outputs, backward.derived.outputs, strict=True)
+    ]
+    return replace(gradients, graph=graph, results=results)
+
+
+def _varying(gradients: Sequence[Node], constant: Collection[Node]) -> set[Node]:
+    """What depends on a tracked input, if only through a rule's comparison, as eager's gradient of relu or abs does."""
+    varying: set[Node] = set()
+    for node in ir.ancestors(gradients):
+        depends = node.tracked if node.op.kind is Kind.INPUT else any(x in varying for x in node.inputs)
+        if depends and node.op is not STOP and node not in constant:
+            varying.add(node)
+    return varying

@@ -1,0 +1,106 @@
+"""The compiler's stages, in order: from a trace to the schedule of each of its programs.
+
+`jit` builds and runs these schedules, `explain` describes them and `export` writes them into a file.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from tgrad.autodiff.differentiable import Backward, Differentiable, Forward, Layouts, backward_pass, forward_pass
+from tgrad.autodiff.early_gradients import with_early_gradients
+from tgrad.frontend.trace import Trace
+from tgrad.ir import Graph, Shape
+from tgrad.ir.verifier import verify
+from tgrad.kernels.renderer import Renderer
+from tgrad.planner.plan import make_plan
+from tgrad.planner.schedule import Schedule, make_schedule, render
+from tgrad.policy import Policy
+from tgrad.rewrites.chunking import in_chunks
+from tgrad.rewrites.fold_products import fold_products
+from tgrad.rewrites.in_place import order_reads_before_writes, write_in_place
+from tgrad.rewrites.ordered_scatters import order_scatters
+from tgrad.rewrites.ownership import Request, separate
+from tgrad.rewrites.simplify import simplify
+from tgrad.rewrites.thin_products import write_out_thin_products
+
+
+class Job(NamedTuple):
+    """One program to compile: a graph that computes `of`, and how its outputs are wanted."""
+
+    of: Differentiable
+    graph: Graph
+    requests: Sequence[Request]
+    volatile_inputs: Collection[int] = ()  # nothing that is returned or saved may share their memory
+
+    @property
+    def phase(self) -> str:
+        return "backward" if self.of.order else "forward"
+
+    @property
+    def input_strides(self) -> Sequence[Shape]:
+        return self.of.input_strides
+
+
+def _verified(graph: Graph, policy: Policy) -> Graph:
+    if policy.verify:
+        verify(graph)
+    return graph
+
+
+# 1. Differentiate. A function gives one job without grad. With grad it gives a forward job, and later backward ones.
+
+
+def differentiable(trace: Trace, policy: Policy, *, save_inputs: bool = True) -> Differentiable:
+    graph = _verified(trace.graph, policy)
+    if policy.by_size:
+        graph = _verified(with_early_gradients(graph, policy), policy)
+    results = [result._replace(node=node) for result, node in zip(trace.results, graph.outputs, strict=True)]
+    return Differentiable(
+        graph, trace.input_strides, results, trace.volatile_inputs(save_inputs), trace.gradient_sources
+    )
+
+
+def without_saving(source: Differentiable, policy: Policy) -> Job:
+    return Job(source, _verified(source.graph, policy), source.requests)
+
+
+def forward(source: Differentiable, policy: Policy) -> tuple[Forward, Job]:
+    found = forward_pass(source, policy)
+    return found, Job(source, _verified(found.graph, policy), found.requests, source.volatile_inputs)
+
+
+def backward(after: Forward, layouts: Layouts, create_graph: bool, policy: Policy) -> tuple[Backward, Job]:
+    found = backward_pass(after, layouts, create_graph, policy)
+    return found, Job(found.gradients, _verified(found.gradients.graph, policy), found.requests)
+
+
+# 2. Rewrite. The interpreter runs the graph that comes out.
+
+
+def rewrite(job: Job, policy: Policy) -> Graph:
+    graph = job.graph
+    if policy.by_size:
+        graph = _verified(write_in_place(graph, job.requests, policy), policy)
+    graph = _verified(simplify(graph, policy), policy)
+    if torch.are_deterministic_algorithms_enabled():
+        graph = _verified(order_scatters(graph), policy)
+    if policy.by_size:
+        graph = _verified(write_out_thin_products(graph, policy), policy)
+        graph = _verified(fold_products(graph), policy)
+        graph = _verified(in_chunks(graph, job.of.repeated_products(policy), policy), policy)
+        graph = _verified(order_reads_before_writes(graph), policy)
+    return _verified(separate(graph, job.requests, job.volatile_inputs), policy)
+
+
+# 3. Plan, 4. render and 5. schedule.
+
+
+def schedule(job: Job, renderer: Renderer[Any], name: str, policy: Policy) -> Schedule:
+    graph = rewrite(job, policy)
+    plan = make_plan(graph, job.input_strides, job.requests, job.graph.device, renderer.limits, policy)
+    steps, stops = render(plan, renderer, f"{name}_{job.phase}")
+    return make_schedule(plan.inputs, steps, plan.outputs, stops, reuse=policy.by_size)

@@ -1,0 +1,150 @@
+"""A program as data: what to allocate, launch, call and free, in order. The executor and the tools all read it."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from tgrad.ir.calls import LIBRARY, MATMUL
+from tgrad.ir.printer import Names
+from tgrad.ir.updates import InPlace
+from tgrad.kernels.kernel import Buffer, Kernel
+from tgrad.kernels.renderer import Launch, Renderer
+from tgrad.planner.plan import Call, Plan, View
+
+Stops = Mapping[Kernel, Sequence[str]]
+"""Why each kernel did not join those that feed it. One that finishes a split reduction is not listed."""
+
+
+class Allocate(NamedTuple):
+    """Makes a buffer, in the shape in which it is returned or handed to torch. A kernel sees only its address."""
+
+    view: View
+    reused: Buffer | None = None  # a dead buffer of that very layout, which takes the place of a new one
+
+
+class Free(NamedTuple):
+    buffers: Sequence[Buffer]
+
+
+Step = Allocate | Launch | Call | Free
+
+
+@dataclass(frozen=True)
+class Schedule:
+    inputs: Sequence[Buffer]
+    steps: Sequence[Step]
+    outputs: Sequence[View]
+    stops: Stops
+
+    @property
+    def work(self) -> list[Launch | Call]:
+        return [step for step in self.steps if not isinstance(step, Allocate | Free)]
+
+    @property
+    def launches(self) -> list[Launch]:
+        return [step for step in self.work if not isinstance(step, Call)]
+
+    @property
+    def calls(self) -> list[Call]:
+        return [step for step in self.steps if isinstance(step, Call)]
+
+
+def render(plan: Plan, renderer: Renderer[Any], name: str) -> tuple[list[Launch | Call], Stops]:
+    """The plan's steps, with each kernel tiled into one launch or more."""
+    names, work, stops = Names(), list[Launch | Call](), {}
+    for step in plan.steps:
+        if isinstance(step, Call):
+            work.append(step)
+        else:
+            launches = renderer.render(step, names.new(name))
+            stops[launches[0].kernel] = plan.stops[step]
+            work += launches
+    return work, stops
+
+
+def make_schedule(
+    inputs: Sequence[Buffer], work: Sequence[Launch | Call], outputs: Sequence[View], stops: Stops, *, reuse: bool
+) -> Schedule:
+    """Each buffer is allocated just before its first use, and freed or used again just after its last."""
+    last_use = {buffer: position for position, step in enumerate(work) for buffer in _buffers(step)}
+    for view in outputs:
+        last_use[view.buffer] = len(work)
+    calls = [step for step in work if isinstance(step, Call)]
+    wanted = [*outputs, *(view for call in calls for view in call.operands)]
+    layouts = {view.buffer: view for view in reversed(wanted) if is_whole(view)}
+    seen_by_library = {buffer for call in calls if call.node.op is LIBRARY for buffer in _buffers(call)}
+
+    steps: list[Step] = []
+    existing = set(inputs)
+    owned: set[Buffer] = set()  # unlike an input, or a library's result, which may be memory that the library keeps
+    allocated: dict[Buffer, View] = {}
+    dead: list[Buffer] = []
+
+    def allocations(buffers: Sequence[Buffer]) -> list[Allocate]:
+        found = []
+        for buffer in [buffer for buffer in dict.fromkeys(buffers) if buffer not in existing]:
+            view = allocated[buffer] = layouts.get(buffer, View.of(buffer))
+            spare = (x for x in dead if reuse and x in allocated and x not in seen_by_library)
+            reused = next((x for x in spare if _is_same_layout(allocated[x], view)), None)
+            if reused is not None:
+                dead.remove(reused)
+            found.append(Allocate(view, reused))
+            existing.add(buffer)
+            owned.add(buffer)
+        return found
+
+    for position, step in enumerate(work):
+        if isinstance(step, Call):
+            existing.update(step.results.values())
+        new = allocations(_buffers(step))
+        steps += [*([Free(dead)] if dead else []), *new]
+        dead = [buffer for buffer in dict.fromkeys(_buffers(step)) if last_use[buffer] == position]
+        if isinstance(step, Call):
+            step = step._replace(donated=_donated(step, dead, owned))
+            if step.node.op is MATMUL or (_in_place(step) and not step.node.attrs.routine.into_input):
+                owned.update(step.results.values())
+        steps.append(step)
+    dead = []
+    steps += allocations([view.buffer for view in outputs])  # those without elements, which nothing writes
+    return Schedule(inputs, steps, outputs, stops)
+
+
+def _buffers(step: Launch | Call) -> list[Buffer]:
+    if isinstance(step, Call):
+        return [*(operand.buffer for operand in step.operands), *step.results.values()]
+    return step.kernel.buffers
+
+
+def is_whole(view: View) -> bool:
+    return view.offset == 0 and torch.Size(view.shape).numel() == view.buffer.span and 0 not in view.strides
+
+
+def _is_same_layout(first: View, second: View) -> bool:
+    same_kind = (first.buffer.dtype, first.buffer.device) == (second.buffer.dtype, second.buffer.device)
+    return same_kind and (first.shape, first.strides) == (second.shape, second.strides)
+
+
+def _in_place(call: Call) -> bool:
+    return call.node.op is LIBRARY and isinstance(call.node.attrs.routine, InPlace)
+
+
+def _donated(call: Call, dead: Collection[Buffer], owned: Collection[Buffer]) -> int | None:
+    """The operand that the call may write its result into, which saves a copy and a buffer."""
+    if _in_place(call):
+        position = 0
+    elif call.node.op is MATMUL and len(call.operands) == 3:
+        position, result = 2, call.results[0]
+        if call.operands[2][1:] != View.of(result)[1:] or not is_whole(call.operands[2]):
+            return None
+    else:
+        return None
+    buffer = call.operands[position].buffer
+    is_free = buffer in dead and sum(operand.buffer is buffer for operand in call.operands) == 1
+    if _in_place(call) and call.node.attrs.routine.into_input:
+        assert is_free, "an input is read after it is written in place"
+        return None  # its routine sees to that, since the write must be journalled
+    return position if is_free and buffer in owned else None

@@ -1,0 +1,66 @@
+"""The thresholds of the rewrites and the planner. They decide speed and memory, and never what a program computes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Policy:
+    verify: bool = False  # check the graph after every pass; the tests and the fuzzer do
+    by_size: bool = True  # False leaves out the choices that would give a plan other steps at another size
+
+    # Short reductions and constant sums
+    unrolled_extent: int = 4  # points, boxes and complex pairs: written out, they fuse like elementwise work
+    small_batch_outputs: int = 4096  # a leading axis over so few outputs is likely a batch, whose size will change
+    constant_sum_nodes: int = 32  # bounds the search for a row that is constant but for one element
+
+    # Matrix products
+    thin_side: int = 3  # a product with a side this short is bound by memory, so it gains from fusing
+    thin_multiplications: int = 1 << 17  # below this, a library call is quicker to start than a kernel is to build
+    chunk_bytes: int = 16 << 20  # of a huge product, at a time: about what the last cache holds
+    fewest_chunks: int = 4  # fewer would save too little memory to pay for reading the weight again
+    most_chunks: int = 32  # each is written out in the graph, and costs its launches
+    chunked_widening: int = 6  # a feed-forward layer widens less than this, and its result is worth keeping
+    small_share: int = 16  # a value that is this many times smaller than a chunked product may be held whole
+    loss_candidates: int = 32  # scalars tried as the loss for early gradients; each try walks the graph
+
+    # Writes into part of a tensor
+    in_place_bytes: int = 1 << 18  # a smaller tensor is rewritten by a fused kernel in the time of one launch
+    in_place_share: int = 4  # a write of more than a quarter costs about as much as a whole new tensor
+    in_place_chain: int = 4  # so few writes into an intermediate fuse into its readers for nothing
+
+    # Recomputing a value in each reader
+    inlined_ops: int = 64  # more would make each reader slower than a store and a load
+    inlined_ops_of_large_value: int = 240  # a value much larger than what it reads is worth more work
+    large_value_ratio: float = 4  # what "much larger" is, in bytes
+    reread_ratio: float = 2.25  # a store and a load move 2 values' bytes, so inlining may read a little over that
+    trivial_ops: int = 4  # so little work on a small value is repeated, whatever it reads
+    launch_elements: int = 1 << 16  # fewer take less time than a launch
+    repeated_reads: int = 8  # a costly element that a reader needs this often is stored
+    nested_divisions: int = 4  # in coordinates; each multiplies the length of an address
+    concat_operands: int = 32  # no kernel should choose among more for each element
+
+    # Cutting a value into pieces
+    components: int = 4  # an innermost axis this short would leave vectors nearly empty, so it is unrolled
+    far_stride: int = 64  # a reduction that reads components this far apart gains nothing from unrolling them
+    most_pieces: int = 32  # of one value; each is one more store to fuse
+    alignment_sweeps: int = 4  # over all pieces, to factor their axes alike; two nearly always settle it
+
+    # Fusion
+    kernel_ops: int = 1200  # counted before common subexpressions merge; larger kernels spill registers
+    kernel_reads: int = 24  # buffers; each takes an address in registers
+    reduced_axis_sets: int = 3  # each needs accumulators of its own
+    axis_roles: int = 4  # each is a level of the loop nest
+    outer_inner_extent: int = 64  # of the reduced axes other than the longest, which the back ends unroll
+    adjacent_rows: int = 16  # taken together when rows are what is contiguous, to fill a vector
+    small_kernel_bytes: int = 1 << 18  # so small a kernel joins any other that touches one of its buffers
+    shared_share: int = 64  # a larger one must share this part of its bytes, or one loop order would suit neither
+    held_bytes: int = 6 << 20  # that a join may keep alive across a library call without saving as much
+    # These three keep the search linear when many kernels touch one buffer.
+    near_siblings: int = 6
+    near_producers: int = 32
+    longest_detour: int = 256
+
+
+DEFAULT = Policy()

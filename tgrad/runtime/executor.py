@@ -1,0 +1,248 @@
+"""Writes a schedule as straight-line Python, and makes a function of that."""
+
+from __future__ import annotations
+
+import functools
+import logging
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+
+from tgrad import torch_private
+from tgrad.frontend.library import LibraryRoutine, OpCall, realigned
+from tgrad.frontend.schemas import Slot
+from tgrad.ir import Node, TensorType
+from tgrad.ir.calls import EXPECT, LIBRARY, MATMUL, matmul_function
+from tgrad.ir.updates import InPlace
+from tgrad.kernels.kernel import Buffer, Kernel
+from tgrad.kernels.renderer import BuiltKernel, Launch, Product
+from tgrad.planner.plan import Call, View
+from tgrad.planner.schedule import Allocate, Free, Schedule
+from tgrad.runtime.interpreter import as_operand, conformed
+
+logger = logging.getLogger("tgrad")
+
+Program = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
+"""Empties the list of inputs that it is given, so that each can be freed at its last use."""
+
+
+class ScheduleWriter:
+    """The lines for a schedule's allocations, views and matrix products. A subclass says how the rest is run."""
+
+    def __init__(self, schedule: Schedule) -> None:
+        self.schedule = schedule
+        self.lines: list[str] = []
+        self._names: dict[Buffer, str] = {}
+        self._layouts: dict[Buffer, View] = {}
+        self._at_offset_zero: set[Buffer] = set()
+
+    def bind(self, value: object) -> str:
+        """An expression for an object, in the generated code."""
+        raise NotImplementedError
+
+    def launch(self, launch: Launch, tensors: Sequence[str]) -> None:
+        raise NotImplementedError
+
+    def library_call(self, call: Call) -> None:
+        raise NotImplementedError
+
+    def name_for(self, buffer: Buffer) -> str:
+        return f"t{len(self._names)}"
+
+    def define(self, buffer: Buffer, layout: View | None = None) -> str:
+        self._names[buffer] = self.name_for(buffer)
+        self._layouts[buffer] = layout or View.of(buffer)
+        return self._names[buffer]
+
+    def view(self, view: View, *, returned: bool = False) -> str:
+        name = self._names[view.buffer]
+        if view == self._layouts[view.buffer]:
+            return name
+        offset = view.offset if view.buffer in self._at_offset_zero else f"{name}.storage_offset() + {view.offset}"
+        text = f"{name}.as_strided({view.shape}, {view.strides}{f', {offset}' if view.offset else ''})"
+        return f"{text}.detach()" if returned else text  # autograd forbids changes to a view that a Function returns
+
+    def free(self, buffers: Sequence[Buffer]) -> None:
+        self.lines.append(f"del {', '.join(self._names[buffer] for buffer in buffers)}")
+
+    def write(self) -> list[str]:
+        """Adds the lines of every step, once the inputs are defined. Returns an expression for each output."""
+        for step in self.schedule.steps:
+            if isinstance(step, Allocate):
+                self._allocate(step)
+            elif isinstance(step, Free):
+                self.free(step.buffers)
+            elif not isinstance(step, Call):
+                self.launch(step, [self._names[buffer] for buffer in step.kernel.buffers])
+            elif step.node.op is MATMUL:
+                product = self.product(step.node, list(map(self.view, step.operands)), step.donated is not None)
+                self.lines.append(f"{self.define(step.results[0])} = {product}")
+                self._at_offset_zero.add(step.results[0])
+            else:
+                self.library_call(step)
+        # Autograd gives each output a history of its own, so no tensor object may be returned twice or be an input.
+        outputs, taken = [], {self._names[buffer] for buffer in self.schedule.inputs}
+        for view in self.schedule.outputs:
+            text = self.view(view, returned=True)
+            outputs.append(f"{text}.detach()" if text in taken else text)
+            taken.add(text)
+        return outputs
+
+    def _allocate(self, step: Allocate) -> None:
+        buffer, shape, strides, _ = step.view
+        name = self.define(buffer, step.view)
+        self._at_offset_zero.add(buffer)
+        if step.reused is None:
+            options = f"dtype={self.bind(buffer.dtype)}, device={self.bind(buffer.device)}"
+            self.lines.append(f"{name} = {self.bind(torch.empty_strided)}({shape}, {strides}, {options})")
+        else:
+            self.lines.append(f"{name} = {self._names[step.reused]}")
+            self.free([step.reused])
+
+    def product(self, node: Node, operands: Sequence[str], in_place: bool) -> str:
+        a, b, *bias = operands
+        if in_place:
+            return f"{bias[0]}.{matmul_function(node).__name__}_({a}, {b})"
+        return f"{self.bind(matmul_function(node))}({', '.join([*bias, a, b])})"
+
+
+class _ProgramWriter(ScheduleWriter):
+    def __init__(
+        self,
+        schedule: Schedule,
+        kernels: Mapping[Kernel, BuiltKernel],
+        products: Mapping[Node, Product],
+        labelled: bool,
+    ) -> None:
+        super().__init__(schedule)
+        self._kernels, self._products, self._labelled = kernels, products, labelled
+        self._namespace: dict[str, Any] = {}
+        self._bound: dict[int, str] = {}
+
+    def bind(self, value: object) -> str:
+        if id(value) not in self._bound:
+            self._bound[id(value)] = name = f"_{len(self._bound)}"
+            self._namespace[name] = value
+        return self._bound[id(value)]
+
+    def launch(self, launch: Launch, tensors: Sequence[str]) -> None:
+        built = self._kernels[launch.kernel]
+        arguments = [f"{tensor}.data_ptr()" for tensor in tensors] if built.is_native else list(tensors)
+        if built.is_native:
+            arguments.insert(0, f"{self.bind(torch.get_num_threads)}()" if built.is_parallel else "1")
+        line = f"{self.bind(built.function)}({', '.join([*arguments, *map(repr, built.scalars)])})"
+        if built.on_failure is not None:
+            line = f"if status := {line}: {self.bind(built.on_failure)}(status)"
+        if self._labelled:
+            line = f"with {self.bind(torch.profiler.record_function)}({launch.name!r}):\n        {line}"
+        self.lines.append(line)
+
+    def product(self, node: Node, operands: Sequence[str], in_place: bool) -> str:
+        if (own := self._products.get(node)) is None:
+            return super().product(node, operands, in_place)
+        own = torch.profiler.record_function("tgrad_matmul")(own) if self._labelled else own
+        return f"{self.bind(own)}({', '.join(operands)}, in_place={in_place})"
+
+    def library_call(self, call: Call) -> None:
+        node, operands = call.node, list(map(self.view, call.operands))
+        if node.op is not LIBRARY:  # a check, or small work on another device
+            value = f"{self.bind(node.op.evaluate)}({', '.join([self.bind(node), *operands])})"
+            return self.lines.append(value) if node.op is EXPECT else self._take(call, value, [""])
+        routine = node.attrs.routine
+        operands = operands[: len(routine.operands)]
+        for at, like in enumerate(routine.operands):
+            if call.operands[at].strides not in (like.strides, like.strides_for_copy):
+                operands[at] = f"{self.bind(as_operand)}({operands[at]}, {self.bind(like)})"
+        if isinstance(routine, LibraryRoutine) and routine.op_call is not None:
+            return self._take(call, self._op(routine.op_call, call, operands), routine.op_call.result_paths)
+        function = routine.overwriting if isinstance(routine, InPlace) and call.donated is not None else routine
+        paths = [f"[{position}]" for position in range(len(routine.results))]
+        return self._take(call, f"{self.bind(function)}({', '.join(operands)})", paths)
+
+    def _op(self, op_call: OpCall, call: Call, operands: list[str]) -> str:
+        """The ATen op itself, with none of its routine's work for the general case."""
+        for at, elements in op_call.alignments.items():
+            view, like = call.operands[at], call.node.attrs.routine.operands[at]
+            if view.buffer not in self._at_offset_zero or view.offset % elements:
+                copy = f"{self.bind(realigned)}(x{at}, {self.bind(like)})"
+                self.lines += [f"x{at} = {operands[at]}", f"if x{at}.storage_offset() % {elements}: x{at} = {copy}"]
+                operands[at] = f"x{at}"
+
+        def spelled(value: Any) -> str:
+            if isinstance(value, Slot):
+                return operands[value.position]
+            is_mixed = isinstance(value, list | tuple) and any(isinstance(item, Slot) for item in value)
+            return f"[{', '.join(map(spelled, value))}]" if is_mixed else self.bind(value)
+
+        arguments = [*map(spelled, op_call.args)]
+        if op_call.kwargs:  # some are named like Python's keywords
+            arguments.append("**{" + ", ".join(f"{name!r}: {spelled(x)}" for name, x in op_call.kwargs.items()) + "}")
+        self.lines.append(f"results = {self.bind(op_call.op)}({', '.join(arguments)})")
+        if temporaries := [text for text in operands if text.startswith("x")]:
+            self.lines.append(f"del {', '.join(temporaries)}")
+        return "results"
+
+    def _take(self, call: Call, value: str, paths: Sequence[str]) -> None:
+        """Names the results that are read. The rest of the program takes each to be of the type seen in tracing."""
+        if value != "results":
+            self.lines.append(f"results = {value}")
+        for position, buffer in call.results.items():
+            name = self.define(buffer)
+            expected = self.bind(TensorType(buffer.shape, buffer.strides, buffer.dtype, buffer.device))
+            tests = f"{name}.shape != {buffer.shape} or {name}.stride() != {buffer.strides}"
+            self.lines.append(f"{name} = results{paths[position]}")
+            self.lines.append(
+                f"if {tests} or {name}.dtype is not {self.bind(buffer.dtype)}: "
+                f"{name} = {self.bind(conformed)}({name}, {expected})"
+            )
+        self.lines.append("del results")
+
+    def divert(self, condition: str, to: Callable[[Program, list[torch.Tensor]], Sequence[torch.Tensor]]) -> None:
+        """A first line for the rare case, which spares the usual one a wrapper's frame."""
+        self.lines.append(f"if {condition}: return {self.bind(to)}(program, inputs)")
+
+    def program(self, name: str) -> Program:
+        self.lines += [f"[{', '.join(map(self.define, self.schedule.inputs))}] = inputs", "inputs.clear()"]
+        outputs = self.write()
+        source = "\n    ".join(["def program(inputs):", *self.lines, f"return [{', '.join(outputs)}]"])
+        logger.debug("%s runs as\n%s", name, source)
+        exec(compile(source, f"<tgrad {name}>", "exec"), self._namespace)
+        program: Program = self._namespace["program"]
+        return program
+
+
+def make_program(
+    schedule: Schedule,
+    kernels: Mapping[Kernel, BuiltKernel],
+    products: Mapping[Node, Product],
+    device: torch.device,
+    name: str,
+) -> Program:
+    @functools.cache
+    def profiled() -> Program:
+        """A second version, written only under torch.profiler, which shows each kernel by its name."""
+        return _ProgramWriter(schedule, kernels, products, labelled=True).program(name)
+
+    writer = _ProgramWriter(schedule, kernels, products, labelled=False)
+    if device.type == "cuda" and torch.cuda.device_count() > 1:
+        writer.divert(f"{writer.bind(torch.cuda.current_device)}() != {device.index}", functools.partial(_on, device))
+    if schedule.calls:
+        modes = (torch.is_grad_enabled, torch_private.is_any_autocast_enabled)
+        writer.divert(" or ".join(f"{writer.bind(mode)}()" for mode in modes), _unobserved)
+    owner, flag = torch_private.profiler_flag()
+    writer.divert(f"{writer.bind(owner)}.{flag}", lambda _, inputs: profiled()(inputs))
+    logger.info("compiled %s: %d kernels, %d library calls", name, len(kernels), len(schedule.calls))
+    return writer.program(name)
+
+
+def _unobserved(program: Program, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Calls into torch must not be recorded by autograd or recast by autocast."""
+    with torch.no_grad(), torch_private.without_autocast():
+        return program(inputs)
+
+
+def _on(device: torch.device, program: Program, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    """Triton launches on the current device, in that device's current stream."""
+    with torch.cuda.device(device):
+        return program(inputs)
