@@ -25,7 +25,7 @@ test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
 
 # The guards read bytecode and frames, which change with each release of Python.
-GUARD_TESTS := $(addprefix tests/test_,guards.py jit.py identity.py hidden_state.py results.py)
+GUARD_TESTS := tests/frontend/guards tests/frontend/test_results.py tests/runtime/test_jit.py
 test-python314: .venv-python314/installed
 	.venv-python314/bin/python -m pytest -n 2 $(GUARD_TESTS) $(ARGS)
 

@@ -1,10 +1,14 @@
 """Compares a jitted function with eager."""
 
+from pathlib import Path
+
 import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 import tgrad
 from tgrad.kernels.index import Axis, Quotient
+
+ROOT = Path(__file__).parents[1]
 
 
 def leaf(*shape, dtype=torch.float32):

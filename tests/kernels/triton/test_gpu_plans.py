@@ -10,8 +10,8 @@ import torch.nn.functional as F
 
 import tgrad
 from tests.conftest import HAS_GPU
+from tests.kernels.test_kernels import CASES
 from tests.support import assert_like_eager
-from tests.test_kernels import CASES
 from tgrad.kernels.kernel import Kernel
 
 needs_gpu = pytest.mark.skipif(not HAS_GPU, reason="needs a GPU")

@@ -3,9 +3,10 @@
 import os
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
+
+from tests.support import ROOT
 
 SCRIPT = """
 import os, sys
@@ -62,7 +63,7 @@ SETTINGS = {
 
 @pytest.mark.parametrize("when", SETTINGS)
 def test_kernels_run_compile_and_export(when, tmp_path):
-    script, root = tmp_path / "script.py", Path(__file__).parent.parent
+    script, root = tmp_path / "script.py", ROOT
     script.write_text(SCRIPT.format(setting=SETTINGS[when], library_is_interpreted="after" not in when))
     environment = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     environment["PYTHONPATH"] = os.pathsep.join([str(root), *sys.path])

@@ -14,8 +14,8 @@ import torch.nn.functional as F
 from torch import nn
 
 import tgrad
-from tests import test_compare
 from tests.support import leaf
+from tests.tools import test_compare
 from tgrad.tools.benchmark.clocks import HostClock
 
 gradcheck = functools.partial(tgrad.gradcheck, backend="interpreter")

@@ -16,7 +16,7 @@ from tests.fuzz.__main__ import parse
 from tests.fuzz.backends import SETTINGS, owner_of
 from tests.fuzz.generator import generate, programs, seeded
 from tests.fuzz.shrinking import shrink
-from tests.support import index_at
+from tests.support import ROOT, index_at
 from tgrad.kernels.c.loops import LoopNest
 from tgrad.kernels.index import Axis, Index, digits, weighted
 from tgrad.kernels.triton import backend as triton_backend
@@ -112,7 +112,7 @@ def test_c_kernels_pass_address_sanitizer_and_an_overrun_does_not():
     environment = os.environ | campaign.sanitizer_environment()
     if not all(map(os.path.isabs, environment["LD_PRELOAD"].split())):
         pytest.skip("the C compiler has no AddressSanitizer")
-    root = os.path.dirname(os.path.dirname(__file__))
+    root = ROOT
     result = subprocess.run(
         [sys.executable, "-c", _SANITIZED], env=environment, cwd=root, capture_output=True, text=True
     )

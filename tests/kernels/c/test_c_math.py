@@ -8,12 +8,12 @@ import platform
 import re
 import shutil
 import subprocess
-from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
 
+from tests.support import ROOT
 from tgrad.kernels.c import toolchain
 from tgrad.kernels.c.prelude import STORED_TYPES, prelude
 
@@ -34,7 +34,7 @@ WIDE, NARROW = toolchain.vector_bytes() // 4, toolchain.vector_bytes() // 8
 NATIVE_LANES = {"f32": WIDE, "f64": NARROW}
 
 # The bounds under test are the ones that the documentation promises.
-PAGE = (Path(__file__).parents[1] / "docs" / "cpu-math.md").read_text()
+PAGE = (ROOT / "docs" / "cpu-math.md").read_text()
 ULPS = {
     name: {"f32": float(single), "f64": float(double)}
     for names, single, double in re.findall(r"^\| (`.*`) \| ([\d.]+) \| ([\d.]+) \|", PAGE, re.MULTILINE)

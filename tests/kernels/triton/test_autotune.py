@@ -13,8 +13,8 @@ from triton.runtime.jit import JITFunction
 
 import tgrad
 from tests.conftest import HAS_GPU
+from tests.runtime.test_devices import pretend_gpu
 from tests.support import assert_like_eager, leaf
-from tests.test_devices import pretend_gpu
 from tgrad.kernels import cache
 from tgrad.kernels.triton import autotune, backend, requirements
 from tgrad.kernels.triton.backend import TritonRenderer

@@ -3,13 +3,14 @@
 import importlib.metadata
 import sys
 import tomllib
-from pathlib import Path
 
 import pytest
 import torch
 from packaging.requirements import Requirement
 
-PROJECT = tomllib.loads((Path(__file__).parent.parent / "pyproject.toml").read_text())["project"]
+from tests.support import ROOT
+
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
 
 
 def tritons(requirements, machine="x86_64"):

@@ -1,7 +1,6 @@
 """What an earlier tgrad pickled still loads, and runs compiled."""
 
 import pickle
-from pathlib import Path
 
 import pytest
 import torch
@@ -9,6 +8,7 @@ from torch import nn
 
 import tgrad
 from tests.pickles.models import OPTIONS, everything
+from tests.support import ROOT
 from tgrad._jit import jit_function_of
 from tgrad.tools.calling import eagerly
 
@@ -18,7 +18,7 @@ LOADERS = {".pkl": pickle.load, ".pt": lambda file: torch.load(file, weights_onl
 @pytest.mark.parametrize("suffix", LOADERS)
 @pytest.mark.parametrize("name", everything(lambda fn: fn))
 def test_loads_whole(name, suffix):
-    with (Path(__file__).parent / "pickles" / f"7c11bca{suffix}").open("rb") as file:
+    with (ROOT / "tests" / "pickles" / f"7c11bca{suffix}").open("rb") as file:
         loaded = LOADERS[suffix](file)[name]
     plain, x = everything(lambda fn: fn)[name], torch.randn(4, 3, requires_grad=True)
     with eagerly():

@@ -1,6 +1,6 @@
 """The internals of Triton that tgrad relies on. A failure here says what a release changed and which module to adapt.
 
-tests/direct_launch_cases.py checks how they behave at a launch.
+tests/kernels/triton/direct_launch_cases.py checks how they behave at a launch.
 """
 
 import ast

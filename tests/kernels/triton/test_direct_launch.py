@@ -2,12 +2,11 @@
 
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
 
-ROOT = Path(__file__).parent.parent
+from tests.support import ROOT
 
 
 def python(*arguments):
@@ -18,7 +17,9 @@ def python(*arguments):
 
 @pytest.mark.parametrize("maker", ["cuda", "hip"])
 def test_direct_launches_equal_ordinary_ones(maker):
-    report = python("-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", maker, "tests/direct_launch_cases.py")
+    report = python(
+        "-m", "pytest", "-q", "-p", "no:cacheprovider", "-k", maker, "tests/kernels/triton/direct_launch_cases.py"
+    )
     assert "skipped" not in report or torch.cuda.is_available()
 
 
