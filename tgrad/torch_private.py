@@ -309,10 +309,14 @@ def stops_recomputation(error: Exception) -> bool:
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """`function.apply` without the Python wrapper, whose work for torch.func costs as much as a small kernel."""
-    skip_frames_in_dynamo(function.backward)  # torch.compile may be active around `loss.backward()`
-    context_class(function).apply = function.backward  # type: ignore[attr-defined]  # and likewise its backward
+    set_backward(context_class(function), function.backward)
     apply: Callable[..., Any] = super(torch.autograd.Function, function).apply  # type: ignore[misc]
     return apply
+
+
+def set_backward(context_class: Any, backward: Callable[..., Any]) -> None:
+    """Has the engine call `backward(ctx, *cotangents)` for nodes of this class, with no wrapper between."""
+    context_class.apply = backward
 
 
 def release_saved_tensors(context: Any) -> None:
@@ -335,6 +339,10 @@ def member_tables(module: Any) -> tuple[dict[str, Any], ...]:
 def autograd_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     """The vmap behind `is_grads_batched`, which unlike torch.vmap accepts any custom Function."""
     return torch._vmap_internals._vmap(function)
+
+
+NO_DUAL_LEVEL = "forward_ad._current_level < 0"  # as an expression, for generated code
+is_deterministic = _C._get_deterministic_algorithms  # without the public function's frame
 
 
 def in_transform_or_dual_level() -> bool:

@@ -495,3 +495,16 @@ def test_a_function_that_never_compiles_is_not_traced_without_end():
         for step in range(60):
             same(jitted(x, step / 7), through_numpy(x) * (step / 7))
     assert tgrad.stats(jitted).traces == function.FAILURES_IN_A_ROW + 1
+
+
+@pytest.mark.parametrize("vary", [lambda n: (leaf(n + 1), 0.5), lambda n: (leaf(3), n / 7)], ids=["shape", "number"])
+def test_a_trace_is_found_by_the_signature_of_its_call(vary):
+    jitted, checks = jit(lambda x, gain: x * gain), []
+    for n in range(40):
+        jitted(*vary(n))
+    for entry in jitted._traces.entries:
+        entry.guard.check = lambda *args, check=entry.guard.check: checks.append(None) or check(*args)
+    for n in range(40):
+        x, gain = vary(n)
+        same(jitted(x, gain), x * gain)
+    assert counts(jitted) == (40, 80, 0) and len(checks) <= 2 * 40

@@ -12,14 +12,12 @@ import torch
 
 from tgrad import ir
 from tgrad.frontend import schemas
+from tgrad.frontend.hollow import is_out_of_memory
 from tgrad.frontend.schemas import Op, aten
 from tgrad.ir import Shape, TensorType
+from tgrad.ir.elementwise import RequirementFailed
 from tgrad.ir.strides import may_overlap
-
-_BY_SLICES = {"index_copy_", "index_add_", "index_fill_", "index_reduce_"}
-_BY_ELEMENTS = {"scatter_", "scatter_add_", "scatter_reduce_"}
-_BY_SUBSCRIPT = {"index_put_", "_index_put_impl_"}
-_INDEXED = {"put_", *_BY_SLICES, *_BY_ELEMENTS, *_BY_SUBSCRIPT}
+from tgrad.ir.updates import Journal
 
 
 class Window(NamedTuple):
@@ -43,62 +41,87 @@ def window_of(view: torch.Tensor, base: TensorType, base_offset: int) -> Window 
     return Window(tuple(view.shape), view.stride(), int(view.storage_offset()) - base_offset)
 
 
-class Selection(NamedTuple):
-    """Some elements of a view: how many, and how to read and write them."""
+class Indexing(NamedTuple):
+    """How a family of ops picks elements. Each function takes the op's own arguments, the written view first."""
 
-    elements: int
-    read: Callable[[torch.Tensor], torch.Tensor]
-    write: Callable[[torch.Tensor, torch.Tensor], object]
+    count: Callable[[Sequence[Any]], int]
+    read: Callable[[Sequence[Any]], torch.Tensor]
+    write: Callable[[Sequence[Any], torch.Tensor], object]
+
+
+def _count_by_subscript(view: torch.Tensor, subscript: Sequence[torch.Tensor | None]) -> int:
+    indexed = {axis: tuple(index.shape) for axis, index in enumerate(subscript) if index is not None}
+    picks = math.prod(ir.common_shape(list(indexed.values())))
+    return picks * math.prod(size for axis, size in enumerate(view.shape) if axis not in indexed)
+
+
+def _as_subscript(args: Sequence[Any]) -> list[Any]:
+    view, axis, index = args[:3]
+    return [view, [*[None] * (axis % view.ndim), index]]
+
+
+_WHOLE = Indexing(lambda args: args[0].numel(), lambda args: args[0].clone(), lambda args, y: args[0].copy_(y))
+_BY_SUBSCRIPT = Indexing(
+    lambda args: _count_by_subscript(*args[:2]),
+    lambda args: aten.index.Tensor(*args[:2]),
+    lambda args, y: aten.index_put_.default(*args[:2], y),
+)
+_BY_SLICES = Indexing(
+    lambda args: _BY_SUBSCRIPT.count(_as_subscript(args)),
+    lambda args: args[0].index_select(*args[1:3]),
+    lambda args, y: args[0].index_copy_(args[1], args[2].long(), y),
+)
+_BY_SIGNED_SLICES = Indexing(
+    _BY_SLICES.count,
+    lambda args: _BY_SUBSCRIPT.read(_as_subscript(args)),
+    lambda args, y: _BY_SUBSCRIPT.write(_as_subscript(args), y),
+)
+_BY_ELEMENTS = Indexing(
+    lambda args: args[2].numel(),
+    lambda args: args[0].gather(*args[1:3]),
+    lambda args, y: args[0].scatter_(*args[1:3], y),
+)
+_BY_FLAT_INDEX = Indexing(
+    lambda args: args[1].numel(), lambda args: args[0].take(args[1]), lambda args, y: args[0].put_(args[1], y)
+)
+_INDEXINGS = {
+    **dict.fromkeys(["index_put_", "_index_put_impl_"], _BY_SUBSCRIPT),
+    **dict.fromkeys(["index_copy_", "index_add_", "index_reduce_"], _BY_SLICES),
+    **dict.fromkeys(["scatter_", "scatter_add_", "scatter_reduce_"], _BY_ELEMENTS),
+    "index_fill_": _BY_SIGNED_SLICES,
+    "put_": _BY_FLAT_INDEX,
+}
+
+
+def indexing_of(op: Op, args: Sequence[Any]) -> Indexing | None:
+    """None unless the op writes to its first argument at indices."""
+    indexing = _INDEXINGS.get(schemas.name_of(op)) if op.namespace == "aten" else None
+    if indexing is _BY_SUBSCRIPT and schemas.shape_depends_on_values(aten.index.Tensor, args):
+        return None  # a mask is about as large as the tensor
+    return indexing if indexing is not None and args[0].ndim else None
 
 
 class Part(NamedTuple):
     """The elements of a base that one op writes."""
 
     window: Window
-    selection: Selection
+    indexing: Indexing
+    args: Sequence[Any]  # the op's, after the view
+    elements: int
 
     def read(self, base: torch.Tensor) -> torch.Tensor:
-        return self.selection.read(self.window.of(base))
+        return self.indexing.read([self.window.of(base), *self.args])
 
     def write(self, base: torch.Tensor, values: torch.Tensor) -> None:
-        self.selection.write(self.window.of(base), values)
+        self.indexing.write([self.window.of(base), *self.args], values)
 
 
 def written_part(window: Window, op: Op, args: Sequence[Any]) -> Part:
     """With indices of its own, since the op's may change afterwards."""
-    if selected_by(op, args) is None:
-        return Part(window, Selection(math.prod(window.shape), torch.Tensor.clone, torch.Tensor.copy_))
-    copies = schemas.map_instances(torch.Tensor, lambda x: x if x.is_floating_point() else x.clone(), args[1:])
-    selection = selected_by(op, [args[0], *copies])
-    assert selection is not None
-    return Part(window, selection)
-
-
-def selected_by(op: Op, args: Sequence[Any]) -> Selection | None:
-    """The elements of its first argument that an op writes at indices. None for any other op."""
-    name = schemas.name_of(op)
-    if op.namespace != "aten" or name not in _INDEXED or not (shape := args[0].shape):
-        return None
-    if name in _BY_ELEMENTS:
-        axis, index = args[1:3]
-        return Selection(
-            index.numel(), lambda x: aten.gather.default(x, axis, index), lambda x, y: x.scatter_(axis, index, y)
-        )
-    if name == "put_":
-        index = args[1]
-        return Selection(index.numel(), lambda x: aten.take.default(x, index), lambda x, y: x.put_(index, y))
-    if name in _BY_SLICES:
-        subscript = [*[None] * (args[1] % len(shape)), args[2]]
-    elif schemas.shape_depends_on_values(aten.index.Tensor, args):  # a mask is as large as the tensor
-        return None
-    else:
-        subscript = args[1]
-    indexed = {axis: index.shape for axis, index in enumerate(subscript) if index is not None}
-    picks = math.prod(ir.common_shape(list(indexed.values())))
-    each = math.prod(size for axis, size in enumerate(shape) if axis not in indexed)
-    return Selection(
-        picks * each, lambda x: aten.index.Tensor(x, subscript), lambda x, y: aten.index_put_.default(x, subscript, y)
-    )
+    if (indexing := indexing_of(op, args)) is None:
+        return Part(window, _WHOLE, (), _WHOLE.count(args))
+    copies = schemas.map_instances(torch.Tensor, lambda x: None if x.is_floating_point() else x.clone(), args[1:])
+    return Part(window, indexing, copies, indexing.count(args))
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,12 +136,11 @@ class SliceWrite:
     def elements(self) -> int:
         return math.prod(self.window.shape)
 
-    def apply(self, base: torch.Tensor, *operands: torch.Tensor) -> None:
-        self.window.of(base).copy_(operands[0])
-
-    def backup(self, base: torch.Tensor, *operands: torch.Tensor) -> Callable[[], object]:
+    def apply(self, base: torch.Tensor, operands: Sequence[torch.Tensor], journal: Journal | None) -> None:
         view = self.window.of(base)
-        return functools.partial(view.copy_, view.clone())
+        if journal is not None:
+            journal.append(functools.partial(view.copy_, view.clone()))
+        view.copy_(operands[0])
 
 
 @dataclass(frozen=True, eq=False)
@@ -128,6 +150,7 @@ class IndexedWrite:
     window: Window
     operands: Sequence[TensorType]
     elements: int
+    indexing: Indexing
     op: Op
     args: Sequence[Any]  # after the first, with a Slot in place of each tensor
     kwargs: Mapping[str, Any]
@@ -136,12 +159,13 @@ class IndexedWrite:
     def name(self) -> str:
         return schemas.name_of(self.op)
 
-    def _arguments(self, base: torch.Tensor, operands: Sequence[torch.Tensor]) -> list[Any]:
-        return [self.window.of(base), *(schemas.filled(value, operands) for value in self.args)]
-
-    def apply(self, base: torch.Tensor, *operands: torch.Tensor) -> None:
-        self.op(*self._arguments(base, operands), **self.kwargs)
-
-    def backup(self, base: torch.Tensor, *operands: torch.Tensor) -> Callable[[], object]:
-        part = written_part(self.window, self.op, self._arguments(base, operands))
-        return functools.partial(part.write, base, part.read(base))
+    def apply(self, base: torch.Tensor, operands: Sequence[torch.Tensor], journal: Journal | None) -> None:
+        args = [self.window.of(base), *schemas.filled(self.args, operands)]
+        if journal is not None:
+            try:
+                journal.append(functools.partial(self.indexing.write, args, self.indexing.read(args)))
+            except (IndexError, RuntimeError) as error:
+                if is_out_of_memory(error):
+                    raise
+                raise RequirementFailed("index out of range") from error
+        self.op(*args, **self.kwargs)

@@ -22,7 +22,7 @@ from tgrad.frontend.hollow import is_out_of_memory, run_hollow
 from tgrad.frontend.library import Transfer, routine_for, transferred
 from tgrad.frontend.lowerings.registry import ON_EMPTY, Site
 from tgrad.frontend.lowerings.slopes import constant_in, overwriting
-from tgrad.frontend.partial_writes import IndexedWrite, selected_by
+from tgrad.frontend.partial_writes import IndexedWrite, indexing_of
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.unseen import Snapshot, blank_value, formula_reads_values, holds_only
@@ -367,13 +367,13 @@ class Recorder(torch_private.DispatchMode):
             self._store(tensor, value, writes, by)
 
     def _indexed_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Update | None:
-        selection = selected_by(op, args)
-        if selection is None or list(tensors_in(kwargs)) or (window := self.memory.window(args[0])) is None:
+        indexing = indexing_of(op, args)
+        if indexing is None or list(tensors_in(kwargs)) or (window := self.memory.window(args[0])) is None:
             return None
         slotted, operands = schemas.with_slots(args[1:])
         types = [self.memory.alias(args[0]).cell.type, *map(library_type, operands)]
         nodes = [self.memory.read(tensor, differentiable=False) for tensor in operands]
-        return IndexedWrite(window, types, selection.elements, op, slotted, kwargs), nodes
+        return IndexedWrite(window, types, indexing.count(args), indexing, op, slotted, kwargs), nodes
 
     def _store(
         self, tensor: torch.Tensor, value: Node, writes: Sequence[tuple[torch.Tensor, bool]], by: Update | None = None

@@ -62,10 +62,10 @@ class _Backup:
     def before_write(self, part: Part | None) -> None:
         if self._whole is not None:
             return
-        if part is not None and part.selection.elements < self._room:
+        if part is not None and part.elements < self._room:
             with contextlib.suppress(IndexError, RuntimeError):  # for a bad index, the op has eager's own error
                 self._parts.append((part, part.read(self._tensor)))
-                self._room -= part.selection.elements
+                self._room -= part.elements
                 return
         self._whole = self._tensor.clone()
 

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn, Protocol
@@ -13,6 +12,8 @@ import torch
 from tgrad.ir.calls import TensorType, copied_as
 from tgrad.ir.markers import stop_gradient
 from tgrad.ir.node import Kind, Node, Primitive, make
+
+Journal = list[Callable[[], object]]
 
 
 class PartialWrite(Protocol):
@@ -29,10 +30,8 @@ class PartialWrite(Protocol):
     def elements(self) -> int:
         """How many it writes."""
 
-    def apply(self, base: torch.Tensor, *operands: torch.Tensor) -> None: ...
-
-    def backup(self, base: torch.Tensor, *operands: torch.Tensor) -> Callable[[], object]:
-        """Copies the elements that `apply` will write. The result puts them back."""
+    def apply(self, base: torch.Tensor, operands: Sequence[torch.Tensor], journal: Journal | None) -> None:
+        """Writes, after adding to the journal a way to put the old elements back."""
 
 
 def update(value: Node, base: Node, operands: Sequence[Node], write: PartialWrite) -> Node:
@@ -53,22 +52,25 @@ UPDATE = Primitive(
     attributes="write",
 )
 
-_journal: ContextVar[list[Callable[[], object]] | None] = ContextVar("journal", default=None)
+_journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
 
 
-@contextlib.contextmanager
-def transaction(*, commit: bool = True) -> Iterator[None]:
+class Transaction:
     """Lets programs write into their inputs. The writes are undone if the block raises, or without `commit`."""
-    backups: list[Callable[[], object]] = []
-    token = _journal.set(backups)
-    try:
-        yield
-        if commit:
-            backups.clear()
-    finally:
-        _journal.reset(token)
-        while backups:
-            backups.pop()()
+
+    def __init__(self, *, commit: bool = True) -> None:
+        self._commit = commit
+
+    def __enter__(self) -> None:
+        self._journal: Journal = []
+        self._token = _journal.set(self._journal)
+
+    def __exit__(self, error_type: object, *_: object) -> None:
+        _journal.reset(self._token)
+        if error_type is not None or not self._commit:
+            for undo in reversed(self._journal):
+                undo()
+        self._journal.clear()
 
 
 @dataclass(frozen=True, eq=False)
@@ -92,15 +94,15 @@ class InPlace:
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         base, *operands = tensors
-        backups = _journal.get() if self.into_input else None
-        if backups is None:
-            return self.overwriting(copied_as(base, self.results[0]), *operands)
-        base = base.data  # the caller moves its version, if eager does
-        backups.append(self.write.backup(base, *operands))
-        return self.overwriting(base, *operands)
+        journal = _journal.get() if self.into_input else None
+        # Through `.data`, because the caller moves the version, and only if eager does.
+        target = copied_as(base, self.results[0]) if journal is None else base.data
+        self.write.apply(target, operands, journal)
+        return [target]
 
     def overwriting(self, base: torch.Tensor, *operands: torch.Tensor) -> Sequence[torch.Tensor]:
-        self.write.apply(base, *operands)
+        """For a base that is the program's own, and dead."""
+        self.write.apply(base, operands, None)
         return [base]
 
     def derivative(self, node: Node, cotangents: Sequence[Node | None], needed: Sequence[bool]) -> NoReturn:

@@ -107,6 +107,8 @@ def make_schedule(
             step = step._replace(donated=_donated(step, dead, owned))
             if step.node.op is MATMUL or (_in_place(step) and not step.node.attrs.routine.into_input):
                 owned.update(step.results.values())
+            elif _in_place(step):
+                owned.difference_update(_buffers(step))  # the journal keeps its indices
         steps.append(step)
     dead = []
     steps += allocations([view.buffer for view in outputs])  # those without elements, which nothing writes

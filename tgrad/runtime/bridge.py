@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -16,11 +15,11 @@ from tgrad.autodiff.differentiable import Differentiable, Layouts, next_order
 from tgrad.errors import Unsupported
 from tgrad.ir import Graph, Node
 from tgrad.rewrites.simplify import simplify
+from tgrad.runtime.autograd_node import Gradients, make_function, usual_backward
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.executor import Program
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.interpreter import Interpreted, evaluate
-from tgrad.runtime.shortcut import Gradients, Shortcut, write_shortcut
 
 
 class _Runnable:
@@ -48,6 +47,7 @@ class WithoutGrad(_Runnable):
     """A graph none of whose results requires grad."""
 
     saved: Sequence[Node] = ()
+    direct: Callable[..., Any] | None = None
 
     def __init__(self, source: Differentiable, compiler: Compiler, rescue: BackwardRescue | None) -> None:
         super().__init__(compile.without_saving(source, compiler.policy), compiler, rescue)
@@ -65,14 +65,15 @@ class WithGrad(_Runnable):
     def __init__(self, source: Differentiable, compiler: Compiler, rescue: BackwardRescue | None) -> None:
         self.forward, job = compile.forward(source, compiler.policy)
         super().__init__(job, compiler, rescue)
-        self.saved, self.places, self.output_count = self.forward.saved, self.forward.places, self.forward.output_count
-        self.constant_results = [at for at, result in enumerate(source.results) if not result.requires_grad]
+        self.saved = self.forward.saved
         reached = frozenset[int]().union(*self.forward.groups)
         # An input that is only read detached gets no edge, or a backward pass would run and free its history.
         self._unreached = [at for at, x in enumerate(source.graph.inputs) if x.tracked and at not in reached]
         self._partly_reached = sorted(reached - reached.intersection(*self.forward.groups))
-        self.anchor = _anchor(reached)
-        self.shortcut: Shortcut = lambda ctx, given: None  # for cotangents like the latest
+        self._anchor = _anchor(reached)
+        self._apply = make_function(self, self.forward, _backward, precomputed=False)
+        self.direct = None if self._unreached or self._partly_reached or self._anchor else self._apply
+        """With grad mode on, this does for unpacked inputs all that a call does."""
         self._backwards: dict[tuple[Layouts, bool, bool], _Backward] = {}
 
     def needs_several_nodes(self, inputs: Sequence[torch.Tensor]) -> bool:
@@ -92,12 +93,16 @@ class WithGrad(_Runnable):
             inputs[position] = inputs[position].detach()
         if self._partly_reached and (self.needs_several_nodes(inputs) if several_nodes is None else several_nodes):
             return self._with_several_nodes(inputs)
-        outputs: Sequence[torch.Tensor] = _apply(self, *inputs, *self.anchor)
+        outputs: Sequence[torch.Tensor] = self._apply(*inputs, *self._anchor)
         return outputs
 
     @cached_property
     def _must_stay_whole(self) -> bool:
         return self.forward.groups_share_nonlinear_rule()  # each node would apply it to a part of its cotangent
+
+    @cached_property
+    def _attach(self) -> Callable[..., Any]:
+        return make_function(self, self.forward, _backward, precomputed=True)
 
     def _with_several_nodes(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         """One run of the program, and a node for each group of results, with edges to that group's inputs alone."""
@@ -107,10 +112,8 @@ class WithGrad(_Runnable):
             computed = self.program([*inputs])
         results = list(computed[: len(self.forward.source.results)])
         for reached, positions in self.forward.groups.items():
-            part = copy.copy(self)
-            part.program, part.anchor = lambda _: [y.detach() for y in computed], _anchor(reached)
-            outputs = _apply(part, *(x if at in reached else x.detach() for at, x in enumerate(inputs)), *part.anchor)
-            part.program = self.program  # the node must not keep all results alive
+            sources = [x if position in reached else x.detach() for position, x in enumerate(inputs)]
+            outputs = self._attach(*sources, computed, *_anchor(reached))
             for position in positions:
                 results[position] = outputs[position]
         return results
@@ -135,13 +138,16 @@ class _Backward(_Runnable):
         self.backward, job = compile.backward(owner.forward, layouts, create_graph, owner.compiler.policy)
         super().__init__(job, owner.compiler, owner.rescue)
         self._input_count = len(owner.forward.graph.inputs)
-        self.shortcut = write_shortcut(self, owner.saved, layouts, self.in_order(self.backward.deliveries))
+        # Autograd ignores surplus Nones, which stand for the arguments that a node may have after its inputs.
+        self._surplus = () if owner.direct else (None, None)
+        deliveries = self.in_order(self.backward.deliveries)
+        self.usual = usual_backward(self, owner.saved, layouts, deliveries, _backward)
         self._next_orders: dict[tuple[bool, ...], CompiledGraph] = {}
 
     def in_order(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
-        """As `Jitted.backward` returns them. Autograd ignores the last None, where a call had no anchor."""
+        """As the node returns them."""
         by_input = dict(zip(self.backward.targets, gradients, strict=False))
-        return None, *map(by_input.get, range(self._input_count)), None
+        return *map(by_input.get, range(self._input_count)), *self._surplus
 
     def with_graph(self, tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         """The gradients under `create_graph`, from the saved tensors and then the cotangents."""
@@ -165,33 +171,6 @@ class _Backward(_Runnable):
         return [values[x].clone() for x in self._simplified.outputs]
 
 
-class Jitted(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, graph: WithGrad, *inputs: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        if graph.anchor:
-            inputs = inputs[:-1]
-        outputs = graph.program([*inputs])
-        ctx.save_for_backward(*map((*inputs, *outputs).__getitem__, graph.places))
-        ctx.set_materialize_grads(False)
-        ctx.graph = graph
-        if graph.constant_results:
-            ctx.mark_non_differentiable(*[outputs[position] for position in graph.constant_results])
-        return tuple(outputs[: graph.output_count])
-
-    @staticmethod
-    def backward(ctx: Any, *cotangents: torch.Tensor | None) -> Gradients:
-        try:
-            given = [*ctx.saved_tensors, *cotangents]
-        except RuntimeError as error:
-            if "modified by an inplace operation" not in str(error):
-                raise
-            raise RuntimeError(
-                f"{error}\nThe backward pass of `{ctx.graph.compiler.name}` reads the function's inputs, where eager "
-                "may not. To change an input in place before backward(), jit the function with save_inputs=False."
-            ) from None
-        return ctx.graph.shortcut(ctx, given) or _backward(ctx, given)
-
-
 def _is_like(tensor: torch.Tensor, node: Node) -> bool:
     return tensor.shape == node.shape and tensor.dtype == node.dtype and tensor.device == node.device
 
@@ -209,11 +188,13 @@ def _backward(ctx: Any, given: list[Any]) -> Gradients:
     backward = graph.backward(tuple(None if x is None else x.stride() for x in given))
     if torch.is_grad_enabled():
         return backward.in_order(backward.with_graph(tensors))
-    del tensors
-    graph.shortcut = backward.shortcut
-    found = backward.shortcut(ctx, given)
-    assert found is not None
-    return found
+    torch_private.set_backward(type(ctx), backward.usual)  # later passes are likely to be like this one
+    cotangents = given[len(graph.saved) :]
+    given.clear()
+    torch_private.release_saved_tensors(ctx)
+    found = backward.program(tensors)
+    deliveries = backward.backward.deliveries
+    return backward.in_order([(cotangents if is_cotangent else found)[at] for is_cotangent, at in deliveries])
 
 
 def _backward_of_unusual(graph: WithGrad, given: Sequence[torch.Tensor | None]) -> Gradients:
@@ -240,6 +221,3 @@ def _backward_of_unusual(graph: WithGrad, given: Sequence[torch.Tensor | None]) 
 
     tensors = [torch_private.materialized(x) for x in given if x is not None]
     return backward_for(tensors).in_order(run(tensors))
-
-
-_apply = torch_private.direct_apply(Jitted)

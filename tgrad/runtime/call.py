@@ -16,7 +16,7 @@ from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real, packed_type
 from tgrad.ir.calls import ValueChanged
 from tgrad.ir.strides import span
-from tgrad.ir.updates import UPDATE, transaction
+from tgrad.ir.updates import UPDATE, Transaction
 from tgrad.rewrites.ownership import memory_of
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.bridge import compiled_graph
@@ -52,19 +52,20 @@ class CompiledCall:
         if prepares or finishes or trace.writes or trace.backward_states:
             return self.__call__
         build, must_own_memory = trace.build, self._must_own_memory
+        direct = forward.direct if torch.is_grad_enabled() else None  # the guard holds the mode to this
 
         def run(outside: Sequence[Any]) -> Any:
             for position in must_own_memory:
-                if not owns_memory(outside[position]):
+                if not outside[position].untyped_storage().resizable():  # `owns_memory`, without its frame
                     return self(outside)
-            return build(forward([*outside]))
+            return build(direct(*outside) if direct else forward([*outside]))
 
         return run
 
     def __call__(self, outside: Sequence[Any], several_nodes: bool | None = None) -> Any:
         if not self.may_write_in_place:
             return self.finish(outside, self.results(outside, several_nodes))
-        with transaction():
+        with Transaction():
             return self.finish(outside, self.results(outside, several_nodes))
 
     def results(self, outside: Sequence[Any], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:

@@ -22,7 +22,7 @@ from tgrad import torch_private
 from tgrad.frontend.guards import Guard
 from tgrad.frontend.schemas import tensors_in
 from tgrad.frontend.undo import bookmark
-from tgrad.ir.updates import transaction
+from tgrad.ir.updates import Transaction
 from tgrad.runtime.call import CompiledCall
 
 _KEPT_RECORDS = 1 << 16  # of one function under one hook, since an offloading hook may stay installed for ever
@@ -46,7 +46,7 @@ class Record:
     def run(self, guard: Guard, call: CompiledCall, outside: Sequence[Any], arguments: Any) -> Any:
         """Runs a compiled call, and notes all that is needed to run its program again."""
         several_nodes = call.forward.needs_several_nodes(call.inputs(outside))
-        with transaction():
+        with Transaction():
             results = call.results(outside, several_nodes)
             output = call.finish(outside, results)
         self.saved, self.guard, self._call, self._several_nodes = Saved.BY_PROGRAM, guard, call, several_nodes

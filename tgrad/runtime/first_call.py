@@ -12,7 +12,7 @@ from tgrad.frontend.trace import Expected, WrittenParts
 from tgrad.frontend.undo import bookmark
 from tgrad.ir import HALVES, Graph, Kind, Node
 from tgrad.ir.calls import MATMUL
-from tgrad.ir.updates import transaction
+from tgrad.ir.updates import Transaction
 from tgrad.rewrites.ownership import Request, Sharing
 from tgrad.rewrites.simplify import simplify
 from tgrad.runtime.call import CompiledCall
@@ -56,7 +56,7 @@ def checked_first_run(call: CompiledCall, outside: Sequence[Any], expected: Sequ
         if call.trace.random:
             is_small = sum(node.numel for node in graph.nodes) <= _INTERPRETED_ELEMENTS
             expected = interpreted(evaluate, with_checks=True) if is_small else ()
-        with transaction(commit=False):
+        with Transaction(commit=False):
             results = call.results(outside)
             pairs = {at: _pair(results[at], y, call, at) for at, y in enumerate(expected) if y is not None}
         with torch.no_grad():

@@ -115,30 +115,41 @@ class JitFunction(FunctionLike):
         context = foreign_context()
         if context is not None and (active_tracer.get() is not None or is_capturing_program()):
             return fn(*args, **kwargs)  # becomes part of the outer trace
-        if not has_saved_tensor_hooks():
+        if has_saved_tensor_hooks():
+            record, is_replay = record_for(self.compiler.name)
+            return (self._replay if is_replay else self._dispatch)(args, kwargs, context, record)
+        # Most calls are like the last one.
+        entry = self._traces.latest
+        if context is not None or entry is None:
             return self._dispatch(args, kwargs, context, None)
-        record, is_replay = record_for(self.compiler.name)
-        return (self._replay if is_replay else self._dispatch)(args, kwargs, context, record)
+        if (outside := entry.guard.check(fn, args, kwargs)) is None:
+            return self._dispatch(args, kwargs, None, None, entry)
+        output = self._run(entry, outside, args, kwargs, None)
+        if type(output) is _Miss:
+            return self._dispatch(args, kwargs, None, None, entry, (output.reason,))
+        return output
 
-    def _dispatch(self, args: Args, kwargs: Kwargs, context: str | None, record: Record | None) -> Any:
+    def _dispatch(
+        self,
+        args: Args,
+        kwargs: Kwargs,
+        context: str | None,
+        record: Record | None,
+        tried: Entry | None = None,
+        value_misses: tuple[str, ...] = (),
+    ) -> Any:
         """Runs a trace that fits, or a new one, or the function itself. `record` learns which, for a checkpoint."""
         if context is not None:
             return self._run_eagerly(Unsupported(f"it is called under {context}"), args, kwargs)
         fn, traces = self.__wrapped__, self._traces
-        latest, known = traces.latest, traces.entries
-        value_misses: tuple[str, ...] = ()
-        entry, others = latest, None
-        while True:
-            if entry is not None and (outside := entry.guard.check(fn, args, kwargs)) is not None:
-                if entry is not latest:
-                    traces.use(entry, args, kwargs)
+        known = traces.entries
+        for entry in traces.candidates(args, kwargs):
+            if entry is not tried and (outside := entry.guard.check(fn, args, kwargs)) is not None:
+                traces.use(entry, args, kwargs)
                 output = self._run(entry, outside, args, kwargs, record)
                 if type(output) is not _Miss:
                     return output
                 value_misses += (output.reason,)
-            others = others or traces.others(latest, args, kwargs)
-            if (entry := next(others, None)) is None:
-                break
         if is_capturing():
             reason = "it would be traced during CUDA graph capture; call it once before the capture"
             return self._run_eagerly(Unsupported(reason), args, kwargs)

@@ -35,18 +35,20 @@ class TraceCache:
         self._by_signature: dict[Hashable, Entry] = {}
         self._clock = itertools.count(1)
 
-    def others(self, tried: Entry | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Entry]:
+    def candidates(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Iterator[Entry]:
         """The entry that last served such arguments, then the rest. Only a guard can tell whether one fits."""
         entries = self.entries
         likely = self._by_signature.get(_signature(args, kwargs)) if len(entries) > 1 else None
-        if likely is not None and likely is not tried:
+        if likely is not None:
             yield likely
         for entry in sorted(entries, key=lambda entry: (entry.is_last_resort, -entry.last_use)):
-            if entry is not tried and entry is not likely:
+            if entry is not likely:
                 yield entry
 
     def use(self, entry: Entry, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         """Notes that an entry, new or not, serves these arguments."""
+        if entry is self.latest and len(self.entries) == 1:
+            return
         is_new, entry.last_use = not entry.last_use, next(self._clock)
         if is_new:
             kept = sorted([entry, *self.entries], key=lambda each: -each.last_use)[:KEPT_TRACES]

@@ -1,0 +1,135 @@
+"""Writes the `autograd.Function` of one graph. On a small call, general code here would cost more than the kernels."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+from tgrad import torch_private
+from tgrad.autodiff.differentiable import Delivery, Forward, Layouts
+from tgrad.ir import Kind, Node
+
+Gradients = tuple[torch.Tensor | None, ...]
+GeneralBackward = Callable[[Any, list[Any]], Gradients]
+"""Takes `ctx`, and a list of the saved tensors and then the cotangents, which it may empty."""
+
+
+def _defined(lines: Sequence[str], **names: Any) -> Callable[..., Any]:
+    exec(compile("\n    ".join(lines), "<tgrad autograd node>", "exec"), names)
+    function: Callable[..., Any] = names.pop("function")
+    torch_private.skip_frames_in_dynamo(function)  # torch.compile may be active around `loss.backward()`
+    return function
+
+
+def _listed(names: Sequence[str]) -> str:
+    return "".join(f"{name}, " for name in names)
+
+
+def make_function(graph: Any, forward: Forward, general: GeneralBackward, *, precomputed: bool) -> Callable[..., Any]:
+    """The `apply` of a Function that runs `graph.program`, and whose `ctx.graph` is `graph`.
+
+    It takes the inputs and then anything else. If `precomputed`, the first of the rest is what the program gave.
+    """
+    inputs = [f"x{position}" for position in range(len(forward.graph.inputs))]
+    outputs = [f"y{position}" for position in range(len(forward.graph.outputs))]
+    constants = [y for y, result in zip(outputs, forward.source.results, strict=False) if not result.requires_grad]
+    computed = "[y.detach() for y in rest[0]]" if precomputed else f"graph.program([{_listed(inputs)}])"
+    lines = [
+        f"def function(ctx, {_listed(inputs)}*rest):",
+        f"[{_listed(outputs)}] = {computed}",
+        f"ctx.save_for_backward({_listed([(inputs + outputs)[place] for place in forward.places])})",
+        "ctx.set_materialize_grads(False)",
+        f"ctx.mark_non_differentiable({_listed(constants)})" if constants else "",
+        f"return {_listed(outputs[: forward.output_count])}",
+    ]
+    backward = _defined(
+        [
+            "def function(ctx, *cotangents):",
+            *_UNPACKING.format(target="given", value="[*ctx.saved_tensors, *cotangents]").splitlines(),
+            "return general(ctx, given)",
+        ],
+        general=general,
+        explain=_explain,
+    )
+    methods = {"forward": staticmethod(_defined(lines, graph=graph)), "backward": staticmethod(backward)}
+    function = type("Jitted", (torch.autograd.Function,), methods)
+    torch_private.context_class(function).graph = graph  # type: ignore[attr-defined]
+    return torch_private.direct_apply(function)
+
+
+_UNPACKING = """try: {target} = {value}
+except RuntimeError as error: explain(ctx, error); raise"""
+
+
+def _explain(ctx: Any, error: RuntimeError) -> None:
+    if "modified by an inplace operation" in str(error):
+        raise RuntimeError(
+            f"{error}\nThe backward pass of `{ctx.graph.compiler.name}` reads the function's inputs, where eager "
+            "may not. To change an input in place before backward(), jit the function with save_inputs=False."
+        ) from None
+
+
+def usual_backward(
+    backward: Any,
+    saved: Sequence[Node],
+    layouts: Layouts,
+    deliveries: Sequence[Delivery | None],
+    general: GeneralBackward,
+) -> Callable[..., Gradients]:
+    """A `backward` for the first order, on ordinary tensors with these layouts. It leaves all else to `general`.
+
+    It runs `backward.program`, and returns what each of `deliveries` names.
+    """
+    names = [f"x{position}" for position in range(len(layouts))]
+    cotangents = names[len(saved) :]
+    tests = [
+        "not (is_grad_enabled() or in_transform())",
+        torch_private.NO_DUAL_LEVEL,
+        f"is_deterministic() is {torch.are_deterministic_algorithms_enabled()}",
+    ]
+    for position, (x, strides) in enumerate(zip(names, layouts, strict=True)):
+        if strides is None:
+            tests.append(f"{x} is None")
+        elif x in cotangents:
+            tests.append(f"is_in_memory({x}) and {x}.stride() == {strides}")
+        else:
+            tests.append(f"type({x}) in ordinary_types and {x}.stride() == {strides}")
+            if (node := saved[position]).op.kind is Kind.INPUT:  # its owner may have assigned to its `.data`
+                on_cpu = node.device.type == "cpu"
+                tests.append(f"{x}.shape == {node.shape} and {x}.dtype is {node.dtype} and {x}.is_cpu is {on_cpu}")
+
+    def spelled(delivery: Delivery | None) -> str:
+        if delivery is None:
+            return "None"
+        return cotangents[delivery.position] if delivery.is_cotangent else f"found[{delivery.position}]"
+
+    present = [x for x, strides in zip(names, layouts, strict=True) if strides is not None]
+    own = f"[{_listed(names[: len(saved)])}]"  # dropped here, so that the program can free each at its last use
+    lines = [
+        f"def function(ctx, {_listed(cotangents)}):",
+        *_UNPACKING.format(target=own, value="ctx.saved_tensors").splitlines(),
+        f"if not ({' and '.join(tests)}):",
+        f"    given = [{_listed(names)}]; del {own}",
+        "    return general(ctx, given)",
+        f"given = [{_listed(present)}]; del {own}",
+        "release_saved_tensors(ctx)",
+        "found = backward.program(given)",
+        f"return {_listed(list(map(spelled, deliveries)))}",
+    ]
+    return _defined(
+        lines,
+        torch=torch,
+        forward_ad=forward_ad,
+        backward=backward,
+        general=general,
+        explain=_explain,
+        ordinary_types=(torch.Tensor, torch.nn.Parameter),
+        is_grad_enabled=torch.is_grad_enabled,
+        is_deterministic=torch_private.is_deterministic,
+        is_in_memory=torch_private.is_in_memory,
+        in_transform=torch_private.in_transform,
+        release_saved_tensors=torch_private.release_saved_tensors,
+    )
