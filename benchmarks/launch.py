@@ -8,18 +8,17 @@ torch takes to name the current device and stream. They take turns, and each tim
 
 import argparse
 import timeit
-from collections.abc import Callable
 
 import torch
 import triton
 
 import tgrad
 from benchmarks.stand_in_driver import StandInDriver
+from benchmarks.timing import least_seconds
 from tgrad.kernels.triton.launches import launches_of
 from tgrad.kernels.triton.loading import load
 
 TENSOR_COUNTS = (2, 4, 6, 12)
-CALLS_PER_ROUND = 40
 
 
 def row(driver: StandInDriver, tensor_count: int, rounds: int) -> str:
@@ -38,13 +37,6 @@ def row(driver: StandInDriver, tensor_count: int, rounds: int) -> str:
     lines = (f"ordinary({arguments}, {options})", f"direct({arguments})")
     ordinary, ours = least_seconds([timeit.Timer(line, globals=names).timeit for line in lines], rounds)
     return f"| {len(tensors)} | {ordinary * 1e6:.2f} | {ours * 1e6:.2f} | {ours / ordinary:.2f} |"
-
-
-def least_seconds(timers: list[Callable[[int], float]], rounds: int) -> list[float]:
-    for timer in timers:
-        timer(1)  # compiles
-    times = [[timer(CALLS_PER_ROUND) / CALLS_PER_ROUND for timer in timers] for _ in range(rounds)]
-    return [min(column) for column in zip(*times, strict=True)]
 
 
 def main(arguments: list[str] | None = None) -> None:

@@ -1,11 +1,20 @@
 """What the race adds to the package's clocks: bandwidth and device time. All times are in seconds."""
 
 import statistics
+from collections.abc import Callable
 
 import torch
 from torch.profiler import ProfilerActivity, profile
 
 from tgrad.tools.benchmark.clocks import DeviceClock, HostClock, Run
+
+
+def least_seconds(timers: list[Callable[[int], float]], rounds: int, calls: int = 40) -> list[float]:
+    """The best time of one call for each timer. They take turns, so that a busy moment slows them alike."""
+    for timer in timers:
+        timer(1)  # compiles
+    times = [[timer(calls) / calls for timer in timers] for _ in range(rounds)]
+    return [min(column) for column in zip(*times, strict=True)]
 
 
 class CpuClock(HostClock):

@@ -1,6 +1,7 @@
 """A back end that evaluates each kernel's description directly. It tests the planner, and needs no compiler."""
 
 import functools
+from types import SimpleNamespace
 from typing import NamedTuple
 
 import torch
@@ -90,24 +91,22 @@ class _Evaluation:
             if not dims:
                 return operands[0]
             whole = torch.broadcast_tensors(operands[0], torch.empty(self.shape(value.attr.axes)))[0]
-            return PRIMITIVES[value.attr.kind].evaluate(_Attrs((dims,), value.dtype), whole)
+            return PRIMITIVES[value.attr.kind].evaluate(_Node(SimpleNamespace(axes=dims), value.dtype), whole)
         if value.op == "scan":
             kind, axis, reverse = value.attr
             whole = torch.broadcast_tensors(operands[0], torch.empty(self.shape([axis])))[0]
-            return PRIMITIVES["scan"].evaluate(
-                _Attrs((self.kernel.axes.index(axis), kind, reverse), value.dtype), whole
-            )
+            return PRIMITIVES["scan"].evaluate(_Node((self.kernel.axes.index(axis), kind, reverse), value.dtype), whole)
         if value.op == "require":
             if not operands[1].all():
                 raise RequirementFailed(value.attr)
             return operands[0]
         if value.op in ("idiv", "fmod") and not value.dtype.is_floating_point:
             operands[1] = operands[1] + (operands[1] == 0)
-        return PRIMITIVES[value.op].evaluate(_Attrs((), value.dtype), *operands)
+        return PRIMITIVES[value.op].evaluate(_Node((), value.dtype), *operands)
 
 
-class _Attrs(NamedTuple):
+class _Node(NamedTuple):
     """What a primitive's reference meaning reads of its node."""
 
-    attrs: tuple
+    attrs: object
     dtype: torch.dtype
