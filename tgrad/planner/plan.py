@@ -38,6 +38,7 @@ class Call(NamedTuple):
     node: Node
     operands: Sequence[View]
     results: Mapping[int, Buffer]
+    after: Sequence[Buffer] = ()  # not read, but computed first: they read what the call overwrites
     donated: int | None = None  # the operand that is overwritten with the result; the schedule decides
 
 
@@ -85,7 +86,9 @@ def make_plan(
             results[node.inputs[0]][node.attrs.position] = buffers[node]
         elif layout.is_call(node):
             results[node] = {} if node.op in (LIBRARY, EXPECT) else {0: buffers[node]}
-            calls[node] = Call(node, [view(placement) for placement in layout.operands[node]], results[node])
+            views = [view(placement) for placement in layout.operands[node]]
+            count = len(node.attrs.routine.operands) if node.op is LIBRARY else len(views)
+            calls[node] = Call(node, views[:count], results[node], [each.buffer for each in views[count:]])
     maker = PieceMaker(buffers, policy)
     computed = [node for node in buffers if node.op.kind is not Kind.INPUT and not layout.is_call(node)]
     pieces = aligned([piece for node in computed for piece in maker.pieces(node)], policy)
@@ -117,7 +120,7 @@ def _fused(
         by_node.setdefault(piece.node, []).append(piece)
     for node in order:
         if node in calls:
-            reads = [operand.buffer for operand in calls[node].operands]
+            reads = [*(operand.buffer for operand in calls[node].operands), *calls[node].after]
             fuser.add_call(node, reads, calls[node].results.values(), is_draw=node in effects and node.op is LIBRARY)
         for piece in by_node.get(node, ()):
             fuser.add_piece(piece)

@@ -89,7 +89,7 @@ def order_reads_before_writes(graph: Graph) -> Graph:
         inputs = [new[x] for x in node.inputs]
         with ir.coming_from(node.origin):
             if node in earlier:
-                base = uncopied.get(node.inputs[0], inputs[0])
+                base = uncopied.get(node.inputs[0], inputs[0]) if node.attrs.routine.into_input else inputs[0]
                 new[node] = LIBRARY.build(base, *inputs[1:], *map(new.get, earlier[node]), *node.attrs)
             else:
                 new[node] = node.with_inputs(inputs)
@@ -118,4 +118,6 @@ def _outliving(write: Node, readers: Mapping[Node, Sequence[Node]], outputs: set
         else:
             stack += [reader for reader in before if reader not in seen]
             seen.update(before)
+    if base in found and not write.attrs.routine.into_input:
+        return []  # all of the old tensor lives on, so the write goes into a copy
     return sorted(found, key=lambda node: node.serial)

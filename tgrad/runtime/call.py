@@ -11,7 +11,7 @@ from tgrad import compile, torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.history import is_derived, owns_memory
 from tgrad.frontend.outputs import Recipe
-from tgrad.frontend.trace import Trace
+from tgrad.frontend.trace import Trace, Write
 from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real, packed_type
 from tgrad.ir.calls import ValueChanged
@@ -47,9 +47,8 @@ class CompiledCall:
         trace, forward = self.trace, self.forward
         prepares = trace.constants or trace.made_to_require_grad or trace.differentiated_inputs or trace.unplain_inputs
         finishes = self._complex_results or any(r != Recipe(False, at) for at, r in enumerate(trace.recipes))
-        if trace.generators and trace.depends_on_values:
-            return self._run_or_rewind
-        if prepares or finishes or trace.writes or trace.backward_states:
+        rewinds = self.is_random and trace.depends_on_values
+        if prepares or finishes or rewinds or trace.writes or trace.backward_states:
             return self.__call__
         build, must_own_memory = trace.build, self._must_own_memory
         direct = forward.direct if torch.is_grad_enabled() else None  # the guard holds the mode to this
@@ -70,26 +69,28 @@ class CompiledCall:
 
     def results(self, outside: Sequence[Any], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
         """Runs the forward program, which writes to its inputs only inside a transaction."""
+        for state in self.trace.backward_states:
+            state.fetch(outside)
+        if not (self.is_random and self.trace.depends_on_values):
+            return self.forward(self.inputs(outside), several_nodes)
+        # Random values must not depend on which traces were tried first, or a checkpoint would draw others.
+        rewind = bookmark(self.trace.generators)
+        try:
+            return self.forward(self.inputs(outside), several_nodes)
+        except ValueChanged:
+            rewind()
+            raise
+
+    def _watch_backward_state(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
         checks = [state.watch(outside) for state in self.trace.backward_states]
-        results = self.forward(self.inputs(outside), several_nodes)
 
         def check_state(_: object) -> None:
             for check in checks:
                 check()
 
-        for node in {y.grad_fn for y in results} if checks else ():
+        for node in {y.grad_fn for y in results}:
             if node is not None:
                 node.register_prehook(check_state)
-        return results
-
-    def _run_or_rewind(self, outside: Sequence[Any]) -> Any:
-        """Random values must not depend on which traces were tried first, or a checkpoint would draw others."""
-        rewind = bookmark(self.trace.generators)
-        try:
-            return self(outside)
-        except ValueChanged:
-            rewind()
-            raise
 
     def accepts(self, tensors: Sequence[Any]) -> bool:
         """Whether the program can read these in place of its inputs."""
@@ -116,21 +117,27 @@ class CompiledCall:
                 inputs[position] = as_real(inputs[position])
         return inputs
 
-    def finish(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+    def finish(
+        self, outside: Sequence[Any], results: Sequence[torch.Tensor], writes: Sequence[Write] | None = None
+    ) -> Any:
+        """Makes `writes`, or by default all, and builds the return value."""
         trace = self.trace
+        self.write_back(outside, results, trace.writes if writes is None else writes)
+        if trace.backward_states:
+            self._watch_backward_state(outside, results)
         if self._complex_results:
             results = list(results)
             for position in self._complex_results:
                 with torch.enable_grad():
                     results[position] = torch.view_as_complex(results[position])
-        if trace.writes:
-            self._write_back(outside, results)
         return trace.build([recipe.make(outside, results) for recipe in trace.recipes])
 
-    def _write_back(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+    def write_back(self, outside: Sequence[Any], results: Sequence[torch.Tensor], writes: Sequence[Write]) -> None:
         targets, values = [], []
-        for position, result, openly in self.trace.writes:
+        for position, result, openly, _ in writes:
             target, value = outside[position], results[result]
+            if target.is_complex():
+                value = torch.view_as_complex(value)
             if not (self.may_write_in_place and value.data_ptr() == target.data_ptr()):
                 targets.append(target if openly else target.data)
                 values.append(value)

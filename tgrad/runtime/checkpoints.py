@@ -12,7 +12,7 @@ import enum
 import sys
 import weakref
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
@@ -22,6 +22,7 @@ from tgrad import torch_private
 from tgrad.frontend.guards import Guard
 from tgrad.frontend.schemas import tensors_in
 from tgrad.frontend.undo import bookmark
+from tgrad.ir.calls import TensorType, ValueChanged, copied_as
 from tgrad.ir.updates import Transaction
 from tgrad.runtime.call import CompiledCall
 
@@ -46,11 +47,13 @@ class Record:
     def run(self, guard: Guard, call: CompiledCall, outside: Sequence[Any], arguments: Any) -> Any:
         """Runs a compiled call, and notes all that is needed to run its program again."""
         several_nodes = call.forward.needs_several_nodes(call.inputs(outside))
+        inputs = list(outside[: call.input_count])
+        for write in call.trace.writes if call.trace.depends_on_values else ():
+            inputs[write.target] = _copy_of(inputs[write.target])  # the call may change a value that it checks
         with Transaction():
             results = call.results(outside, several_nodes)
             output = call.finish(outside, results)
         self.saved, self.guard, self._call, self._several_nodes = Saved.BY_PROGRAM, guard, call, several_nodes
-        inputs = outside[: call.input_count]
         positions = {id(x): position for position, x in enumerate(tensors_in(arguments))}
         self._sources = [positions[id(x)] if id(x) in positions else weakref.ref(x) for x in inputs]
         # A table may be replaced before the replay. It lives as long as the graph, as it would without a checkpoint.
@@ -61,24 +64,40 @@ class Record:
         return output
 
     def run_again(self, outside: Sequence[Any]) -> Any:
-        return self._call(outside, self._several_nodes)
+        """A checkpoint stops its replay at the last tensor that it needs. Eager has made only some writes by then."""
+        call = self._call
+        late = [write for write in call.trace.writes if write.follows_last_save]
+        if len(late) == len(call.trace.writes):
+            return call(outside, self._several_nodes)
+        with packing_afterwards(), Transaction():
+            results = call.results(outside, self._several_nodes)
+            call.write_back(outside, results, [write for write in call.trace.writes if write not in late])
+        return call.finish(outside, results, late)
 
     def save_again(self, arguments: Any) -> bool:
-        """Runs the program only for what it saves, on what the forward pass read. False if some of that is gone."""
+        """Runs the program only for what it saves, on what the forward pass read. False if some of that has changed."""
         call, tensors = self._call, dict(enumerate(tensors_in(arguments)))
         inputs = [tensors.get(source) if isinstance(source, int) else source() for source in self._sources]
         if not all(x is not None and torch_private.is_in_memory(x) for x in inputs) or not call.accepts(inputs):
             return False
         rewind = bookmark(call.trace.generators)
-        with torch_private.outside_modes():
-            call.forward(call.inputs(inputs), self._several_nodes)
-        rewind()
+        try:
+            with torch_private.outside_modes():
+                call.forward(call.inputs(inputs), self._several_nodes)
+        except ValueChanged:
+            return False
+        finally:
+            rewind()
         return True
+
+
+def _copy_of(tensor: torch.Tensor) -> torch.Tensor:
+    return copied_as(tensor.detach(), TensorType.of(tensor)).requires_grad_(tensor.requires_grad)
 
 
 @contextlib.contextmanager
 def packing_afterwards() -> Iterator[None]:
-    """A checkpoint stops its replay at the last tensor that it needs. By then eager has updated its buffers."""
+    """Gives what is saved to the pack hook only at the end, since that hook may stop the replay."""
     saved: list[torch.Tensor] = []
 
     def hold(tensor: torch.Tensor) -> torch.Tensor:
@@ -101,12 +120,12 @@ def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
 
 
 class _Region:
-    """The calls made under one unpack hook, in order, by the name of their function."""
+    """The calls made under one unpack hook, in order, by their key."""
 
     def __init__(self, hook: Callable[..., Any]) -> None:
         key, regions = id(hook), _regions
         self.hook = weakref.ref(hook, lambda _: regions.pop(key, None))
-        self.records: dict[str, list[Record]] = defaultdict(list)
+        self.records: dict[Hashable, list[Record]] = defaultdict(list)
 
     def is_running_in(self, frame: FrameType) -> bool:
         hook: Any = self.hook()
@@ -124,9 +143,12 @@ _regions: dict[int, _Region] = {}  # by the id of their hook
 _unpack_codes: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
-def record_for(name: str) -> tuple[Record, bool]:
+def record_for(fn: Any, arguments: Any) -> tuple[Record, bool]:
     """The record for a call under saved-tensor hooks, and whether it is an earlier call's, which this one replays."""
-    earlier = _replayed(name)
+    # A call that saves nothing may be in one pass only, so calls are paired only with their like.
+    types = (None if x.is_nested else (x.shape, x.dtype) for x in tensors_in(arguments))
+    key = (id(getattr(fn, "__code__", type(fn))), torch.is_grad_enabled(), *types)
+    earlier = _replayed(key)
     record = earlier or Record()
     # An enclosing checkpoint replays this call too. Inside a replay, only a checkpoint that is nested there is new.
     for _, hook in torch_private.saved_tensor_hooks()[: 1 if earlier else None]:
@@ -134,12 +156,12 @@ def record_for(name: str) -> tuple[Record, bool]:
             if id(hook) not in _regions:
                 _regions[id(hook)] = _Region(hook)
                 _unpack_codes.add(hook.__code__)
-            if len(records := _regions[id(hook)].records[name]) < _KEPT_RECORDS:
+            if len(records := _regions[id(hook)].records[key]) < _KEPT_RECORDS:
                 records.append(record)
     return record, earlier is not None
 
 
-def _replayed(name: str) -> Record | None:
+def _replayed(key: Hashable) -> Record | None:
     frame: FrameType | None = sys._getframe(1)
     codes = set(map(id, _unpack_codes))
     while frame is not None:
@@ -148,9 +170,9 @@ def _replayed(name: str) -> Record | None:
                 region = next((each for each in list(_regions.values()) if each.is_running_in(frame)), None)
                 frame.f_locals[_PROGRESS] = (region.records if region else {}, Counter())
             records, replayed = frame.f_locals[_PROGRESS]
-            if replayed[name] < len(records.get(name, ())):
-                replayed[name] += 1
-                found: Record = records[name][replayed[name] - 1]
+            if replayed[key] < len(records.get(key, ())):
+                replayed[key] += 1
+                found: Record = records[key][replayed[key] - 1]
                 return found
             return None
         frame = frame.f_back

@@ -150,7 +150,6 @@ class _ProgramWriter(ScheduleWriter):
             value = f"{self.bind(node.op.evaluate)}({', '.join([self.bind(node), *operands])})"
             return self.lines.append(value) if node.op is EXPECT else self._take(call, value, [""])
         routine = node.attrs.routine
-        operands = operands[: len(routine.operands)]
         for at, like in enumerate(routine.operands):
             if call.operands[at].strides not in (like.strides, like.strides_for_copy):
                 operands[at] = f"{self.bind(as_operand)}({operands[at]}, {self.bind(like)})"

@@ -116,7 +116,7 @@ class JitFunction(FunctionLike):
         if context is not None and (active_tracer.get() is not None or is_capturing_program()):
             return fn(*args, **kwargs)  # becomes part of the outer trace
         if has_saved_tensor_hooks():
-            record, is_replay = record_for(self.compiler.name)
+            record, is_replay = record_for(fn, (args, kwargs))
             return (self._replay if is_replay else self._dispatch)(args, kwargs, context, record)
         # Most calls are like the last one.
         entry = self._traces.latest
@@ -195,14 +195,20 @@ class JitFunction(FunctionLike):
         fn = self.__wrapped__
         if record.saved is Saved.BY_EAGER:
             return self._replay_eagerly(args, kwargs)
-        with packing_afterwards():
-            if record.saved is Saved.BY_PROGRAM:
-                if context is None and (outside := record.guard.check(fn, args, kwargs)) is not None:
-                    self.stats.compiled_calls += 1
+        change = "a value that it checks has changed"
+        if record.saved is Saved.BY_PROGRAM:
+            if (outside := record.guard.check(fn, args, kwargs)) is None:
+                change = ""
+            elif context is None:
+                self.stats.compiled_calls += 1
+                try:
                     return record.run_again(outside)
-                if not record.save_again((args, kwargs)):
-                    change = record.guard.why_not(fn, args, kwargs)
-                    raise RuntimeError(f"a checkpoint cannot replay `{self.compiler.name}`, because {change}")
+                except ValueChanged:
+                    self.stats.compiled_calls -= 1
+        with packing_afterwards():
+            if record.saved is Saved.BY_PROGRAM and not record.save_again((args, kwargs)):
+                change = change or record.guard.why_not(fn, args, kwargs)
+                raise RuntimeError(f"a checkpoint cannot replay `{self.compiler.name}`, because {change}")
             with without_saved_tensor_hooks():
                 return self._dispatch(args, kwargs, context, None)
 
@@ -217,7 +223,7 @@ class JitFunction(FunctionLike):
             logger.info("retracing %s: %s", self.compiler.name, reason)
         tracer = Tracer(fn, args, kwargs)
         try:
-            with _drawing_as(draws.earlier):
+            with _drawing_as(draws.earlier) as check_draws:
                 output = tracer.run()
         except Exception:
             if _OP_RAISED in value_misses:
@@ -227,6 +233,7 @@ class JitFunction(FunctionLike):
         if len(value_misses) >= TRACES_FOR_VALUES and not (tracer.failure or tracer.recorder.out_of_memory):
             tracer.failure = Unsupported(f"its Python code depends on values that keep changing: {value_misses[0]}")
         if tracer.failure is not None:
+            check_draws()
             if record:
                 record.saved = Saved.NOTHING
             draws.done(Drawn.IN_A_TRACE)
@@ -311,8 +318,9 @@ class JitFunction(FunctionLike):
 
     def _run_python(self, args: Args, kwargs: Kwargs) -> Any:
         draws = CallDraws(self._draws, args, kwargs)
-        with _drawing_as(draws.earlier):
+        with _drawing_as(draws.earlier) as check_draws:
             output = self.__wrapped__(*args, **kwargs)
+        check_draws()
         draws.done(Drawn.EAGERLY)
         return output
 
@@ -348,12 +356,16 @@ skip_frames_in_dynamo(*vars(JitFunction).values())
 
 
 @contextlib.contextmanager
-def _drawing_as(earlier: Drawn | None) -> Iterator[None]:
-    """A trace and its kernels take in the jitted functions that the function calls, so their replay does too."""
+def _drawing_as(earlier: Drawn | None) -> Iterator[Callable[[], None]]:
+    """Gives a check to make if the run's result is to stand."""
+    # A trace and its kernels take in the jitted functions that the function calls, so their replay does too.
     token = switched_off.set(earlier in (Drawn.IN_A_TRACE, Drawn.IN_KERNELS))
     try:
-        with KernelDraws() if earlier is Drawn.IN_KERNELS else contextlib.nullcontext():
-            yield
+        if earlier is Drawn.IN_KERNELS:
+            with KernelDraws() as mode:
+                yield mode.check
+        else:
+            yield lambda: None
     finally:
         switched_off.reset(token)
 

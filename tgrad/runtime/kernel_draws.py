@@ -58,16 +58,21 @@ class KernelDraws(torch_private.DispatchMode):
         super().__init__()  # type: ignore[no-untyped-call]
         self._keys = Keys()
         self._hooks = len(torch_private.saved_tensor_hooks())
+        self._drew_in_a_checkpoint = False
+
+    def check(self) -> None:
+        """An inner checkpoint recomputes later, outside this mode."""
+        if self._drew_in_a_checkpoint:
+            raise RuntimeError(
+                "a checkpoint's forward pass ran compiled and its replay cannot, and tgrad cannot repeat the random "
+                "numbers of a second checkpoint inside that replay. Jit the parts of the checkpointed function instead."
+            )
 
     def __torch_dispatch__(self, op: schemas.Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if not schemas.is_random(op, args, kwargs):
             return op(*args, **kwargs)
-        if len(torch_private.saved_tensor_hooks()) > self._hooks:
-            raise RuntimeError(
-                "a checkpoint's forward pass ran compiled and its replay cannot, and tgrad cannot repeat the random "
-                "numbers of a second checkpoint inside that replay. Jit the parts of the checkpointed function instead."
-            )
+        self._drew_in_a_checkpoint |= len(torch_private.saved_tensor_hooks()) > self._hooks
         recorder, rewind = OneRandomOp(self._keys), bookmark(generators_of(args, kwargs))
         output = recorder.__torch_dispatch__(op, types, args, kwargs)
         if recorder.failure or recorder.library_results:  # a compiled call runs this very op
