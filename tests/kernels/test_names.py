@@ -9,7 +9,7 @@ from hypothesis import given, strategies
 import tgrad
 from tests.fuzz.generator import seeded
 from tests.support import assert_like_eager, leaf
-from tgrad.ir.printer import Names, as_comment
+from tgrad.ir.printer import UniqueNames, as_comment
 from tgrad.kernels.templates import filled
 
 HOSTILE = [
@@ -103,7 +103,7 @@ _TEXT = strategies.lists(strategies.sampled_from("<<>0_ aé重²/*\\?@'\"\n\r\0\
 @seeded(100)
 @given(strategies.lists(_TEXT))
 def test_any_text_gives_distinct_identifiers_and_one_inert_comment(wishes):
-    names = Names()
+    names = UniqueNames()
     given_names = [names.new(wish) for wish in wishes]
     assert len(set(given_names)) == len(wishes)
     assert all(name.isascii() and name.isidentifier() and not keyword.iskeyword(name) for name in given_names)

@@ -17,7 +17,7 @@ from tgrad.ir import Graph, Node
 from tgrad.ir.markers import kept
 from tgrad.ir.movement import BROADCAST
 from tgrad.policy import Policy
-from tgrad.rewrites.row_regions import Region, find_regions
+from tgrad.rewrites.row_regions import RowRegion, find_regions
 from tgrad.rewrites.simplify import simplify
 
 
@@ -39,7 +39,7 @@ def with_early_gradients(graph: Graph, policy: Policy) -> Graph:
     return Graph(graph.inputs, ir.rebuild(graph.outputs, replaced), graph.effects) if replaced else graph
 
 
-def _downstream(nodes: Sequence[Node], region: Region) -> dict[Node, None]:
+def _downstream(nodes: Sequence[Node], region: RowRegion) -> dict[Node, None]:
     found: dict[Node, None] = {}
     for node in nodes:
         if node in region.products or any(x in found for x in node.inputs):
@@ -47,7 +47,7 @@ def _downstream(nodes: Sequence[Node], region: Region) -> dict[Node, None]:
     return found
 
 
-def _only_loss(graph: Graph, region: Region) -> Node | None:
+def _only_loss(graph: Graph, region: RowRegion) -> Node | None:
     """The first single number through which every gradient reaches the region."""
     scalars = [node for node in _downstream(graph.nodes, region) if node.tracked and node.numel == 1]
     untracked = {node for node in graph.nodes if not node.tracked}
@@ -60,7 +60,7 @@ def _only_loss(graph: Graph, region: Region) -> Node | None:
     return None
 
 
-def _operands(loss: Node, region: Region) -> list[Node]:
+def _operands(loss: Node, region: RowRegion) -> list[Node]:
     inside = _downstream(ir.ancestors([loss]), region)
     outside = (x for node in inside for x in node.inputs if x.tracked and x not in inside)
     return list(dict.fromkeys(x.inputs[0] if x.op is BROADCAST else x for x in outside))

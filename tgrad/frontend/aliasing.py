@@ -27,7 +27,7 @@ from tgrad.ir.sources import CONST
 from tgrad.ir.strides import dense_strides, same_layout
 from tgrad.ir.updates import PartialWrite, update
 
-Update = tuple[PartialWrite, list[Node]]  # with its operands after the base
+BoundWrite = tuple[PartialWrite, list[Node]]  # with its operands after the base
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class Cell:
     serial: int = field(default_factory=itertools.count().__next__)
 
     @property
-    def written_openly(self) -> bool:
+    def bumped_version(self) -> bool:
         """Whether eager's writes bumped the version of `source`. BatchNorm's do not, nor do those through `.data`."""
         return self.source is None or self.version is None or torch_private.version(self.source) != self.version
 
@@ -58,7 +58,7 @@ class History:
 
 
 @dataclass(frozen=True)
-class Step:
+class ViewOp:
     """One view op. `lower` does it to a node and `replay` to a tensor."""
 
     lower: Callable[[Node], Node]
@@ -70,18 +70,18 @@ class Step:
 class Alias:
     cell: Cell
     history: History
-    steps: tuple[Step, ...] = ()
+    view_ops: tuple[ViewOp, ...] = ()
     views: dict[Node, Node] = field(default_factory=dict)
 
     def view_of(self, whole: Node) -> Node:
         if whole not in self.views:
-            self.views[whole] = _through(self.steps, whole)
+            self.views[whole] = _through(self.view_ops, whole)
         return self.views[whole]
 
 
-def _through(steps: tuple[Step, ...], node: Node) -> Node:
-    for step in steps:
-        node = step.lower(node)
+def _through(view_ops: tuple[ViewOp, ...], node: Node) -> Node:
+    for view_op in view_ops:
+        node = view_op.lower(node)
     return node
 
 
@@ -134,17 +134,17 @@ class Memory:
         self._newest = cell.serial
         return cell
 
-    def bind_view(self, view: torch.Tensor, source: torch.Tensor, step: Step) -> None:
+    def bind_view(self, view: torch.Tensor, source: torch.Tensor, view_op: ViewOp) -> None:
         parent = self.alias(source)
         self.owner(source)
         history = parent.history if torch.is_grad_enabled() or view is source else History(None)
-        self._aliases[view] = Alias(parent.cell, history, (*parent.steps, step))
+        self._aliases[view] = Alias(parent.cell, history, (*parent.view_ops, view_op))
 
     def restride(self, tensor: torch.Tensor) -> bool:
         """Follows a change that moved no element, like the one by which global pooling marks a channels-last result."""
         alias, new = self.alias(tensor), packed_type(tensor)
         old = alias.cell.type
-        is_own = not (alias.steps or tensor.storage_offset()) and alias.cell.source is None
+        is_own = not (alias.view_ops or tensor.storage_offset()) and alias.cell.source is None
         if stays := is_own and new.shape == old.shape and same_layout(old.shape, old.strides, new.strides):
             alias.cell.type = new
         return stays
@@ -155,7 +155,7 @@ class Memory:
         origin = parent.history.detached_from if parent.history.owner is None else parent.history.owner
         history = History(None, origin, torch_private.inside_backward())
         parent.cell.detached.append(history)
-        self._aliases[detached] = Alias(parent.cell, history, parent.steps, parent.views)
+        self._aliases[detached] = Alias(parent.cell, history, parent.view_ops, parent.views)
 
     def owner(self, tensor: torch.Tensor) -> Node | None:
         """The value of the whole cell that gradients of `tensor` flow to."""
@@ -189,24 +189,26 @@ class Memory:
     def window(self, tensor: torch.Tensor) -> Window | None:
         """Where a tensor lies in its cell, if strides alone can say."""
         cell = self.alias(tensor).cell
-        is_plain = not (cell.is_complex or (cell.source is not None and cell.source.is_neg()))
-        return window_of(tensor, cell.type, cell.offset) if is_plain else None
+        is_resolved = not (cell.is_complex or (cell.source is not None and cell.source.is_neg()))
+        return window_of(tensor, cell.type, cell.offset) if is_resolved else None
 
-    def write(self, tensor: torch.Tensor, value: Node, *, openly: bool = True, by: Update | None = None) -> None:
+    def write(
+        self, tensor: torch.Tensor, value: Node, *, bumps_version: bool = True, by: BoundWrite | None = None
+    ) -> None:
         """`by` is the op that makes `value`, if it writes at indices."""
         alias = self.alias(tensor)
         cell = alias.cell
         if cell.frozen:
             raise Unsupported("it writes to memory that a custom autograd.Function returned as a view")
-        recorded = torch.is_grad_enabled() and openly
+        recorded = torch.is_grad_enabled() and bumps_version
         if by is None and value.numel < cell.value.numel and (window := self.window(tensor)) is not None:
             like = TensorType(value.shape, dense_strides(value.shape, window.strides), value.dtype, value.device)
             by = SliceWrite(window, [cell.type, like]), [value]
-        if alias.steps:
-            if not all(step.writable for step in alias.steps):
+        if alias.view_ops:
+            if not all(view_op.writable for view_op in alias.view_ops):
                 raise Unsupported("it writes through a view that tgrad can only read")
             whole = self._whole(alias, self.owner(tensor) if recorded else None)
-            value = written_through(functools.partial(_through, alias.steps), whole, value)
+            value = written_through(functools.partial(_through, alias.view_ops), whole, value)
         if by is not None:
             value = update(value, cell.value, by[1], by[0])
         cell.value, cell.written = value, True

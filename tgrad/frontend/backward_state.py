@@ -21,9 +21,9 @@ class BackwardState(NamedTuple):
     guard: Guard
     roots: Sequence[int]  # positions among the call's guarded objects
 
-    def watch(self, outside: Sequence[Any]) -> Callable[[], None]:
+    def watch(self, externals: Sequence[Any]) -> Callable[[], None]:
         """A check for the backward pass of this call. It raises if the state has changed since."""
-        roots = tuple(outside[position] for position in self.roots)
+        roots = tuple(externals[position] for position in self.roots)
         tensors = self.guard.check(self.function, roots, {})
         if tensors is None:
             raise ValueChanged(self.guard.why_not(self.function, roots, {}))

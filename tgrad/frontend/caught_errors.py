@@ -17,8 +17,8 @@ from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
 from tgrad.frontend.aliasing import Memory
 from tgrad.frontend.guards import Origin, file_origin
-from tgrad.frontend.hollow import on_meta
 from tgrad.frontend.library import FLAG, LibraryRoutine, as_flag, bound_to_slots, raised_by_op
+from tgrad.frontend.out_of_memory import on_meta
 from tgrad.frontend.schemas import Op
 from tgrad.frontend.values import library_type
 from tgrad.ir import Node, TensorType

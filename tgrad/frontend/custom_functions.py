@@ -19,10 +19,10 @@ from tgrad.autodiff.custom_rules import UserRule, by_grad_mode, is_linear
 from tgrad.errors import Unsupported
 from tgrad.frontend.aliasing import Alias, written_through
 from tgrad.frontend.backward_state import contents, earlier_objects
-from tgrad.frontend.bystanders import NoLastingOps, Snapshot
 from tgrad.frontend.guards import Origin, Watcher, file_origin, user_line
 from tgrad.frontend.library import LibraryRoutine, transferred
 from tgrad.frontend.recorder import Recorder
+from tgrad.frontend.side_effects import ForbidSideEffects, StateSnapshot
 from tgrad.frontend.values import convert, pack, unpack
 from tgrad.ir import Node, TensorType
 from tgrad.ir.markers import STOP
@@ -136,7 +136,7 @@ def _is_once_differentiable(backward: Any) -> bool:
     return is_marker(inspect.unwrap(backward, stop=is_marker))
 
 
-class FunctionFollower:
+class CustomFunctionTracer:
     """Listens to profile events: `apply` is, or makes, a C call, and inside that `forward` has a frame."""
 
     def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
@@ -144,7 +144,7 @@ class FunctionFollower:
         self._stack: list[_Application] = []
         self._depth = 0  # of the backwards being recorded
         self._asked_for_grad_mode = 0  # how often those have
-        self._snapshots: list[tuple[str, Snapshot]] = []
+        self._snapshots: list[tuple[str, StateSnapshot]] = []
         self.readers: list[tuple[type, list[Any], Watcher]] = []
         """Each Function, the earlier objects that its `ctx` leads to, and the watcher of what its backward read."""
 
@@ -185,7 +185,7 @@ class FunctionFollower:
             current.materializes = bool(_arguments(frame)[1])
         elif current and current.operands and code is _MARKS_DIRTY:
             memory = self._recorder.memory
-            if any(torch_private.is_view(x) or memory.alias(x).steps for x in _arguments(frame)[1:]):
+            if any(torch_private.is_view(x) or memory.alias(x).view_ops for x in _arguments(frame)[1:]):
                 raise Unsupported("a custom Function changes a view in place")
         elif code.co_name in ("forward", "setup_context"):
             context = next(iter(_arguments(frame)), None)
@@ -228,7 +228,7 @@ class FunctionFollower:
             return
         name, operands = application.function.__name__, [node for node, _ in application.operands.values()]
         values = [self._recorder.memory.read(y, differentiable=False) for y in outputs.values()]
-        with ir.coming_from(ir.Origin(f"{name}.apply", user_line())):
+        with ir.coming_from(ir.NodeOrigin(f"{name}.apply", user_line())):
             if self._depth < MAX_ORDER:
                 rule = self._rule(application, outputs, values)
                 results = ir.with_rule(values, [*operands, *rule.captured], rule)
@@ -241,10 +241,10 @@ class FunctionFollower:
     def _rule(
         self, application: _Application, outputs: Mapping[int, torch.Tensor], values: Sequence[Node]
     ) -> _RecordedBackward:
-        stand_ins = [ir.placeholder_like("result", value, tracked=True) for value in values]
+        placeholders = [ir.placeholder_like("result", value, tracked=True) for value in values]
         cotangents = [ir.placeholder_like("cotangent", value, tracked=True) for value in values]
-        for y, stand_in in zip(outputs.values(), stand_ins, strict=True):
-            self._rebind(y, stand_in, application)
+        for y, placeholder in zip(outputs.values(), placeholders, strict=True):
+            self._rebind(y, placeholder, application)
         if not application.materializes and len(outputs) > _MAX_OPTIONAL_COTANGENTS:
             raise Unsupported(f"{application.function.__name__} has too many outputs whose gradients may be None")
         subsets = itertools.product([True] if application.materializes else [True, False], repeat=len(outputs))
@@ -252,13 +252,13 @@ class FunctionFollower:
         for present in filter(any, subsets):
             given = dict(itertools.compress(zip(outputs, cotangents, strict=True), present))
             try:
-                variants[present] = self._in_either_mode(application, given, stand_ins)
+                variants[present] = self._in_either_mode(application, given, placeholders)
             except (TypeError, AttributeError) as error:
                 if all(present):
                     raise
                 variants[present] = f"{application.function.__name__}.backward failed on a gradient of None: {error}"
         found = [g for variant in variants.values() if not isinstance(variant, str) for g in variant if g is not None]
-        return _RecordedBackward(cotangents, stand_ins, _captured(found, {*cotangents, *stand_ins}), variants)
+        return _RecordedBackward(cotangents, placeholders, _captured(found, {*cotangents, *placeholders}), variants)
 
     def _rebind(self, output: torch.Tensor, value: Node, application: _Application) -> None:
         """Gives an output, and what autograd saved of it, the Function's value and history."""
@@ -266,10 +266,14 @@ class FunctionFollower:
         alias = memory.alias(output)
         if alias.cell.source is output:
             raise Unsupported("a custom Function changes or returns a tensor from outside the call")
-        if alias.steps or torch_private.is_view(output):
+        if alias.view_ops or torch_private.is_view(output):
             alias.cell.frozen = memory.bind(output, value).frozen = True
             for tensor, viewed, position in application.saved:
-                if tensor is output and 0 not in output.stride() and all(step.writable for step in viewed.steps):
+                if (
+                    tensor is output
+                    and 0 not in output.stride()
+                    and all(view_op.writable for view_op in viewed.view_ops)
+                ):
                     whole = written_through(viewed.view_of, ir.stop_gradient(viewed.cell.value), value)
                     viewed.cell.detached[position].detached_from = whole
         else:
@@ -325,7 +329,7 @@ class FunctionFollower:
 
     def _run_backward(self, application: _Application, seeds: tuple[Any, ...], *, differentiable: bool) -> Any:
         recorder, name = self._recorder, f"{application.function.__name__}.backward"
-        snapshot = Snapshot(application.function.backward, application.context)
+        snapshot = StateSnapshot(application.function.backward, application.context)
         reader = self._reader(application)
         checks, data_dependent = len(recorder.checks), recorder.data_dependent
         recorder.data_dependent = False
@@ -335,7 +339,7 @@ class FunctionFollower:
                 torch.set_grad_enabled(differentiable),
                 torch_private.without_autocast(),
                 recorder.memory.read_only(),
-                NoLastingOps(),
+                ForbidSideEffects(),
             ):
                 found = sys.call_tracing(_watched, (reader, application.context.apply, *seeds))
         except Exception as error:

@@ -11,7 +11,7 @@ import torch
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
-from tgrad.frontend.library import Formula, LibraryRoutine, plain_autograd, sample
+from tgrad.frontend.library import Formula, LibraryRoutine, default_autograd, sample
 from tgrad.frontend.undo import bookmark
 from tgrad.ir import Node
 
@@ -72,7 +72,7 @@ def record_formula(
             _formulas.clear()
         rewind = bookmark(routine.generators)
         try:
-            with plain_autograd(), torch.autograd.set_multithreading_enabled(False):
+            with default_autograd(), torch.autograd.set_multithreading_enabled(False):
                 _formulas[key] = _recorded(recorder_type(_refuse), routine, present, needed)
         except (RuntimeError, IndexError, Unsupported):  # there is none, or it rejects or reads the samples
             _formulas[key] = None
@@ -88,16 +88,16 @@ def _refuse(tensor: torch.Tensor) -> None:
 def _recorded(
     recorder: Recorder, routine: LibraryRoutine, present: Sequence[bool], needed: Sequence[bool]
 ) -> Formula | None:
-    def stand_in(tensor: torch.Tensor) -> Node:
+    def placeholder(tensor: torch.Tensor) -> Node:
         tracked = tensor.dtype in ir.DTYPES
         node = ir.placeholder("operand", tensor.shape, tensor.dtype, tensor.device, tracked=tracked)
         recorder.memory.bind(tensor.requires_grad_(node.tracked), node, external=True)
         return node
 
     tensors = routine.samples()
-    operands = [stand_in(tensor) for tensor in tensors]
+    operands = [placeholder(tensor) for tensor in tensors]
     seeds = {at: sample(like) for at, like in enumerate(routine.results) if present[at]}
-    cotangents = [stand_in(seeds[at]) if at in seeds else None for at in range(len(present))]
+    cotangents = [placeholder(seeds[at]) if at in seeds else None for at in range(len(present))]
     wanted = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]
     with recorder.recording(), ValuesWithheld():
         outputs = routine(*tensors)

@@ -29,7 +29,7 @@ _READ_GRAD_MODE = {"mkldnn_rnn_layer"}  # without it, they leave out the workspa
 
 
 class Formula(NamedTuple):
-    """Gradients of one library call, in terms of stand-ins for its operands, results and cotangents."""
+    """Gradients of one library call, in terms of placeholders for its operands, results and cotangents."""
 
     operands: Sequence[Node]
     results: Sequence[Node]
@@ -77,7 +77,7 @@ class LibraryRoutine:
         if formula is None:
             return self._run_again_under_autograd(node, cotangents, needed)
         replaced = dict(zip(formula.operands, node.inputs, strict=True))
-        replaced |= {stand_in: result(node, at) for at, stand_in in enumerate(formula.results)}
+        replaced |= {placeholder: result(node, at) for at, placeholder in enumerate(formula.results)}
         replaced |= {
             a: b for a, b in zip(formula.cotangents, cotangents, strict=True) if a is not None and b is not None
         }
@@ -96,7 +96,7 @@ class LibraryRoutine:
 
         def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
             nested = torch.is_grad_enabled()
-            with plain_autograd():
+            with default_autograd():
                 xs = [x.view_as(x) if nested and x.requires_grad else x.detach() for x in tensors[:count]]
                 leaves = [xs[at].requires_grad_() for at in wanted]
                 ys = self.function(*xs)
@@ -126,7 +126,7 @@ def sample(like: TensorType) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def plain_autograd() -> Iterator[None]:
+def default_autograd() -> Iterator[None]:
     """Autograd on, and none of the caller's autocast or saved-tensor hooks."""
     with (
         torch.inference_mode(False),
@@ -204,8 +204,8 @@ def routine_for(
         for at, tensor in enumerate(operands)
         if tensor.storage_offset() * tensor.element_size() % _ALIGNMENT == 0
     }
-    is_plain = all(map(values.is_plain, (*operands, *results))) and op is not cudnn_rnn.FORWARD
-    is_direct = is_plain and op.namespace == "aten" and not (writes or must_copy or has_flag or reads_grad_mode)
+    is_resolved = all(map(values.is_resolved, (*operands, *results))) and op is not cudnn_rnn.FORWARD
+    is_direct = is_resolved and op.namespace == "aten" and not (writes or must_copy or has_flag or reads_grad_mode)
 
     def function(*packed: torch.Tensor) -> list[torch.Tensor]:
         tensors = list(packed)

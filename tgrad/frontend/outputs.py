@@ -16,34 +16,34 @@ from tgrad.ir import Node
 from tgrad.ir.strides import is_dense
 
 
-class Recipe(NamedTuple):
+class OutputSpec(NamedTuple):
     """Where one returned object comes from: a guarded object or a result of the program, then views of it."""
 
-    from_outside: bool
+    is_external: bool
     position: int
-    steps: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
+    view_ops: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
     detach: bool = False
 
-    def make(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
-        value = (outside if self.from_outside else results)[self.position]
+    def make(self, externals: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+        value = (externals if self.is_external else results)[self.position]
         if self.detach:
             value = value.detach()
-        if self.steps:
+        if self.view_ops:
             with torch.enable_grad():
-                for step in self.steps:
-                    value = step(value)
+                for view_op in self.view_ops:
+                    value = view_op(value)
         return value
 
 
 def plan_outputs(
-    leaves: Sequence[Any], memory: Memory, place_outside: Callable[[Any], int]
-) -> tuple[list[Result], list[Recipe]]:
+    leaves: Sequence[Any], memory: Memory, external_position: Callable[[Any], int]
+) -> tuple[list[Result], list[OutputSpec]]:
     sharing: dict[Cell, list[torch.Tensor]] = {}
     for leaf in leaves:
         if isinstance(leaf, torch.Tensor):
             sharing.setdefault(memory.alias(leaf).cell, []).append(leaf)
     results: list[Result] = []
-    recipes: dict[int, Recipe] = {}
+    output_specs: dict[int, OutputSpec] = {}
     for cell, tensors in sharing.items():
         owners = {id(x): _owner(x, cell, memory) for x in tensors}
         flowing = {owner for owner in owners.values() if owner is not None}
@@ -52,20 +52,20 @@ def plan_outputs(
         first = tensors[0]
         if cell.source is None and len(tensors) == 1 and _stands_alone(first, cell):
             node, strides = memory.read(first, differentiable=True), packed_type(first).strides
-            recipes[id(first)] = Recipe(False, len(results))
+            output_specs[id(first)] = OutputSpec(False, len(results))
             saved = torch_private.saves_its_result(first)
             results.append(Result(node, strides, first.is_complex(), first.requires_grad, saved))
             continue
-        position = len(results) if cell.source is None else place_outside(cell.source)
+        position = len(results) if cell.source is None else external_position(cell.source)
         if cell.source is None:
             node = ir.redirect(cell.value, *flowing) if flowing else ir.stop_gradient(cell.value)
             requires_grad = any(x.requires_grad for x in tensors)
             results.append(Result(node, cell.type.strides, cell.is_complex, requires_grad))
         for x in tensors:
             detach = x is not cell.source and (not x.requires_grad or (bool(flowing) and owners[id(x)] is None))
-            views = tuple(step.replay for step in memory.alias(x).steps)
-            recipes[id(x)] = Recipe(cell.source is not None, position, views, detach)
-    return results, [recipes.get(id(leaf)) or Recipe(True, place_outside(leaf)) for leaf in leaves]
+            views = tuple(view_op.replay for view_op in memory.alias(x).view_ops)
+            output_specs[id(x)] = OutputSpec(cell.source is not None, position, views, detach)
+    return results, [output_specs.get(id(leaf)) or OutputSpec(True, external_position(leaf)) for leaf in leaves]
 
 
 def _owner(tensor: torch.Tensor, cell: Cell, memory: Memory) -> Node | None:
@@ -77,5 +77,5 @@ def _owner(tensor: torch.Tensor, cell: Cell, memory: Memory) -> Node | None:
 def _stands_alone(tensor: torch.Tensor, cell: Cell) -> bool:
     """Whether a new tensor with these strides is as good as the view that eager returned."""
     shape, strides, _, _ = packed_type(tensor)
-    plain = not (tensor.is_conj() or tensor.is_neg())
-    return plain and is_dense(shape, strides) and not tensor.storage_offset()
+    is_resolved = not (tensor.is_conj() or tensor.is_neg())
+    return is_resolved and is_dense(shape, strides) and not tensor.storage_offset()

@@ -37,8 +37,8 @@ class Window(NamedTuple):
 
 def window_of(view: torch.Tensor, base: TensorType, base_offset: int) -> Window | None:
     """None unless the view's elements are plain, distinct elements of the base."""
-    is_plain = view.dtype == base.dtype and view.dtype in ir.DTYPES and not view.is_neg()
-    if not is_plain or may_overlap(view.shape, view.stride()) or may_overlap(base.shape, base.strides):
+    reads_same_values = view.dtype == base.dtype and view.dtype in ir.DTYPES and not view.is_neg()
+    if not reads_same_values or may_overlap(view.shape, view.stride()) or may_overlap(base.shape, base.strides):
         return None
     return Window(tuple(view.shape), view.stride(), int(view.storage_offset()) - base_offset)
 

@@ -14,18 +14,18 @@ from torch.utils.weak import WeakIdKeyDictionary
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported, as_unsupported
 from tgrad.frontend import caught_errors, cudnn_rnn, lowerings, schemas
-from tgrad.frontend.aliasing import Cell, Memory, Step, Update
+from tgrad.frontend.aliasing import BoundWrite, Cell, Memory, ViewOp
 from tgrad.frontend.draws import Draws
 from tgrad.frontend.formulas import record_formula
 from tgrad.frontend.guards import user_line
-from tgrad.frontend.hollow import is_out_of_memory, run_hollow
 from tgrad.frontend.library import Transfer, routine_for, transferred
+from tgrad.frontend.lowerings.derivatives import overwriting, with_zero_gradient
 from tgrad.frontend.lowerings.registry import ON_EMPTY, Site
-from tgrad.frontend.lowerings.slopes import constant_in, overwriting
+from tgrad.frontend.out_of_memory import is_out_of_memory, run_on_shapes
 from tgrad.frontend.partial_writes import IndexedWrite, selected_by
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
 from tgrad.frontend.transcript import Transcript
-from tgrad.frontend.unseen import Snapshot, blank_value, formula_reads_values, holds_only
+from tgrad.frontend.unseen import ReadOnlyArguments, blank_value, formula_reads_values, holds_only
 from tgrad.frontend.values import (
     Complex,
     Value,
@@ -75,7 +75,7 @@ class Recorder(torch_private.DispatchMode):
         self.has_stopped = False  # it has failed, and no longer looks at ops at all
         self.data_dependent = False  # some shape came from values
         self.accepts_literals = True
-        self.out_of_memory: Exception | None = None  # if set, the run's results are hollow
+        self.out_of_memory: Exception | None = None  # if set, the run's results have shapes and no values
         self.new_views: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # (source, view), while someone asks
         self.transcript = Transcript()
         self._before_effect = before_effect
@@ -160,15 +160,15 @@ class Recorder(torch_private.DispatchMode):
         self.attempt(self._prepare, op, args, kwargs)
         if self.failure is not None:
             return op(*given, **kwargs)
-        origin = ir.Origin(schemas.name_of(op), user_line())
-        snapshot = Snapshot(op, args, kwargs)
+        origin = ir.NodeOrigin(schemas.name_of(op), user_line())
+        read_only = ReadOnlyArguments(op, args, kwargs)
         try:
             output = self._run(op, given, kwargs)
         except Exception as error:
             with ir.coming_from(origin):
                 self.attempt(self._record_error, error, op, args, kwargs)
             raise
-        self.attempt(snapshot.check)
+        self.attempt(read_only.check)
         self.attempt(self.transcript.add_call, op, args, kwargs, output)
         with ir.coming_from(origin):
             self.attempt(self._record, op, args, kwargs, output)
@@ -181,7 +181,7 @@ class Recorder(torch_private.DispatchMode):
             if not is_out_of_memory(error):
                 raise
             self.out_of_memory = error.with_traceback(None)
-        return run_hollow(op, args, kwargs, self.out_of_memory)
+        return run_on_shapes(op, args, kwargs, self.out_of_memory)
 
     def _prepare(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if op.namespace in ("c10d", "_c10d_functional"):
@@ -221,7 +221,7 @@ class Recorder(torch_private.DispatchMode):
             self._record_reshaping_in_place(op, args, kwargs)
         elif schemas.is_view(op):
             for position, view in enumerate(tensors_in(output)):
-                self.memory.bind_view(view, args[0], self._step(op, args, kwargs, output, position))
+                self.memory.bind_view(view, args[0], self._view_op(op, args, kwargs, output, position))
                 if self.new_views is not None:
                     self.new_views.append((args[0], view))
         elif schemas.is_uninitialised(op):
@@ -267,9 +267,9 @@ class Recorder(torch_private.DispatchMode):
             return
         if twin is None or twin not in lowerings.REAL or self.memory.alias(tensor).cell.source is tensor:
             raise Unsupported(f"it changes a tensor's shape or storage in place with {schemas.name_of(op)}")
-        self.memory.bind_view(tensor, tensor, self._step(twin, args, kwargs, tensor, 0))
+        self.memory.bind_view(tensor, tensor, self._view_op(twin, args, kwargs, tensor, 0))
 
-    def _step(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any, position: int) -> Step:
+    def _view_op(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any, position: int) -> ViewOp:
         source, *rest = args
         dtype, several = source.dtype, not isinstance(output, torch.Tensor)
         view = output[position] if several else output
@@ -280,14 +280,14 @@ class Recorder(torch_private.DispatchMode):
             return replayed
 
         if schemas.name_of(op) == "as_strided":
-            return lowerings.strided_step(self.memory.alias(source), source, view, replay)
+            return lowerings.strided_view_op(self.memory.alias(source), source, view, replay)
         lowering = (lowerings.COMPLEX if dtype.is_complex or view.is_complex() else lowerings.REAL).get(op)
         if lowering is not None and has_kernels(dtype) and has_kernels(view.dtype):
-            return Step(lambda node: pack(lowering(site, unpack(node, dtype), *rest, **kwargs)), replay)
+            return ViewOp(lambda node: pack(lowering(site, unpack(node, dtype), *rest, **kwargs)), replay)
         routine, _, _ = routine_for(op, args, kwargs, output, self._record_formula)
         if view.is_floating_point() and not has_kernels(view.dtype) and self.memory.read(source).tracked:
             raise without_kernels(view.dtype)
-        return Step(lambda node: ir.library(routine, [node])[position], replay, writable=False)
+        return ViewOp(lambda node: ir.library(routine, [node])[position], replay, writable=False)
 
     def _record_lowered(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> bool:
         results, touched = list(tensors_in(output)), list(tensors_in((args, kwargs, output)))
@@ -316,7 +316,7 @@ class Recorder(torch_private.DispatchMode):
 
         if not any(tensor.numel() for tensor in (*results, *(tensor for tensor, _ in writes))):
             nothing = [ir.full(0, shape, dtype, device) for shape, _, dtype, device in map(packed_type, results)]
-            values = constant_in(nothing, [self.memory.read(tensor) for tensor in operands])
+            values = with_zero_gradient(nothing, [self.memory.read(tensor) for tensor in operands])
         elif lowered_op not in ON_EMPTY and not all(tensor.numel() for tensor in (results[0], *operands)):
             return False
         else:
@@ -366,7 +366,7 @@ class Recorder(torch_private.DispatchMode):
         for tensor, value in zip(results, values, strict=False):
             self._store(tensor, value, writes, by)
 
-    def _indexed_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Update | None:
+    def _indexed_write(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> BoundWrite | None:
         selection = selected_by(op, args)
         if selection is None or list(tensors_in(kwargs)) or (window := self.memory.window(args[0])) is None:
             return None
@@ -376,13 +376,17 @@ class Recorder(torch_private.DispatchMode):
         return IndexedWrite(window, types, selection.elements, op, slotted, kwargs), nodes
 
     def _store(
-        self, tensor: torch.Tensor, value: Node, writes: Sequence[tuple[torch.Tensor, bool]], by: Update | None = None
+        self,
+        tensor: torch.Tensor,
+        value: Node,
+        writes: Sequence[tuple[torch.Tensor, bool]],
+        by: BoundWrite | None = None,
     ) -> None:
-        openly = next((openly for written, openly in writes if written is tensor), None)
-        if openly is None:
+        is_declared = next((is_declared for written, is_declared in writes if written is tensor), None)
+        if is_declared is None:
             self.memory.bind(tensor, value)
         elif self.memory.read(tensor, differentiable=False).shape == value.shape:
-            self.memory.write(tensor, value, openly=openly, by=by)
+            self.memory.write(tensor, value, bumps_version=is_declared, by=by)
         elif (cell := self.memory.alias(tensor).cell).source is None and cell.value.numel == 0:
             self.memory.bind(tensor, value)
         else:

@@ -99,9 +99,9 @@ def _writes(op: Op) -> list[tuple[str, bool]]:
 def written(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tuple[torch.Tensor, bool]]:
     """The tensors that a call writes, each with whether the schema admits it."""
     return [
-        (tensor, openly)
-        for name, openly in _writes(op)
-        if openly or argument(op, "training", args, kwargs) is not False
+        (tensor, is_declared)
+        for name, is_declared in _writes(op)
+        if is_declared or argument(op, "training", args, kwargs) is not False
         for tensor in tensors_in(argument(op, name, args, kwargs))
     ]
 

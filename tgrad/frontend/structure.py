@@ -24,7 +24,7 @@ from tgrad.errors import Unsupported
 from tgrad.frontend.guards.bytecode import instructions
 from tgrad.frontend.guards.kinds import has_identity, is_handle
 from tgrad.frontend.guards.values import MISSING, contents, is_value, layout_of, slot
-from tgrad.frontend.hollow import Hollow
+from tgrad.frontend.out_of_memory import ShapeOnlyTensor
 
 Build = Callable[[Sequence[Any]], Any]
 
@@ -101,14 +101,14 @@ class Structure:
         return f"({''.join(self._expression(item) + ', ' for item in items)})"
 
     def _tensor(self, tensor: torch.Tensor) -> str:
-        if type(tensor) not in (torch.Tensor, Hollow):
+        if type(tensor) not in (torch.Tensor, ShapeOnlyTensor):
             raise Unsupported(f"it returns a new {type(tensor).__name__}, which tgrad cannot rebuild")
         if tensor.is_leaf and tensor.grad is not None:
             raise Unsupported("it returns a new tensor whose .grad it has set")
         if any(getattr(tensor, "names", ())):
             raise Unsupported("it returns a tensor with named dimensions")
         var = self._leaf(tensor)
-        if type(tensor) is not Hollow:
+        if type(tensor) is not ShapeOnlyTensor:
             self._set_attributes(var, tensor, ())
         return var
 

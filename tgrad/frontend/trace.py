@@ -21,15 +21,15 @@ from tgrad.frontend import history, schemas
 from tgrad.frontend.aliasing import Cell
 from tgrad.frontend.backward_state import BackwardState
 from tgrad.frontend.blind_spots import BlindSpots
-from tgrad.frontend.custom_functions import FunctionFollower
+from tgrad.frontend.custom_functions import CustomFunctionTracer
 from tgrad.frontend.guards import Watcher
-from tgrad.frontend.outputs import Recipe, plan_outputs
+from tgrad.frontend.outputs import OutputSpec, plan_outputs
 from tgrad.frontend.partial_writes import Part, written_part
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.structure import Build, Structure
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.undo import Generator, Undo
-from tgrad.frontend.values import as_real, is_plain, packed_type
+from tgrad.frontend.values import as_real, is_resolved, packed_type
 from tgrad.ir import Graph, Node, Shape
 from tgrad.ir.strides import dense_strides
 
@@ -45,7 +45,7 @@ class Write(NamedTuple):
 
     target: int
     result: int
-    openly: bool
+    bumps_version: bool
 
 
 @dataclass(eq=False)
@@ -55,10 +55,10 @@ class Trace:
     graph: Graph
     input_strides: Sequence[Shape]
     constants: Sequence[torch.Tensor]
-    unplain_inputs: Sequence[int]  # complex or lazily negated
+    unresolved_inputs: Sequence[int]  # complex or lazily negated
     results: Sequence[Result]
     writes: Sequence[Write]
-    recipes: Sequence[Recipe]
+    output_specs: Sequence[OutputSpec]
     build: Build
     random: bool
     generators: Sequence[Generator]  # those that it may draw from
@@ -110,7 +110,7 @@ def _without_collection() -> Iterator[None]:
 
 
 class Tracer:
-    """After `run`, either `failure` says why the eager result must stand, or `trace` and `outside` are set."""
+    """After `run`, either `failure` says why the eager result must stand, or `trace` and `externals` are set."""
 
     trace: Trace
 
@@ -122,14 +122,14 @@ class Tracer:
         self.undo = Undo()
         self.failure: Unsupported | None = None
         self.had_side_effect = False
-        self.outside: list[Any] = []  # the pre-existing objects that the program needs
+        self.externals: list[Any] = []  # the pre-existing objects that the program needs
         self._leaves: list[Any] = []
         self._inputs: dict[Node, Cell] = {}
         self._differentiated: list[torch.Tensor] = []
         self._arguments = list(schemas.tensors_in((args, kwargs)))
         self._constant_arguments = [x for x in self._arguments if not x.requires_grad]
         self._blind_spots = BlindSpots(self.recorder)
-        self._functions = FunctionFollower(self.recorder, self.watcher)
+        self._functions = CustomFunctionTracer(self.recorder, self.watcher)
         self._first_autograd_node = torch_private.next_autograd_sequence_number()
         self._outer_autograd_node = torch_private.running_autograd_sequence_number()
 
@@ -183,11 +183,11 @@ class Tracer:
     def rewind(self) -> list[Expected]:
         """Undoes the run and frees its autograd graph. Returns eager's value of each result, where that is at hand."""
         expected: list[Expected] = [None] * len(self.trace.results)
-        for leaf, recipe in zip(self._leaves, self.trace.recipes, strict=True):
-            if not (recipe.from_outside or recipe.steps):
-                expected[recipe.position] = as_real(leaf.detach())
+        for leaf, spec in zip(self._leaves, self.trace.output_specs, strict=True):
+            if not (spec.is_external or spec.view_ops):
+                expected[spec.position] = as_real(leaf.detach())
         for write in self.trace.writes:
-            target = self.outside[write.target]
+            target = self.externals[write.target]
             if parts := self.undo.written_parts(target):
                 expected[write.result] = WrittenParts(parts, target.stride(), WrittenParts.read(parts, target.detach()))
             else:
@@ -251,9 +251,9 @@ class Tracer:
         if op is schemas.aten.detach.default:
             self._functions.before_detach(args[0])
         recorded = torch.is_grad_enabled() and any(x.requires_grad for x in schemas.tensors_in((args, kwargs)))
-        for tensor, openly in schemas.written(op, args, kwargs):
+        for tensor, is_declared in schemas.written(op, args, kwargs):
             if (source := self.recorder.memory.alias(tensor).cell.source) is not None:
-                if recorded and openly and (tensor.is_floating_point() or tensor.is_complex()):
+                if recorded and is_declared and (tensor.is_floating_point() or tensor.is_complex()):
                     raise Unsupported(f"it changes `{self.watcher.name_of(source)}` in place, and with it its history")
                 window = self.recorder.memory.window(tensor) if args and tensor is args[0] else None
                 self.undo.before_write(source, window and written_part(window, op, args))
@@ -276,14 +276,14 @@ class Tracer:
             memory.alias(tensor)
         self.transcript.finish(self._leaves)
         sources = self.inputs
-        self.outside = list(sources)
-        results, recipes = plan_outputs(self._leaves, memory, self._place_outside)
+        self.externals = list(sources)
+        results, output_specs = plan_outputs(self._leaves, memory, self._external_position)
         writes = []
         for position, (node, cell) in enumerate(self._inputs.items()):
             if sources[position].requires_grad != node.tracked:
                 raise Unsupported(f"it changes whether `{node.attrs.name}` requires grad")
             if cell.written:
-                writes.append(Write(position, len(results), cell.written_openly))
+                writes.append(Write(position, len(results), cell.bumped_version))
                 strides = dense_strides(node.shape, cell.type.strides)
                 results.append(Result(ir.stop_gradient(cell.value), strides, cell.is_complex, written_input=position))
         states, read_in_backward = self._backward_states()
@@ -299,17 +299,17 @@ class Tracer:
             Graph([*self._inputs, *constants], nodes[: len(results)], nodes[len(results) :]),
             [tensor.stride() for tensor in (*map(as_real, sources), *constants.values())],
             list(constants.values()),
-            [position for position, tensor in enumerate(sources) if not is_plain(tensor)],
+            [position for position, tensor in enumerate(sources) if not is_resolved(tensor)],
             results,
             writes,
-            recipes,
+            output_specs,
             structure.build,
             self.recorder.random,
             self.undo.generators,
             bool(self.recorder.checks) or self.recorder.data_dependent,
             self.transcript,
-            sorted({self._place_outside(tensor) for tensor in self._differentiated}),
-            [self._place_outside(tensor) for tensor in self._constant_arguments if tensor.requires_grad],
+            sorted({self._external_position(tensor) for tensor in self._differentiated}),
+            [self._external_position(tensor) for tensor in self._constant_arguments if tensor.requires_grad],
             safe_to_save,
             {position for position, x in enumerate(sources) if self._is_trusted(x)} - safe_to_save,
             history.gradient_sources(outputs, sources, since),
@@ -333,12 +333,12 @@ class Tracer:
         states, read = {}, set[int]()
         for function, roots, reader in self._functions.readers:
             tensors = [x for x in reader.tensors() if self.watcher.knows(x) and self.recorder.memory.knows(x)]
-            guard, places = reader.guard(tensors, with_modes=False), tuple(map(self._place_outside, roots))
+            guard, places = reader.guard(tensors, with_modes=False), tuple(map(self._external_position, roots))
             states[function, guard.source, places] = BackwardState(function, guard, places)
             read.update(map(id, tensors))
         return list(states.values()), read
 
-    def _place_outside(self, value: Any) -> int:
-        position = next((at for at, known in enumerate(self.outside) if known is value), len(self.outside))
-        self.outside[position : position + 1] = [value]
+    def _external_position(self, value: Any) -> int:
+        position = next((at for at, known in enumerate(self.externals) if known is value), len(self.externals))
+        self.externals[position : position + 1] = [value]
         return position

@@ -62,7 +62,7 @@ def holds_only(tensor: torch.Tensor, value: Scalar) -> bool:
     return bool((tensor.isnan() if math.isnan(value) else tensor == value).all())
 
 
-class Snapshot:
+class ReadOnlyArguments:
     """Copies of the tensors that another library's op claims only to read. Nothing holds such an op to its schema."""
 
     def __init__(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:

@@ -99,7 +99,7 @@ def as_real(tensor: torch.Tensor) -> torch.Tensor:
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
 
 
-def is_plain(tensor: torch.Tensor) -> bool:
+def is_resolved(tensor: torch.Tensor) -> bool:
     """Whether `as_real` would return the tensor itself."""
     return not (tensor.is_complex() or tensor.is_neg())
 

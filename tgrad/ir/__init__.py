@@ -13,7 +13,7 @@ from tgrad.ir.movement import (
     broadcast, concat, every_nth, flip, narrow, pad, permute, positions, reshape, resized, select, squeeze, swap_axes,
     unsqueeze,
 )  # fmt: skip
-from tgrad.ir.node import Kind, Node, Operand, Origin, Scalar, Shape, coming_from
+from tgrad.ir.node import Kind, Node, Operand, NodeOrigin, Scalar, Shape, coming_from
 from tgrad.ir.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
 from tgrad.ir.scans import scan
 from tgrad.ir.sources import (

@@ -65,20 +65,20 @@ class Primitive:
 PRIMITIVES: dict[str, Primitive] = {}
 
 
-class Origin(NamedTuple):
+class NodeOrigin(NamedTuple):
     """The ATen op and the line of the user's code that a node came from."""
 
     op: str
     line: str
 
 
-_origin: ContextVar[Origin | None] = ContextVar("origin", default=None)
+_origin: ContextVar[NodeOrigin | None] = ContextVar("origin", default=None)
 _serials = itertools.count()
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 
 
 @contextlib.contextmanager
-def coming_from(origin: Origin | None) -> Iterator[None]:
+def coming_from(origin: NodeOrigin | None) -> Iterator[None]:
     token = _origin.set(origin)
     try:
         yield

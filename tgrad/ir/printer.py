@@ -32,7 +32,7 @@ INFIX = _INFIX | {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 """The operators that Python, Triton and C spell alike."""
 
 
-class Names:
+class UniqueNames:
     """Hands out distinct ASCII identifiers that resemble the user's names."""
 
     def __init__(self) -> None:
@@ -82,9 +82,9 @@ def _expression(node: Node, operands: list[str]) -> str:
 
 
 def format_graph(graph: Graph, name: str = "graph") -> str:
-    names = Names()
+    names = UniqueNames()
     text = {node: names.new(node.attrs.name) for node in graph.inputs}
-    lines = [f"def {Names().new(name)}({', '.join(f'{text[x]}: {_type(x)}' for x in graph.inputs)}):"]
+    lines = [f"def {UniqueNames().new(name)}({', '.join(f'{text[x]}: {_type(x)}' for x in graph.inputs)}):"]
     last_line = None
     for node in graph.nodes:
         if node.op is CONST:

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from tgrad.ir import Origin, Scalar, Shape
+from tgrad.ir import NodeOrigin, Scalar, Shape
 from tgrad.ir.strides import span
 from tgrad.kernels.index import Axis, Index, Lookup, Quotient, Remainder
 
@@ -204,7 +204,7 @@ class Kernel:
     axes: tuple[Axis, ...]
     stores: tuple[Store, ...]
     inner: frozenset[Axis] = frozenset()
-    origins: tuple[Origin, ...] = ()
+    origins: tuple[NodeOrigin, ...] = ()
     parts: Mapping[Axis, Axis] = field(default_factory=dict)
 
     @cached_property

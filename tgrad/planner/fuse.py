@@ -11,7 +11,7 @@ from tgrad.ir import Node
 from tgrad.ir.calls import EXPECT
 from tgrad.kernels.kernel import Buffer
 from tgrad.kernels.renderer import Limits
-from tgrad.planner.groups import Group, Refusal, joined
+from tgrad.planner.groups import CannotFuse, Group, joined
 from tgrad.planner.pieces import Piece
 from tgrad.policy import Policy
 
@@ -92,7 +92,7 @@ class Fuser:
                 assert isinstance(task.work, Group) and isinstance(other.work, Group)
                 try:
                     group = joined(other.work, task.work, self._limits, self._policy)
-                except Refusal as refusal:
+                except CannotFuse as refusal:
                     task.refusals[other] = str(refusal)
                 else:
                     self._absorb(task, other, group)

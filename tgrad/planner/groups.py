@@ -14,7 +14,7 @@ from tgrad.planner.pieces import Piece
 from tgrad.policy import Policy
 
 
-class Refusal(Exception):
+class CannotFuse(Exception):
     """Why two groups stay apart."""
 
 
@@ -71,13 +71,13 @@ class Group:
 
 
 def joined(first: Group, second: Group, limits: Limits, policy: Policy) -> Group:
-    """Raises Refusal if the two cannot share a kernel, or should not."""
+    """Raises CannotFuse if the two cannot share a kernel, or should not."""
     if (extent(second.axes), len(second.members)) > (extent(first.axes), len(first.members)):
         first, second = second, first
     members = [*first.members, *second.members]
     read = {access.buffer for member in members for access in member.reads} - {m.target.buffer for m in members}
     if sum(len(member.piece.values) for member in members) > policy.kernel_ops or len(read) > policy.kernel_reads:
-        raise Refusal("the kernel would be too large for the registers")
+        raise CannotFuse("the kernel would be too large for the registers")
     pairs = _paired_axes(first, second)
     members = sorted([*first.members, *(member.renamed(pairs) for member in second.members)], key=lambda m: m.position)
     group = Group(first.axes, tuple(members), _inner_axes(frozenset(first.axes), members))
@@ -85,7 +85,7 @@ def joined(first: Group, second: Group, limits: Limits, policy: Policy) -> Group
     return group
 
 
-def _steps(access: Access) -> dict[tuple[int, int], Axis]:
+def _axes_by_step(access: Access) -> dict[tuple[int, int], Axis]:
     return {(stride, axis.size): axis for axis, stride in access.offset.terms.items() if isinstance(axis, Axis)}
 
 
@@ -94,19 +94,19 @@ def _paired_axes(first: Group, second: Group) -> dict[Axis, Axis]:
     written = {member.target.buffer for member in (*first.members, *second.members)}
     known: dict[tuple[Buffer, frozenset[tuple[int, int]]], list[Access]] = {}
     for access in dict.fromkeys(first.accesses):
-        known.setdefault((access.buffer, frozenset(_steps(access))), []).append(access)
+        known.setdefault((access.buffer, frozenset(_axes_by_step(access))), []).append(access)
     pairs: dict[Axis, Axis] = {}
     for access in sorted(dict.fromkeys(second.accesses), key=lambda a: (a.buffer not in written, -a.elements)):
-        steps = _steps(access)
+        steps = _axes_by_step(access)
         for other in known.get((access.buffer, frozenset(steps)), []):
-            trial = pairs | {steps[step]: axis for step, axis in _steps(other).items()}
+            trial = pairs | {steps[step]: axis for step, axis in _axes_by_step(other).items()}
             if pairs.items() <= trial.items() and len(set(trial.values())) == len(trial):
                 pairs = trial
                 break
     free = [axis for axis in first.axes if axis not in pairs.values()]
     rest = [axis for axis in second.axes if axis not in pairs]
     if rest and [axis.size for axis in rest] != [axis.size for axis in free]:
-        raise Refusal("they loop over different shapes")
+        raise CannotFuse("they loop over different shapes")
     return pairs | dict(zip(rest, free, strict=False))
 
 
@@ -116,24 +116,24 @@ def _inner_axes(domain: frozenset[Axis], members: Sequence[Member]) -> frozenset
     written = {access.buffer for access in writers}
     scattered = [member.target.buffer for member in members if member.piece.store.combine]
     if any(sum(member.target.buffer is buffer for member in members) > 1 for buffer in scattered):
-        raise Refusal("a scatter needs its destination to be complete")
+        raise CannotFuse("a scatter needs its destination to be complete")
     reduced = {domain - member.kept for member in members if member.kept != member.axes}
     after_reduction: set[Access] = set()
     scans = [(member.names[scan.axis], scan.reverse) for member in members if (scan := member.piece.scan)]
     if len({reverse for _, reverse in scans}) > 1:
-        raise Refusal("they scan in opposite directions")
+        raise CannotFuse("they scan in opposite directions")
     inner = {frozenset([axis]) for axis, _ in scans}
     for member in members:
         whole = member.axes == domain
-        is_plain = member.kept == member.axes and not (member.piece.store.combine or member.piece.scan)
-        if not whole and not (is_plain and domain - member.axes in reduced):
-            raise Refusal("they loop over different shapes")
+        is_pointwise = member.kept == member.axes and not (member.piece.store.combine or member.piece.scan)
+        if not whole and not (is_pointwise and domain - member.axes in reduced):
+            raise CannotFuse("they loop over different shapes")
         for read in member.reads:
             if read.buffer not in written:
                 continue
             source = writers.get(read)
             if source is None or source.piece.store.combine or not (whole or source.kept == member.axes):
-                raise Refusal("a value is read at other places than where it is computed")
+                raise CannotFuse("a value is read at other places than where it is computed")
             if read in after_reduction and whole:
                 inner.add(domain - source.kept)
             elif read in after_reduction:
@@ -141,7 +141,7 @@ def _inner_axes(domain: frozenset[Axis], members: Sequence[Member]) -> frozenset
         if member.kept != member.axes:
             after_reduction.add(member.target)
     if len(inner) > 1:
-        raise Refusal("it needs finished reductions or scans over two different sets of axes")
+        raise CannotFuse("it needs finished reductions or scans over two different sets of axes")
     return inner.pop() if inner else frozenset()
 
 
@@ -153,13 +153,13 @@ def _check_shape(group: Group, limits: Limits, policy: Policy) -> None:
     inner_sizes = sorted(extent(axes) for axes in roles.values() if axes[0] in group.inner)
     too_many_loops = len(reduced) > policy.reduced_axis_sets or len(roles) > policy.axis_roles
     if too_many_loops or math.prod(inner_sizes[:-1]) > policy.outer_inner_extent:
-        raise Refusal("it would reduce along too many different axes")
+        raise CannotFuse("it would reduce along too many different axes")
     if group.inner:
         fastest = _by_stride(group.axes, group.accesses)[-1]
         together = 1 if fastest in group.inner else min(policy.adjacent_rows, fastest.size)
         row = extent(group.inner) * together
         if row > limits.longest_lone_row and extent(group.axes) // row < limits.enough_rows:
-            raise Refusal("there are too few rows to keep the device busy, so their reductions are split")
+            raise CannotFuse("there are too few rows to keep the device busy, so their reductions are split")
 
 
 def _by_stride(axes: Sequence[Axis], accesses: Collection[Access]) -> list[Axis]:

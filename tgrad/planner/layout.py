@@ -48,7 +48,7 @@ class Layout:
         }
         for node in filter(self.is_call, graph.nodes):
             self.operands[node] = self._place_operands(node)
-        self.outputs = [exact.get(at) or self.anyhow(x, r.strides) for at, (x, r) in pairs]
+        self.outputs = [exact.get(at) or self._with_any_strides(x, r.strides) for at, (x, r) in pairs]
         for node in graph.nodes:
             if node.op is COPY:
                 self.stored.setdefault(node, self.natural(node))
@@ -83,12 +83,12 @@ class Layout:
         if call.op is LIBRARY:
             types = call.attrs.routine.operands
             predecessors = call.inputs[len(types) :]  # of a write in place, which does not read them
-            return [*map(self._as_eager_had_it, call.inputs, types), *map(self.anyhow, predecessors)]
+            return [*map(self._with_eager_strides, call.inputs, types), *map(self._with_any_strides, predecessors)]
         if call.op is MATMUL:
             return [self._for_product(x) for x in call.inputs]
-        return [self.anyhow(x) for x in call.inputs]
+        return [self._with_any_strides(x) for x in call.inputs]
 
-    def anyhow(self, node: Node, preferred: Shape | None = None) -> Placement:
+    def _with_any_strides(self, node: Node, preferred: Shape | None = None) -> Placement:
         return self._place(node, preferred, lambda _: True)
 
     def _exactly(self, node: Node, strides: Shape) -> Placement:
@@ -97,7 +97,7 @@ class Layout:
 
         return self._place(node, strides, fits, exact=True)._replace(strides=strides)
 
-    def _as_eager_had_it(self, node: Node, like: TensorType) -> Placement:
+    def _with_eager_strides(self, node: Node, like: TensorType) -> Placement:
         """A library's kernel may need eager's strides: attention wants a mask's rows padded, for one."""
         is_expanded = like.unexpanded_shape != like.shape
 
@@ -129,7 +129,7 @@ class Layout:
             base = base.inputs[0]
         strides = self.stored.get(base)
         if strides is None and (chain or not exact):
-            strides = _pulled_back(chain, preferred or self.natural(node))
+            strides = _strides_for_base(chain, preferred or self.natural(node))
         if strides is not None and base not in self.stored:
             strides = _storable(base.shape, strides)
         if strides is not None and (view := _viewed(base, strides, chain[::-1])) is not None and fits(view):
@@ -142,7 +142,7 @@ class Layout:
                 self.copies.setdefault(original, []).append(node)
                 self._natural[node], self.stored[node] = strides, strides
                 if self.is_call(node):
-                    self.operands[node] = [self.anyhow(original)]
+                    self.operands[node] = [self._with_any_strides(original)]
         self.stored[node] = strides
         return Placement(node, node.shape, strides)
 
@@ -173,7 +173,7 @@ def _viewed(base: Node, strides: Shape, chain: Sequence[Node]) -> Placement | No
     return Placement(base, (chain[-1] if chain else base).shape, strides, offset)
 
 
-def _pulled_back(chain: Sequence[Node], strides: Shape) -> Shape | None:
+def _strides_for_base(chain: Sequence[Node], strides: Shape) -> Shape | None:
     """The strides that the base of some views needs for them to have `strides`. None if only a part is wanted."""
     for view in chain:
         source = view.inputs[0]

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tgrad.ir import Kind, Node, Origin
+from tgrad.ir import Kind, Node, NodeOrigin
 from tgrad.ir.movement import piece_offsets
 from tgrad.kernels.index import Axis, Index, Quotient, Remainder, weighted
 from tgrad.kernels.kernel import Access, Buffer, Expr, Reduction, Scan, Store, expr, walk
@@ -21,7 +21,7 @@ class Piece:
     node: Node
     axes: tuple[Axis, ...]  # those of the store, then those that it reduces over
     store: Store
-    origins: tuple[Origin, ...]
+    origins: tuple[NodeOrigin, ...]
 
     @cached_property
     def values(self) -> list[Expr]:
@@ -190,7 +190,7 @@ def _cut(axis: Axis, boundaries: Sequence[int]) -> list[dict[Axis, Index]]:
     ]
 
 
-def _origins(node: Node, scalariser: Scalariser) -> tuple[Origin, ...]:
+def _origins(node: Node, scalariser: Scalariser) -> tuple[NodeOrigin, ...]:
     computed = sorted({node, *scalariser.computed}, key=lambda x: x.serial)
     return tuple(dict.fromkeys(x.origin for x in computed if x.origin and x.op.kind is not Kind.SOURCE))
 

@@ -32,7 +32,7 @@ class View(NamedTuple):
         return View(buffer, buffer.shape, buffer.strides, 0)
 
 
-class Call(NamedTuple):
+class LibraryCall(NamedTuple):
     """A node that torch computes. `results` has the buffer for each position of its value that is read."""
 
     node: Node
@@ -44,7 +44,7 @@ class Call(NamedTuple):
 @dataclass
 class Plan:
     inputs: Sequence[Buffer]
-    steps: Sequence[Kernel | Call]
+    steps: Sequence[Kernel | LibraryCall]
     outputs: Sequence[View]
     stops: Mapping[Kernel, Sequence[str]]  # why a kernel did not join those that feed it
 
@@ -78,14 +78,14 @@ def make_plan(
     def view(placement: Placement) -> View:
         return View(buffers[placement.base], *placement[1:])
 
-    calls: dict[Node, Call] = {}
+    calls: dict[Node, LibraryCall] = {}
     results: dict[Node, dict[int, Buffer]] = {}
     for node in buffers:
         if node.op is RESULT:
             results[node.inputs[0]][node.attrs.position] = buffers[node]
         elif layout.is_call(node):
             results[node] = {} if node.op in (LIBRARY, EXPECT) else {0: buffers[node]}
-            calls[node] = Call(node, [view(placement) for placement in layout.operands[node]], results[node])
+            calls[node] = LibraryCall(node, [view(placement) for placement in layout.operands[node]], results[node])
     maker = PieceMaker(buffers, policy)
     computed = [node for node in buffers if node.op.kind is not Kind.INPUT and not layout.is_call(node)]
     pieces = aligned([piece for node in computed for piece in maker.pieces(node)], policy)
@@ -107,7 +107,7 @@ def _reaching_memory(nodes: Sequence[Node], layout: Layout) -> list[Node]:
 
 def _fused(
     order: Sequence[Node],
-    calls: Mapping[Node, Call],
+    calls: Mapping[Node, LibraryCall],
     pieces: Sequence[Piece],
     effects: Collection[Node],
     fuser: Fuser,
@@ -125,11 +125,11 @@ def _fused(
 
 
 def _steps(
-    tasks: Sequence[Task], calls: Mapping[Node, Call], outputs: Sequence[View]
-) -> tuple[list[Kernel | Call], dict[Kernel, Sequence[str]]]:
+    tasks: Sequence[Task], calls: Mapping[Node, LibraryCall], outputs: Sequence[View]
+) -> tuple[list[Kernel | LibraryCall], dict[Kernel, Sequence[str]]]:
     """Goes backwards, so that a kernel knows which of its values anything later reads."""
     needed = {output.buffer for output in outputs}
-    steps: list[Kernel | Call] = []
+    steps: list[Kernel | LibraryCall] = []
     stops: dict[Kernel, Sequence[str]] = {}
     for task in reversed(tasks):
         if not isinstance(task.work, Group):

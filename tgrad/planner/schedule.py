@@ -9,11 +9,11 @@ from typing import Any, NamedTuple
 import torch
 
 from tgrad.ir.calls import LIBRARY, MATMUL
-from tgrad.ir.printer import Names
+from tgrad.ir.printer import UniqueNames
 from tgrad.ir.updates import InPlace
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Launch, Renderer
-from tgrad.planner.plan import Call, Plan, View
+from tgrad.planner.plan import LibraryCall, Plan, View
 
 Stops = Mapping[Kernel, Sequence[str]]
 """Why each kernel did not join those that feed it. One that finishes a split reduction is not listed."""
@@ -30,34 +30,34 @@ class Free(NamedTuple):
     buffers: Sequence[Buffer]
 
 
-Step = Allocate | Launch | Call | Free
+Instruction = Allocate | Launch | LibraryCall | Free
 
 
 @dataclass(frozen=True)
 class Schedule:
     inputs: Sequence[Buffer]
-    steps: Sequence[Step]
+    steps: Sequence[Instruction]
     outputs: Sequence[View]
     stops: Stops
 
     @property
-    def work(self) -> list[Launch | Call]:
+    def work(self) -> list[Launch | LibraryCall]:
         return [step for step in self.steps if not isinstance(step, Allocate | Free)]
 
     @property
     def launches(self) -> list[Launch]:
-        return [step for step in self.work if not isinstance(step, Call)]
+        return [step for step in self.work if not isinstance(step, LibraryCall)]
 
     @property
-    def calls(self) -> list[Call]:
-        return [step for step in self.steps if isinstance(step, Call)]
+    def calls(self) -> list[LibraryCall]:
+        return [step for step in self.steps if isinstance(step, LibraryCall)]
 
 
-def render(plan: Plan, renderer: Renderer[Any], name: str) -> tuple[list[Launch | Call], Stops]:
+def render(plan: Plan, renderer: Renderer[Any], name: str) -> tuple[list[Launch | LibraryCall], Stops]:
     """The plan's steps, with each kernel tiled into one launch or more."""
-    names, work, stops = Names(), list[Launch | Call](), {}
+    names, work, stops = UniqueNames(), list[Launch | LibraryCall](), {}
     for step in plan.steps:
-        if isinstance(step, Call):
+        if isinstance(step, LibraryCall):
             work.append(step)
         else:
             launches = renderer.render(step, names.new(name))
@@ -67,18 +67,23 @@ def render(plan: Plan, renderer: Renderer[Any], name: str) -> tuple[list[Launch 
 
 
 def make_schedule(
-    inputs: Sequence[Buffer], work: Sequence[Launch | Call], outputs: Sequence[View], stops: Stops, *, reuse: bool
+    inputs: Sequence[Buffer],
+    work: Sequence[Launch | LibraryCall],
+    outputs: Sequence[View],
+    stops: Stops,
+    *,
+    reuse: bool,
 ) -> Schedule:
     """Each buffer is allocated just before its first use, and freed or used again just after its last."""
     last_use = {buffer: position for position, step in enumerate(work) for buffer in _buffers(step)}
     for view in outputs:
         last_use[view.buffer] = len(work)
-    calls = [step for step in work if isinstance(step, Call)]
+    calls = [step for step in work if isinstance(step, LibraryCall)]
     wanted = [*outputs, *(view for call in calls for view in call.operands)]
     layouts = {view.buffer: view for view in reversed(wanted) if is_whole(view)}
     seen_by_library = {buffer for call in calls if call.node.op is LIBRARY for buffer in _buffers(call)}
 
-    steps: list[Step] = []
+    steps: list[Instruction] = []
     existing = set(inputs)
     owned: set[Buffer] = set()  # unlike an input, or a library's result, which may be memory that the library keeps
     allocated: dict[Buffer, View] = {}
@@ -98,12 +103,12 @@ def make_schedule(
         return found
 
     for position, step in enumerate(work):
-        if isinstance(step, Call):
+        if isinstance(step, LibraryCall):
             existing.update(step.results.values())
         new = allocations(_buffers(step))
         steps += [*([Free(dead)] if dead else []), *new]
         dead = [buffer for buffer in dict.fromkeys(_buffers(step)) if last_use[buffer] == position]
-        if isinstance(step, Call):
+        if isinstance(step, LibraryCall):
             step = step._replace(donated=_donated(step, dead, owned))
             if step.node.op is MATMUL or (_in_place(step) and not step.node.attrs.routine.into_input):
                 owned.update(step.results.values())
@@ -113,8 +118,8 @@ def make_schedule(
     return Schedule(inputs, steps, outputs, stops)
 
 
-def _buffers(step: Launch | Call) -> list[Buffer]:
-    if isinstance(step, Call):
+def _buffers(step: Launch | LibraryCall) -> list[Buffer]:
+    if isinstance(step, LibraryCall):
         return [*(operand.buffer for operand in step.operands), *step.results.values()]
     return step.kernel.buffers
 
@@ -128,11 +133,11 @@ def _is_same_layout(first: View, second: View) -> bool:
     return same_kind and (first.shape, first.strides) == (second.shape, second.strides)
 
 
-def _in_place(call: Call) -> bool:
+def _in_place(call: LibraryCall) -> bool:
     return call.node.op is LIBRARY and isinstance(call.node.attrs.routine, InPlace)
 
 
-def _donated(call: Call, dead: Collection[Buffer], owned: Collection[Buffer]) -> int | None:
+def _donated(call: LibraryCall, dead: Collection[Buffer], owned: Collection[Buffer]) -> int | None:
     """The operand that the call may write its result into, which saves a copy and a buffer."""
     if _in_place(call):
         position = 0

@@ -16,7 +16,7 @@ from tgrad.ir.movement import BROADCAST, RESHAPE
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.reductions import COMBINERS
 from tgrad.policy import Policy
-from tgrad.rewrites.row_regions import Region, dimensions, find_regions, rows_per_chunk
+from tgrad.rewrites.row_regions import RowRegion, dimensions, find_regions, rows_per_chunk
 
 
 def in_chunks(graph: Graph, repeated: Collection[Shape], policy: Policy) -> Graph:
@@ -30,7 +30,7 @@ def in_chunks(graph: Graph, repeated: Collection[Shape], policy: Policy) -> Grap
         if len(find_regions(graph, policy)) >= len(regions):
             break  # so many rows that even a chunk is huge
     while whole := [x for x in graph.nodes if x.op is MATMUL and dimensions(x) in repeated]:
-        graph = graph.rebuilt(_chunked(Region(whole[:1], policy, {whole[0]: range(1)}, escaping={whole[0]: None})))
+        graph = graph.rebuilt(_chunked(RowRegion(whole[:1], policy, {whole[0]: range(1)}, escaping={whole[0]: None})))
     return graph
 
 
@@ -54,7 +54,7 @@ def _sliced(x: Node, axes: range, start: int, count: int) -> Node:
     return ir.narrow(ir.reshape(x, _with_rows(x.shape, axes, total)), axes[-1], start, count)
 
 
-def _chunked(region: Region) -> dict[Node, Node]:
+def _chunked(region: RowRegion) -> dict[Node, Node]:
     """Replacements for the region's folds and for the values that escape from it."""
     pieces: dict[Node, list[Node]] = {node: [] for node in region.escaping}
     totals: dict[Node, Node] = {}
@@ -78,7 +78,7 @@ def _chunked(region: Region) -> dict[Node, Node]:
 
 
 class _Chunk:
-    def __init__(self, region: Region, start: int, count: int) -> None:
+    def __init__(self, region: RowRegion, start: int, count: int) -> None:
         self._region, self._start, self._count = region, start, count
         self.values: dict[Node, Node] = {}
 

@@ -16,7 +16,7 @@ from tgrad.policy import Policy
 
 
 @dataclass
-class Region:
+class RowRegion:
     """`rows` gives, for each value that can be computed a few rows at a time, the axes that count its rows."""
 
     products: list[Node]
@@ -50,9 +50,9 @@ def _is_huge_product(node: Node, policy: Policy) -> bool:
     return widens and node.shape[0] >= policy.fewest_chunks * rows_per_chunk(node, policy)
 
 
-def find_regions(graph: Graph, policy: Policy) -> list[Region]:
+def find_regions(graph: Graph, policy: Policy) -> list[RowRegion]:
     """The regions that nothing large escapes from. Products that meet, as in distillation, share one."""
-    regions: list[Region] = []
+    regions: list[RowRegion] = []
     for product in [node for node in graph.nodes if _is_huge_product(node, policy)]:
         region = _grown([product], graph, policy)
         for other in [other for other in regions if other.rows.keys() & region.rows.keys()]:
@@ -62,7 +62,7 @@ def find_regions(graph: Graph, policy: Policy) -> list[Region]:
     return [region for region in regions if not any(map(region.is_large, region.escaping))]
 
 
-def loss_regions(graph: Graph, policy: Policy) -> list[Region]:
+def loss_regions(graph: Graph, policy: Policy) -> list[RowRegion]:
     """Those that a backward pass computes again. One without a reduction is a layer, and is worth keeping."""
     regions = find_regions(graph, policy)
     return [r for r in regions if any(x.op.kind is Kind.REDUCE for x in (*r.rows, *r.folds))]
@@ -72,8 +72,8 @@ def dimensions(product: Node) -> Shape:
     return (*product.shape, product.inputs[0].shape[-1])
 
 
-def _grown(products: list[Node], graph: Graph, policy: Policy) -> Region:
-    region = Region(products, policy)
+def _grown(products: list[Node], graph: Graph, policy: Policy) -> RowRegion:
+    region = RowRegion(products, policy)
     late: set[Node] = set()  # known only after the last chunk
     for node in graph.nodes:
         inside = [x for x in node.inputs if x in region.rows]
@@ -92,7 +92,7 @@ def _grown(products: list[Node], graph: Graph, policy: Policy) -> Region:
     return region
 
 
-def _row_axes(node: Node, region: Region) -> range | None:
+def _row_axes(node: Node, region: RowRegion) -> range | None:
     if node.op is UPDATE:
         return region.rows.get(node.inputs[0])
     found = {region.rows[x] for x in node.inputs if x in region.rows}
@@ -129,7 +129,7 @@ def _reshaped_axes(axes: range, old: Shape, new: Shape) -> range | None:
     return range(start, leading.index(through))
 
 
-def _is_fold(node: Node, region: Region) -> bool:
+def _is_fold(node: Node, region: RowRegion) -> bool:
     if node.op.kind is Kind.REDUCE:
         source = node.inputs[0]
         return all(axis in node.attrs.axes or source.shape[axis] == 1 for axis in region.rows[source])

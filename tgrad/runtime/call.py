@@ -10,7 +10,7 @@ import torch
 from tgrad import compile, torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.history import is_derived, owns_memory
-from tgrad.frontend.outputs import Recipe
+from tgrad.frontend.outputs import OutputSpec
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real, packed_type
@@ -45,32 +45,34 @@ class CompiledCall:
     def _runner(self) -> Callable[[Sequence[Any]], Any]:
         """Most calls need little of `inputs` and `finish`, and a small function would notice their cost."""
         trace, forward = self.trace, self.forward
-        prepares = trace.constants or trace.made_to_require_grad or trace.differentiated_inputs or trace.unplain_inputs
-        finishes = self._complex_results or any(r != Recipe(False, at) for at, r in enumerate(trace.recipes))
+        prepares = (
+            trace.constants or trace.made_to_require_grad or trace.differentiated_inputs or trace.unresolved_inputs
+        )
+        finishes = self._complex_results or any(r != OutputSpec(False, at) for at, r in enumerate(trace.output_specs))
         if trace.generators and trace.depends_on_values:
             return self._run_or_rewind
         if prepares or finishes or trace.writes or trace.backward_states:
             return self.__call__
         build, must_own_memory = trace.build, self._must_own_memory
 
-        def run(outside: Sequence[Any]) -> Any:
+        def run(externals: Sequence[Any]) -> Any:
             for position in must_own_memory:
-                if not owns_memory(outside[position]):
-                    return self(outside)
-            return build(forward([*outside]))
+                if not owns_memory(externals[position]):
+                    return self(externals)
+            return build(forward([*externals]))
 
         return run
 
-    def __call__(self, outside: Sequence[Any], several_nodes: bool | None = None) -> Any:
+    def __call__(self, externals: Sequence[Any], several_nodes: bool | None = None) -> Any:
         if not self.may_write_in_place:
-            return self.finish(outside, self.results(outside, several_nodes))
+            return self.finish(externals, self.results(externals, several_nodes))
         with transaction():
-            return self.finish(outside, self.results(outside, several_nodes))
+            return self.finish(externals, self.results(externals, several_nodes))
 
-    def results(self, outside: Sequence[Any], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
+    def results(self, externals: Sequence[Any], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
         """Runs the forward program, which writes to its inputs only inside a transaction."""
-        checks = [state.watch(outside) for state in self.trace.backward_states]
-        results = self.forward(self.inputs(outside), several_nodes)
+        checks = [state.watch(externals) for state in self.trace.backward_states]
+        results = self.forward(self.inputs(externals), several_nodes)
 
         def check_state(_: object) -> None:
             for check in checks:
@@ -81,11 +83,11 @@ class CompiledCall:
                 node.register_prehook(check_state)
         return results
 
-    def _run_or_rewind(self, outside: Sequence[Any]) -> Any:
+    def _run_or_rewind(self, externals: Sequence[Any]) -> Any:
         """Random values must not depend on which traces were tried first, or a checkpoint would draw others."""
         rewind = bookmark(self.trace.generators)
         try:
-            return self(outside)
+            return self(externals)
         except ValueChanged:
             rewind()
             raise
@@ -97,25 +99,25 @@ class CompiledCall:
                 return False
         return True
 
-    def inputs(self, outside: Sequence[Any]) -> list[torch.Tensor]:
+    def inputs(self, externals: Sequence[Any]) -> list[torch.Tensor]:
         """Raises Unsupported if these tensors are related in a way that the trace's were not."""
         trace = self.trace
-        inputs = [*outside[: self.input_count], *trace.constants]
+        inputs = [*externals[: self.input_count], *trace.constants]
         for position in self._must_own_memory:
             if not owns_memory(inputs[position]):
                 raise ValueChanged(
                     f"`{trace.graph.inputs[position].attrs.name}` now shares memory with another library"
                 )
         for position in trace.made_to_require_grad:
-            outside[position].requires_grad_()
+            externals[position].requires_grad_()
         if trace.writes or trace.differentiated_inputs:
             self.check_independence(inputs)
-        for position in trace.unplain_inputs:
+        for position in trace.unresolved_inputs:
             with torch.enable_grad():
                 inputs[position] = as_real(inputs[position])
         return inputs
 
-    def finish(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+    def finish(self, externals: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
         trace = self.trace
         if self._complex_results:
             results = list(results)
@@ -123,22 +125,22 @@ class CompiledCall:
                 with torch.enable_grad():
                     results[position] = torch.view_as_complex(results[position])
         if trace.writes:
-            self._write_back(outside, results)
-        return trace.build([recipe.make(outside, results) for recipe in trace.recipes])
+            self._write_back(externals, results)
+        return trace.build([spec.make(externals, results) for spec in trace.output_specs])
 
-    def _write_back(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+    def _write_back(self, externals: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
         targets, values = [], []
-        for position, result, openly in self.trace.writes:
-            target, value = outside[position], results[result]
+        for position, result, bumps_version in self.trace.writes:
+            target, value = externals[position], results[result]
             if not (self.may_write_in_place and value.data_ptr() == target.data_ptr()):
-                targets.append(target if openly else target.data)
+                targets.append(target if bumps_version else target.data)
                 values.append(value)
-            elif openly:
+            elif bumps_version:
                 torch.autograd.graph.increment_version(target)
         if not targets:
             return
         with torch.no_grad():
-            if self.trace.unplain_inputs:  # which torch cannot write to in bulk
+            if self.trace.unresolved_inputs:  # which torch cannot write to in bulk
                 for target, value in zip(targets, values, strict=True):
                     target.copy_(value)
             else:  # in one call, so that an interrupt finds all of them written or none

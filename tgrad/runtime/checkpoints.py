@@ -43,14 +43,14 @@ class Record:
     def __init__(self) -> None:
         self.saved = Saved.BY_EAGER
 
-    def run(self, guard: Guard, call: CompiledCall, outside: Sequence[Any], arguments: Any) -> Any:
+    def run(self, guard: Guard, call: CompiledCall, externals: Sequence[Any], arguments: Any) -> Any:
         """Runs a compiled call, and notes all that is needed to run its program again."""
-        several_nodes = call.forward.needs_several_nodes(call.inputs(outside))
+        several_nodes = call.forward.needs_several_nodes(call.inputs(externals))
         with transaction():
-            results = call.results(outside, several_nodes)
-            output = call.finish(outside, results)
+            results = call.results(externals, several_nodes)
+            output = call.finish(externals, results)
         self.saved, self.guard, self._call, self._several_nodes = Saved.BY_PROGRAM, guard, call, several_nodes
-        inputs = outside[: call.input_count]
+        inputs = externals[: call.input_count]
         positions = {id(x): position for position, x in enumerate(tensors_in(arguments))}
         self._sources = [positions[id(x)] if id(x) in positions else weakref.ref(x) for x in inputs]
         # A table may be replaced before the replay. It lives as long as the graph, as it would without a checkpoint.
@@ -60,8 +60,8 @@ class Record:
             node.metadata[_PROGRESS] = state
         return output
 
-    def run_again(self, outside: Sequence[Any]) -> Any:
-        return self._call(outside, self._several_nodes)
+    def run_again(self, externals: Sequence[Any]) -> Any:
+        return self._call(externals, self._several_nodes)
 
     def save_again(self, arguments: Any) -> bool:
         """Runs the program only for what it saves, on what the forward pass read. False if some of that is gone."""
@@ -100,7 +100,7 @@ def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-class _Region:
+class _CheckpointRegion:
     """The calls made under one unpack hook, in order, by the name of their function."""
 
     def __init__(self, hook: Callable[..., Any]) -> None:
@@ -120,7 +120,7 @@ class _Region:
         return all(variables.get(name) is value for name, value in bound.items())
 
 
-_regions: dict[int, _Region] = {}  # by the id of their hook
+_regions: dict[int, _CheckpointRegion] = {}  # by the id of their hook
 _unpack_codes: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
@@ -132,7 +132,7 @@ def record_for(name: str) -> tuple[Record, bool]:
     for _, hook in torch_private.saved_tensor_hooks()[: 1 if earlier else None]:
         if hasattr(hook, "__code__"):
             if id(hook) not in _regions:
-                _regions[id(hook)] = _Region(hook)
+                _regions[id(hook)] = _CheckpointRegion(hook)
                 _unpack_codes.add(hook.__code__)
             if len(records := _regions[id(hook)].records[name]) < _KEPT_RECORDS:
                 records.append(record)

@@ -17,7 +17,7 @@ from tgrad.ir.calls import EXPECT, LIBRARY, MATMUL, matmul_function
 from tgrad.ir.updates import InPlace
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import BuiltKernel, Launch, Product
-from tgrad.planner.plan import Call, View
+from tgrad.planner.plan import LibraryCall, View
 from tgrad.planner.schedule import Allocate, Free, Schedule
 from tgrad.runtime.interpreter import as_operand, conformed
 
@@ -44,7 +44,7 @@ class ScheduleWriter:
     def launch(self, launch: Launch, tensors: Sequence[str]) -> None:
         raise NotImplementedError
 
-    def library_call(self, call: Call) -> None:
+    def library_call(self, call: LibraryCall) -> None:
         raise NotImplementedError
 
     def name_for(self, buffer: Buffer) -> str:
@@ -73,7 +73,7 @@ class ScheduleWriter:
                 self._allocate(step)
             elif isinstance(step, Free):
                 self.free(step.buffers)
-            elif not isinstance(step, Call):
+            elif not isinstance(step, LibraryCall):
                 self.launch(step, [self._names[buffer] for buffer in step.kernel.buffers])
             elif step.node.op is MATMUL:
                 product = self.product(step.node, list(map(self.view, step.operands)), step.donated is not None)
@@ -144,7 +144,7 @@ class _ProgramWriter(ScheduleWriter):
         own = torch.profiler.record_function("tgrad_matmul")(own) if self._labelled else own
         return f"{self.bind(own)}({', '.join(operands)}, in_place={in_place})"
 
-    def library_call(self, call: Call) -> None:
+    def library_call(self, call: LibraryCall) -> None:
         node, operands = call.node, list(map(self.view, call.operands))
         if node.op is not LIBRARY:  # a check, or small work on another device
             value = f"{self.bind(node.op.evaluate)}({', '.join([self.bind(node), *operands])})"
@@ -160,7 +160,7 @@ class _ProgramWriter(ScheduleWriter):
         paths = [f"[{position}]" for position in range(len(routine.results))]
         return self._take(call, f"{self.bind(function)}({', '.join(operands)})", paths)
 
-    def _op(self, op_call: OpCall, call: Call, operands: list[str]) -> str:
+    def _op(self, op_call: OpCall, call: LibraryCall, operands: list[str]) -> str:
         """The ATen op itself, with none of its routine's work for the general case."""
         for at, elements in op_call.alignments.items():
             view, like = call.operands[at], call.node.attrs.routine.operands[at]
@@ -183,7 +183,7 @@ class _ProgramWriter(ScheduleWriter):
             self.lines.append(f"del {', '.join(temporaries)}")
         return "results"
 
-    def _take(self, call: Call, value: str, paths: Sequence[str]) -> None:
+    def _take(self, call: LibraryCall, value: str, paths: Sequence[str]) -> None:
         """Names the results that are read. The rest of the program takes each to be of the type seen in tracing."""
         if value != "results":
             self.lines.append(f"results = {value}")

@@ -11,7 +11,7 @@ import torch
 
 from tgrad import torch_private
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, as_unsupported
-from tgrad.frontend.hollow import is_out_of_memory
+from tgrad.frontend.out_of_memory import is_out_of_memory
 from tgrad.frontend.transcript import Transcript
 from tgrad.ir.printer import as_comment
 from tgrad.kernels import cache

@@ -32,14 +32,14 @@ def is_capturing() -> bool:
     return bool(torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
 
 
-def checked_first_run(call: CompiledCall, outside: Sequence[Any], expected: Sequence[Expected]) -> Tensors:
+def checked_first_run(call: CompiledCall, externals: Sequence[Any], expected: Sequence[Expected]) -> Tensors:
     """Builds and runs the forward program. Raises Bug on a difference from `expected` that rounding cannot explain.
 
     Eager draws other random numbers than kernels do, so a program that draws any is held against the interpreter
     instead, if it is small enough for that to be cheap. Whatever fails, the generators are left as they were.
     Writes in place are always undone.
     """
-    graph, inputs = call.trace.graph, call.inputs(outside)
+    graph, inputs = call.trace.graph, call.inputs(externals)
     _ = call.forward.program  # a failure to build must come before any draw
     rewind = bookmark(call.trace.generators)
 
@@ -57,7 +57,7 @@ def checked_first_run(call: CompiledCall, outside: Sequence[Any], expected: Sequ
             is_small = sum(node.numel for node in graph.nodes) <= _INTERPRETED_ELEMENTS
             expected = interpreted(evaluate, with_checks=True) if is_small else ()
         with transaction(commit=False):
-            results = call.results(outside)
+            results = call.results(externals)
             pairs = {at: _pair(results[at], y, call, at) for at, y in enumerate(expected) if y is not None}
         with torch.no_grad():
             _compare(pairs, interpreted, _coarsest_rounding(graph))

@@ -129,10 +129,10 @@ class JitFunction(FunctionLike):
         value_misses: tuple[str, ...] = ()
         entry, others = latest, None
         while True:
-            if entry is not None and (outside := entry.guard.check(fn, args, kwargs)) is not None:
+            if entry is not None and (externals := entry.guard.check(fn, args, kwargs)) is not None:
                 if entry is not latest:
                     traces.use(entry, args, kwargs)
-                output = self._run(entry, outside, args, kwargs, record)
+                output = self._run(entry, externals, args, kwargs, record)
                 if type(output) is not _Miss:
                     return output
                 value_misses += (output.reason,)
@@ -152,7 +152,7 @@ class JitFunction(FunctionLike):
                 self._tracing.release()
         return self._dispatch(args, kwargs, context, record)
 
-    def _run(self, entry: Entry, outside: Args, args: Args, kwargs: Kwargs, record: Record | None) -> Any:
+    def _run(self, entry: Entry, externals: Args, args: Args, kwargs: Kwargs, record: Record | None) -> Any:
         """Runs an entry whose guard has passed. Gives a _Miss if its program finds other values than it needs."""
         call = entry.call
         if isinstance(call, Unsupported):
@@ -161,7 +161,7 @@ class JitFunction(FunctionLike):
         if draws and draws.earlier not in (None, Drawn.IN_KERNELS):
             return self._replay_eagerly(args, kwargs)
         try:
-            output = record.run(entry.guard, call, outside, (args, kwargs)) if record else call.run(outside)
+            output = record.run(entry.guard, call, externals, (args, kwargs)) if record else call.run(externals)
         except ValueChanged as miss:
             return _Miss(str(miss))
         except Unsupported as cause:
@@ -177,7 +177,7 @@ class JitFunction(FunctionLike):
                 draws.done(Drawn.IN_KERNELS)
             self.stats.compiled_calls += 1
             return output
-        return self._recover(entry, call.trace.transcript, failure, outside, args, kwargs)
+        return self._recover(entry, call.trace.transcript, failure, externals, args, kwargs)
 
     def _replay(self, args: Args, kwargs: Kwargs, context: str | None, record: Record) -> Any:
         """Gives a checkpoint the tensors that the recorded call saved, whichever way this call has to run."""
@@ -186,9 +186,9 @@ class JitFunction(FunctionLike):
             return self._replay_eagerly(args, kwargs)
         with packing_afterwards():
             if record.saved is Saved.BY_PROGRAM:
-                if context is None and (outside := record.guard.check(fn, args, kwargs)) is not None:
+                if context is None and (externals := record.guard.check(fn, args, kwargs)) is not None:
                     self.stats.compiled_calls += 1
-                    return record.run_again(outside)
+                    return record.run_again(externals)
                 if not record.save_again((args, kwargs)):
                     change = record.guard.why_not(fn, args, kwargs)
                     raise RuntimeError(f"a checkpoint cannot replay `{self.compiler.name}`, because {change}")
@@ -245,14 +245,14 @@ class JitFunction(FunctionLike):
 
     def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs, draws: CallDraws, record: Record | None) -> Any:
         """The traced run is undone first, so that a failure or an interrupt from here on finds nothing changed."""
-        expected, outside = tracer.rewind(), tracer.outside
-        guard = tracer.watcher.guard(outside)
+        expected, externals = tracer.rewind(), tracer.externals
+        guard = tracer.watcher.guard(externals)
         try:
             rescue = BackwardRescue(self.compiler, tracer.transcript)
             call = CompiledCall(tracer.trace, self.compiler, save_inputs=self.options.save_inputs, rescue=rescue)
             rewind = bookmark(tracer.trace.generators)
             with without_saved_tensor_hooks():  # they must not be given the tensors of a run that fails
-                results = checked_first_run(call, outside, expected)
+                results = checked_first_run(call, externals, expected)
         except ValueChanged as miss:
             cause = Unsupported(f"{miss} between the eager and the compiled run")
             # If rounding moved the value, the trace may serve later. A random branch would be taken too often.
@@ -269,14 +269,14 @@ class JitFunction(FunctionLike):
             self.stats.compiled_calls += 1
             draws.done(Drawn.IN_KERNELS)
             if record is None and not call.may_write_in_place:
-                return call.finish(outside, results)
+                return call.finish(externals, results)
             del results, expected
             rewind()
-            return record.run(guard, call, outside, (args, kwargs)) if record else call(outside)
+            return record.run(guard, call, externals, (args, kwargs)) if record else call(externals)
         return self._run_eagerly(cause, args, kwargs)
 
     def _recover(
-        self, entry: Entry, transcript: Transcript, cause: Unsupported, outside: Args, args: Args, kwargs: Kwargs
+        self, entry: Entry, transcript: Transcript, cause: Unsupported, externals: Args, args: Args, kwargs: Kwargs
     ) -> Any:
         """A program raised, before it wrote anything. Usually a value is bad, and eager has the error for it."""
         try:
@@ -285,7 +285,7 @@ class JitFunction(FunctionLike):
             self.stats.count_eager_call("it raised an error")
             raise
         if isinstance(cause, Bug):
-            write_script(cause, transcript, self.options.backend, outside)
+            write_script(cause, transcript, self.options.backend, externals)
         entry.call = cause
         self._note_eager_call(cause)
         return output

@@ -106,7 +106,7 @@ class Invocation(NamedTuple):
                     tracer.run()
                 if tracer.failure is None:
                     tracer.rewind()
-                    return tracer.trace, tracer.outside
+                    return tracer.trace, tracer.externals
                 failure = tracer.failure
             finally:
                 before.restore()

@@ -51,7 +51,7 @@ class InFloat64(torch_private.DispatchMode):
         self.written.update(torch_private.storage_id(x) for x, _ in written if x.layout == torch.strided)
         if schemas.is_view(op):
             return op(*args, **kwargs)
-        kept = {id(x) for x, openly in written if openly}
+        kept = {id(x) for x, is_declared in written if is_declared}
 
         def widen(x: Tensor | torch.dtype) -> Tensor | torch.dtype:
             dtype = x.dtype if isinstance(x, Tensor) else x

@@ -24,6 +24,6 @@ from tgrad.frontend.lowerings import (  # noqa: F401
     upsampling,
 )
 from tgrad.frontend.lowerings.registry import COMPLEX, REAL
-from tgrad.frontend.lowerings.views import strided_step
+from tgrad.frontend.lowerings.views import strided_view_op
 
-__all__ = ["COMPLEX", "REAL", "strided_step"]
+__all__ = ["COMPLEX", "REAL", "strided_view_op"]

@@ -5,9 +5,9 @@ from __future__ import annotations
 import math
 
 from tgrad import ir
+from tgrad.frontend.lowerings.derivatives import with_derivatives
 from tgrad.frontend.lowerings.logic import clamped
 from tgrad.frontend.lowerings.registry import Scalars, axis_of, lowers, pointwise
-from tgrad.frontend.lowerings.slopes import with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
 
@@ -48,7 +48,9 @@ def leaky_relu(x: Node, slope: Node | Scalar = 0.01) -> Node:
     return _leaky_relu(x, slope)
 
 
-@with_slopes(lambda g, y, x, slope: ir.where(x > 0, g, g * slope), lambda g, y, x, slope: ir.where(x > 0, 0, g * x))
+@with_derivatives(
+    lambda g, y, x, slope: ir.where(x > 0, g, g * slope), lambda g, y, x, slope: ir.where(x > 0, 0, g * x)
+)
 def _leaky_relu(x: Node, slope: Node) -> Node:
     return ir.where(x > 0, x, x * slope)
 
@@ -63,12 +65,12 @@ def threshold(x: Node, limit: Scalar, value: Scalar) -> Node:
     return ir.where(is_at_most(x, limit), value, x)
 
 
-def _elu_slope(g: Node, y: Node, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
+def _elu_vjp(g: Node, y: Node, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
     negative_part = ir.where(x <= 0, x, 0)  # an overflow in the branch not taken would spoil the next derivative
     return g * ir.where(x <= 0, ir.exp(negative_part * input_scale) * (alpha * scale * input_scale), scale)
 
 
-@ir.differentiated_by(_elu_slope)
+@ir.differentiated_by(_elu_vjp)
 def _elu(x: Node, alpha: float, scale: float, input_scale: float) -> Node:
     return ir.where(x > 0, x * scale, ir.expm1(x * input_scale) * (alpha * scale))
 

@@ -7,8 +7,8 @@ import math
 import torch
 
 from tgrad import ir
+from tgrad.frontend.lowerings.derivatives import Elementwise, with_derivatives
 from tgrad.frontend.lowerings.registry import Lowered, Scalars, Site, pointwise
-from tgrad.frontend.lowerings.slopes import Elementwise, with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
 
@@ -76,7 +76,7 @@ def addcdiv(x: Node, a: Node, b: Node, value: Scalar = 1) -> Node:
 
 
 @pointwise(aten.lerp.Scalar, aten.lerp.Tensor)
-@with_slopes(lambda g, y, a, b, w: g * (1 - w), lambda g, y, a, b, w: g * w, lambda g, y, a, b, w: g * (b - a))
+@with_derivatives(lambda g, y, a, b, w: g * (1 - w), lambda g, y, a, b, w: g * w, lambda g, y, a, b, w: g * (b - a))
 def lerp(a: Node, b: Node, weight: Node) -> Node:
     """Measured from the nearer end, so that both ends are exact."""
     return ir.where(ir.absolute(weight) < 0.5, a + weight * (b - a), b - (b - a) * (1 - weight))
@@ -106,11 +106,11 @@ def _power_of(x: Node, exponent: Scalar, dtype: torch.dtype | None = None) -> No
     return _small_power(x, ir.representable(exponent, dtype) if dtype in ir.HALVES else exponent)
 
 
-def _power_slope(g: Node, y: Node, x: Node, exponent: Scalar, dtype: torch.dtype | None = None) -> Node:
+def _power_vjp(g: Node, y: Node, x: Node, exponent: Scalar, dtype: torch.dtype | None = None) -> Node:
     return ir.full_like(g, 0) if exponent == 0 else g * (exponent * constant_power(x, exponent - 1, dtype))
 
 
-constant_power = ir.differentiated_by(_power_slope)(_power_of)
+constant_power = ir.differentiated_by(_power_vjp)(_power_of)
 
 
 @pointwise(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
@@ -132,7 +132,7 @@ def _whole_power(base: int, n: Node) -> Node:
 
 
 @pointwise(aten.exp2.default)
-@with_slopes(lambda g, y, x: g * y * math.log(2))
+@with_derivatives(lambda g, y, x: g * y * math.log(2))
 def exp2(x: Node) -> Node:
     reach = -math.log2(torch.finfo(x.dtype).tiny)
     n = ir.minimum(ir.maximum(ir.round_even(x), -reach), reach)
@@ -143,7 +143,7 @@ def exp2(x: Node) -> Node:
 def _logarithm(base: int) -> Elementwise:
     """Exact at the powers of the base, where callers round the result."""
 
-    @with_slopes(lambda g, y, x: g / (x * math.log(base)))
+    @with_derivatives(lambda g, y, x: g / (x * math.log(base)))
     def logarithm(x: Node) -> Node:
         y = ir.log(x) * (1 / math.log(base))
         n = ir.round_even(y)

@@ -64,12 +64,12 @@ def _direction(re: Node, im: Node, length: Node) -> Complex:
     return Complex(re / divisor, im / divisor)
 
 
-def _modulus_slope(g: Node, y: Node, re: Node, im: Node) -> tuple[Node, Node]:
+def _modulus_vjp(g: Node, y: Node, re: Node, im: Node) -> tuple[Node, Node]:
     unit = _direction(re, im, y)
     return g * unit.re, g * unit.im
 
 
-_modulus = ir.differentiated_by(_modulus_slope)(ir.hypot)
+_modulus = ir.differentiated_by(_modulus_vjp)(ir.hypot)
 
 
 def absolute(z: Complex) -> Node:
@@ -157,15 +157,15 @@ def rsqrt(z: Complex) -> Complex:
     return reciprocal(sqrt(z))
 
 
-def _slope_by_base(g: Complex, y: Complex, z: Complex, w: Complex) -> Complex:
+def _vjp_by_base(g: Complex, y: Complex, z: Complex, w: Complex) -> Complex:
     return where(is_zero(w), g.like(0), g * (w * power(z, w - 1)))
 
 
-def _slope_by_exponent(g: Complex, y: Complex, z: Complex, w: Complex) -> Complex:
+def _vjp_by_exponent(g: Complex, y: Complex, z: Complex, w: Complex) -> Complex:
     return g * where(is_zero(z) & ir.eq(w.im, 0) & (w.re >= 0), g.like(0), y * log(z))
 
 
-@holomorphic(_slope_by_base, _slope_by_exponent)
+@holomorphic(_vjp_by_base, _vjp_by_exponent)
 def power(z: Complex, w: Complex) -> Complex:
     return _exp(w * log(z))
 

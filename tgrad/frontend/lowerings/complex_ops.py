@@ -149,7 +149,7 @@ def masked_fill(site: Site, z: Complex, mask: Node, value: Value | complex) -> C
 lowers_complex(aten.complex.default)(lambda re, im: Complex(re, im))
 
 
-def _polar_slopes(g: Sequence[Node | None], y: Sequence[Node], operands: Sequence[Node], _: object) -> list[Node]:
+def _polar_vjp(g: Sequence[Node | None], y: Sequence[Node], operands: Sequence[Node], _: object) -> list[Node]:
     """Eager goes by the result's direction, so the modulus's gradient is 0 at 0, reversed below it, NaN at inf."""
     (size, turn), (re, im) = operands, y
     g_re, g_im = (ir.full_like(re, 0) if part is None else part for part in g)
@@ -162,7 +162,7 @@ def polar(site: Site, size: Node, turn: Node) -> Complex:
     parts = [size * ir.cos(turn), size * ir.sin(turn)]
     if not size.tracked:
         return Complex(*parts)
-    return Complex(*ir.with_rule(parts, [ir.broadcast(x, site.shape) for x in (size, turn)], _polar_slopes))
+    return Complex(*ir.with_rule(parts, [ir.broadcast(x, site.shape) for x in (size, turn)], _polar_vjp))
 
 
 @lowers_complex(aten.ones, aten.ones_like, aten.new_ones)

@@ -12,7 +12,7 @@ from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
 
 
-def _norm_slope(g: Node, y: Node, x: Node, order: float, axes: tuple[int, ...]) -> Node | list[None]:
+def _norm_vjp(g: Node, y: Node, x: Node, order: float, axes: tuple[int, ...]) -> Node | list[None]:
     if order == 0:
         return [None]
     if order == 1:
@@ -27,7 +27,7 @@ def _norm_slope(g: Node, y: Node, x: Node, order: float, axes: tuple[int, ...]) 
     return steepness * ir.where(ir.eq(y, 0), 0, g / constant_power(y, order - 1))
 
 
-@ir.differentiated_by(_norm_slope)
+@ir.differentiated_by(_norm_vjp)
 def norm_over(x: Node, order: float, axes: tuple[int, ...]) -> Node:
     if order == 0:
         return ir.reduce_sum(ir.cast(ir.ne(x, 0), x.dtype), axes)

@@ -10,18 +10,18 @@ from typing import Any
 
 from tgrad import ir
 from tgrad.frontend.lowerings import activations, indexing, losses, views
+from tgrad.frontend.lowerings.derivatives import gradient_of
 from tgrad.frontend.lowerings.moments import squared_deviations
 from tgrad.frontend.lowerings.norms import batch_axes, per_channel
 from tgrad.frontend.lowerings.reductions import count, mean_over
 from tgrad.frontend.lowerings.registry import Scalars, lowers, pointwise
-from tgrad.frontend.lowerings.slopes import pulled_back
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
 
 
 def _backward_of(forward: Callable[..., Node]) -> Callable[..., Node]:
     """For an op that takes the cotangent and then the arguments of the forward op."""
-    return lambda g, *args, **options: pulled_back(g, forward, *args, *options.values())
+    return lambda g, *args, **options: gradient_of(g, forward, *args, *options.values())
 
 
 for _name in (
@@ -78,7 +78,7 @@ def prelu_backward(g: Node, x: Node, slope: Node) -> tuple[Node, Node]:
 def elu_backward(g: Node, alpha: float, scale: float, input_scale: float, is_result: bool, x: Node) -> Node:
     if is_result:
         return g * ir.where(x <= 0, (x + alpha * scale) * input_scale, scale)
-    return pulled_back(g, activations.elu, x, alpha, scale, input_scale)
+    return gradient_of(g, activations.elu, x, alpha, scale, input_scale)
 
 
 @lowers(aten.native_dropout_backward.default)
@@ -89,14 +89,14 @@ def dropout_backward(g: Node, mask: Node, scale: float) -> Node:
 
 @lowers(aten.nll_loss_backward.default, aten.nll_loss2d_backward.default)
 def nll_loss_backward(g: Node, x: Node, *args: Any) -> Node:
-    return pulled_back(g, lambda *all_args: losses.nll_loss(*all_args)[0], ir.stop_gradient(x), *args[:-1])
+    return gradient_of(g, lambda *all_args: losses.nll_loss(*all_args)[0], ir.stop_gradient(x), *args[:-1])
 
 
 def _transpose_of(linear: Callable[..., Node]) -> Callable[..., Node]:
     """For an op that takes the cotangent, the shape of the forward op's input, and then its other arguments."""
 
     def lower(g: Node, shape: Sequence[int], *args: Any) -> Node:
-        return pulled_back(g, linear, ir.full_like(g, 0, shape), *args) if g.dtype.is_floating_point else NotImplemented
+        return gradient_of(g, linear, ir.full_like(g, 0, shape), *args) if g.dtype.is_floating_point else NotImplemented
 
     return lower
 
@@ -109,7 +109,7 @@ lowers(aten.unfold_backward.default, linear=True)(_transpose_of(views.unfold))
 
 @lowers(aten.embedding_dense_backward.default)
 def embedding_backward(g: Node, index: Node, rows: int, padding: int, by_frequency: bool) -> Node:
-    return pulled_back(g, indexing.embedding, ir.full_like(g, 0, (rows, g.shape[-1])), index, padding, by_frequency)
+    return gradient_of(g, indexing.embedding, ir.full_like(g, 0, (rows, g.shape[-1])), index, padding, by_frequency)
 
 
 @ir.differentiated_by(lambda g, y, rstd, spread: (None, -0.5 * g * (y * y * y)))

@@ -9,8 +9,8 @@ from collections.abc import Callable
 import torch
 
 from tgrad import ir
+from tgrad.frontend.lowerings.derivatives import Elementwise, eager_derivative, with_derivatives, zero_derivative
 from tgrad.frontend.lowerings.registry import Scalars, Site, lowers, pointwise
-from tgrad.frontend.lowerings.slopes import Elementwise, eager_slope, flat, with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
 
@@ -80,13 +80,13 @@ def signbit(x: Node) -> Node:
 
 
 @pointwise(aten.sign.default, aten.sgn.default)
-@with_slopes(flat)
+@with_derivatives(zero_derivative)
 def sign(x: Node) -> Node:
     return x if x.dtype == torch.bool else ir.sign(x)
 
 
 @pointwise(aten.angle.default)
-@with_slopes(flat)
+@with_derivatives(zero_derivative)
 def angle(x: Node) -> Node:
     return ir.where(ir.isnan(x), x, ir.cast(x < 0, x.dtype) * math.pi)
 
@@ -117,9 +117,9 @@ def nan_to_num(x: Node, nan: float | None = None, posinf: float | None = None, n
 
 
 # Releases of torch differ in what a tie does to the gradient of these ops.
-_SLOPE_AT_BOUND = eager_slope(lambda x: x.clamp(min=0), 0.0)
-_CLAMP_SPLITS_TIES = eager_slope(torch.clamp_min, 0.0, 0.0) == 0.5
-_FMAX_SPLITS_TIES = eager_slope(torch.fmax, 0.0, 0.0) == 0.5
+_DERIVATIVE_AT_BOUND = eager_derivative(lambda x: x.clamp(min=0), 0.0)
+_CLAMP_SPLITS_TIES = eager_derivative(torch.clamp_min, 0.0, 0.0) == 0.5
+_FMAX_SPLITS_TIES = eager_derivative(torch.fmax, 0.0, 0.0) == 0.5
 
 pointwise(aten.maximum.default)(ir.maximum)
 pointwise(aten.minimum.default)(ir.minimum)
@@ -132,7 +132,7 @@ def _ignoring_nan(beats: Elementwise) -> Elementwise:
     def share(g: Node, mine: Node, other: Node) -> Node:
         return ir.where(beats(other, mine), 0, ir.where(ir.eq(mine, other), g * 0.5, g))
 
-    splitting = with_slopes(lambda g, y, a, b: share(g, a, b), lambda g, y, a, b: share(g, b, a))
+    splitting = with_derivatives(lambda g, y, a, b: share(g, a, b), lambda g, y, a, b: share(g, b, a))
     return splitting(choose) if _FMAX_SPLITS_TIES else choose
 
 
@@ -149,11 +149,11 @@ def _within(x: Node, low: Operand | None, high: Operand | None, below: Elementwi
     return below(x, high) if low is None else below(low, x) if high is None else below(low, x) & below(x, high)
 
 
-def _slope_between_numbers(g: Node, y: Node, x: Node, low: Scalar | None, high: Scalar | None) -> Node:
-    return ir.where(_within(x, low, high, operator.le if _SLOPE_AT_BOUND else operator.lt), g, 0)
+def _vjp_between_numbers(g: Node, y: Node, x: Node, low: Scalar | None, high: Scalar | None) -> Node:
+    return ir.where(_within(x, low, high, operator.le if _DERIVATIVE_AT_BOUND else operator.lt), g, 0)
 
 
-def _slopes_between_tensors(g: Node, y: Node, x: Node, low: Node, high: Node) -> list[Node]:
+def _vjp_between_tensors(g: Node, y: Node, x: Node, low: Node, high: Node) -> list[Node]:
     if not _CLAMP_SPLITS_TIES:
         winners = _within(x, low, high, operator.le), (x < low) & (low < high), (x > high) | (high < low)
         return [ir.where(wins, g, 0) for wins in winners]
@@ -167,15 +167,15 @@ def _slopes_between_tensors(g: Node, y: Node, x: Node, low: Node, high: Node) ->
 
 
 def _one_sided(extreme: Elementwise, beats: Elementwise) -> Elementwise:
-    rules = with_slopes(
+    rules = with_derivatives(
         lambda g, y, x, bound: ir.where(beats(x, bound) | ir.eq(x, bound), g, 0),
         lambda g, y, x, bound: ir.where(beats(bound, x), g, 0),
     )
     return extreme if _CLAMP_SPLITS_TIES else rules(extreme)
 
 
-_between_numbers = ir.differentiated_by(_slope_between_numbers)(clamped)
-_between_tensors = ir.differentiated_by(_slopes_between_tensors)(clamped)
+_between_numbers = ir.differentiated_by(_vjp_between_numbers)(clamped)
+_between_tensors = ir.differentiated_by(_vjp_between_tensors)(clamped)
 _at_least, _at_most = _one_sided(ir.maximum, operator.gt), _one_sided(ir.minimum, operator.lt)
 
 

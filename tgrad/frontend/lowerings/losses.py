@@ -9,9 +9,9 @@ import torch
 from tgrad import ir
 from tgrad.frontend.lowerings.activations import log_sigmoid, softplus
 from tgrad.frontend.lowerings.arithmetic import constant_power
+from tgrad.frontend.lowerings.derivatives import with_derivatives
 from tgrad.frontend.lowerings.reductions import mean_over
 from tgrad.frontend.lowerings.registry import along, at_least_1d, lowers, pointwise
-from tgrad.frontend.lowerings.slopes import with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
 
@@ -27,11 +27,11 @@ def mse_loss(x: Node, target: Node, reduction: int = MEAN) -> Node:
     return reduced(constant_power(x - target, 2), reduction)
 
 
-def _huber_slope(g: Node, y: Node, gap: Node, knee: float, scale: float) -> Node:
+def _huber_vjp(g: Node, y: Node, gap: Node, knee: float, scale: float) -> Node:
     return g * (ir.sign(gap) if knee == 0 else ir.where(ir.absolute(gap) >= knee, ir.sign(gap), gap / knee)) * scale
 
 
-@ir.differentiated_by(_huber_slope)
+@ir.differentiated_by(_huber_vjp)
 def _huber(gap: Node, knee: float, scale: float) -> Node:
     """Quadratic up to `knee`, and from there on of slope `scale`."""
     size = ir.absolute(gap)
@@ -53,7 +53,7 @@ def soft_margin_loss(x: Node, target: Node, reduction: int = MEAN) -> Node:
     return reduced(softplus(-x * target, 1, math.inf), reduction)
 
 
-@with_slopes(
+@with_derivatives(
     lambda g, y, p, target: g * (p - target) / ir.maximum((1 - p) * p, 1e-12),
     lambda g, y, p, target: -g * ir.log(p / (1 - p)),
 )

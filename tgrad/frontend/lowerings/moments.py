@@ -29,12 +29,12 @@ def centre(x: Node, axes: tuple[int, ...]) -> Node:
     return _corrected_moments(x, axes)[0]
 
 
-def _spread_slope(g: Node, y: Node, x: Node, mean: Node, axes: tuple[int, ...]) -> tuple[Node, None]:
+def _spread_vjp(g: Node, y: Node, x: Node, mean: Node, axes: tuple[int, ...]) -> tuple[Node, None]:
     """Deviations sum to zero, so the mean gets no gradient, and a backward pass needs one round of sums, not two."""
     return 2 * g * (x - mean), None
 
 
-@ir.differentiated_by(_spread_slope)
+@ir.differentiated_by(_spread_vjp)
 def squared_deviations(x: Node, mean: Node, axes: tuple[int, ...]) -> Node:
     """The sum of squares about `mean`, which must be the mean of `x` over `axes`."""
     return _corrected_moments(x, axes)[1]

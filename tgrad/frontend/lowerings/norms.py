@@ -21,12 +21,12 @@ def _shifted(x: Node, axes: Sequence[int]) -> Node:
     return x - ir.reduce_max(ir.stop_gradient(x), axes)
 
 
-def _softmax_slope(g: Node, y: Node, x: Node, axes: tuple[int, ...], dtype: torch.dtype) -> Node:
+def _softmax_vjp(g: Node, y: Node, x: Node, axes: tuple[int, ...], dtype: torch.dtype) -> Node:
     g, y = ir.widen(g), ir.widen(y)
     return ir.cast(y * (g - ir.reduce_sum(g * y, axes)), x.dtype)
 
 
-@ir.differentiated_by(_softmax_slope)
+@ir.differentiated_by(_softmax_vjp)
 def _softmax(x: Node, axes: tuple[int, ...], dtype: torch.dtype) -> Node:
     weights = ir.exp(_shifted(x, axes))
     return ir.cast(weights * (1 / ir.reduce_sum(weights, axes)), dtype)
@@ -37,7 +37,7 @@ def softmax(site: Site, x: Node, dim: int, half_to_float: bool) -> Node:
     return _softmax(x, tuple(axes_of(x, dim)), site.dtype)
 
 
-@ir.differentiated_by(_softmax_slope)
+@ir.differentiated_by(_softmax_vjp)
 def _softmax_or_zeros(x: Node, axes: tuple[int, ...], dtype: torch.dtype) -> Node:
     return ir.where(ir.eq(ir.reduce_max(ir.widen(x), axes), -math.inf), 0, _softmax(x, axes, dtype))
 
@@ -49,7 +49,7 @@ def safe_softmax(site: Site, x: Node, dim: int, dtype: object = None) -> Node:
 
 @lowers(aten._softmax_backward_data.default)
 def softmax_backward(g: Node, y: Node, dim: int, input_dtype: torch.dtype) -> Node:
-    return _softmax_slope(g, y, ir.widen(y), tuple(axes_of(y, dim)), input_dtype)
+    return _softmax_vjp(g, y, ir.widen(y), tuple(axes_of(y, dim)), input_dtype)
 
 
 @lowers(aten._log_softmax_backward_data.default)

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tgrad import ir
+from tgrad.frontend.lowerings.derivatives import with_zero_gradient
 from tgrad.frontend.lowerings.registry import lowers, pointwise
-from tgrad.frontend.lowerings.slopes import constant_in
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
 
@@ -13,7 +13,7 @@ lowers(aten.mm.default, aten.bmm.default)(ir.matmul)
 
 def _scaled_sum(bias: Node, product: Node, beta: Scalar, alpha: Scalar) -> Node:
     """With a `beta` of zero, not even a NaN in the bias shows."""
-    return product * alpha + (constant_in([ir.full_like(bias, 0)], [bias])[0] if beta == 0 else bias * beta)
+    return product * alpha + (with_zero_gradient([ir.full_like(bias, 0)], [bias])[0] if beta == 0 else bias * beta)
 
 
 @lowers(aten.addmm.default, aten.baddbmm.default)

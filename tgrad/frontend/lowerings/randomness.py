@@ -13,8 +13,8 @@ import torch
 
 from tgrad import ir
 from tgrad.frontend.lowerings.activations import leaky_relu
+from tgrad.frontend.lowerings.derivatives import with_zero_gradient
 from tgrad.frontend.lowerings.registry import Lowered, Site, lowers
-from tgrad.frontend.lowerings.slopes import constant_in
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand
 
@@ -85,7 +85,7 @@ def randn(site: Site, *_: object, **__: object) -> Node:
 
 @lowers(aten.normal_.default, aten.normal_functional.default)
 def normal_like(site: Site, like: Node, mean: float = 0.0, std: float = 1.0, generator: None = None) -> Node:
-    return constant_in([randn(site) * std + mean], [like])[0]
+    return with_zero_gradient([randn(site) * std + mean], [like])[0]
 
 
 @lowers(aten.normal.Tensor_float, aten.normal.float_Tensor, aten.normal.Tensor_Tensor, aten.normal.float_float)
@@ -94,7 +94,7 @@ def normal(site: Site, mean: Operand, std: Operand = 1.0, *_: object, **__: obje
     centre, spread = (ir.cast(x, noise.dtype) if isinstance(x, Node) else x for x in (mean, std))
     if isinstance(spread, Node):
         spread = ir.require(spread, spread >= 0, "a standard deviation must not be negative")
-    return constant_in([noise * spread + centre], [x for x in (mean, std) if isinstance(x, Node)])[0]
+    return with_zero_gradient([noise * spread + centre], [x for x in (mean, std) if isinstance(x, Node)])[0]
 
 
 @lowers(aten.exponential.default)

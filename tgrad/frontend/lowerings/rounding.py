@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from tgrad import ir
+from tgrad.frontend.lowerings.derivatives import Elementwise, with_derivatives, zero_derivative
 from tgrad.frontend.lowerings.registry import Scalars, pointwise
-from tgrad.frontend.lowerings.slopes import Elementwise, flat, with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand
 
@@ -40,7 +40,7 @@ def _overshoots(rest: Node, b: Node) -> Node:
     return ir.ne(rest, 0) & ((rest < 0) ^ (b < 0))
 
 
-@with_slopes(flat, flat)
+@with_derivatives(zero_derivative, zero_derivative)
 def _floored_quotient(a: Node, b: Node) -> Node:
     """Taken from the exact remainder, because a / b may round up to a whole number."""
     rest = ir.fmod(a, b)
@@ -53,7 +53,7 @@ def _floored_quotient(a: Node, b: Node) -> Node:
     return ir.where(ir.eq(b, 0), a / b, ir.where(ir.eq(quotient, 0), ir.copysign(0, a / b), whole))
 
 
-@with_slopes(flat, flat)
+@with_derivatives(zero_derivative, zero_derivative)
 def _truncated_quotient(a: Node, b: Node) -> Node:
     return ir.trunc(a / b) if a.dtype.is_floating_point else ir.idiv(a, b)
 
@@ -76,7 +76,7 @@ def fmod(a: Node, b: Operand) -> Node:
     return ir.fmod(a, _divisor(a, b))
 
 
-@with_slopes(lambda g, y, a, b: g, lambda g, y, a, b: -g * _floored_quotient(a, b))
+@with_derivatives(lambda g, y, a, b: g, lambda g, y, a, b: -g * _floored_quotient(a, b))
 def _remainder(a: Node, b: Node) -> Node:
     rest = ir.fmod(a, b)
     return ir.where(_overshoots(rest, b), rest + b, rest)

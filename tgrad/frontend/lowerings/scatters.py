@@ -10,9 +10,9 @@ import torch
 from tgrad import ir
 from tgrad.frontend.aliasing import written_through
 from tgrad.frontend.lowerings import views
+from tgrad.frontend.lowerings.derivatives import overwriting
 from tgrad.frontend.lowerings.indexing import Subscript, cropped_to
 from tgrad.frontend.lowerings.registry import Lowered, along, at_least_1d, axis_of, lowers
-from tgrad.frontend.lowerings.slopes import overwriting
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
 
@@ -34,13 +34,13 @@ def _last_writer(base: Node, index: Node, axis: int) -> Node:
     )
 
 
-def _assigned_slopes(g: Node, y: Node, base: Node, index: Node, source: Node, axis: int) -> list[Node | None]:
+def _assigned_vjp(g: Node, y: Node, base: Node, index: Node, source: Node, axis: int) -> list[Node | None]:
     """As in eager, a write gets its gradient even if a later one covers it."""
     kept = _last_writer(base, index, axis) < 0
     return [ir.where(kept, g, 0), None, ir.gather(g, ir.broadcast(index, source.shape), axis)]
 
 
-@ir.differentiated_by(_assigned_slopes)
+@ir.differentiated_by(_assigned_vjp)
 def assigned(base: Node, index: Node, source: Node, axis: int) -> Node:
     writer = ir.broadcast(_last_writer(base, index, axis), base.shape)
     uniform = ir.constant_of(source) is not None or source.shape[axis] == 1

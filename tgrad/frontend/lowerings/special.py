@@ -10,9 +10,9 @@ from collections.abc import Iterable, Sequence
 import torch
 
 from tgrad import ir
+from tgrad.frontend.lowerings.derivatives import Elementwise, with_derivatives
 from tgrad.frontend.lowerings.logic import clamped, isinf
 from tgrad.frontend.lowerings.registry import Lowered, Scalars, Site, pointwise
-from tgrad.frontend.lowerings.slopes import Elementwise, with_slopes
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
 
@@ -37,7 +37,9 @@ def _by_precision(x: Node, single: int, double: int) -> int:
 def _log_of_sum(base: float) -> Elementwise:
     scale = math.log(base)
 
-    @with_slopes(lambda g, y, a, b: g * ir.sigmoid((a - b) * scale), lambda g, y, a, b: g * ir.sigmoid((b - a) * scale))
+    @with_derivatives(
+        lambda g, y, a, b: g * ir.sigmoid((a - b) * scale), lambda g, y, a, b: g * ir.sigmoid((b - a) * scale)
+    )
     def log_of_sum(a: Node, b: Node) -> Node:
         excess = ir.log1p(ir.exp(ir.absolute(a - b) * -scale)) / scale
         return ir.where(isinf(a) & ir.eq(a, b), a, ir.maximum(a, b) + excess)
@@ -52,10 +54,10 @@ pointwise(aten.logaddexp2.default)(_log_of_sum(2))
 def _times_log(log: Elementwise, pole: int) -> Elementwise:
     """x log(y - pole), which is 0 wherever x is."""
 
-    def slope_by_x(g: Node, _: Node, x: Node, y: Node) -> Node:
+    def vjp_by_x(g: Node, _: Node, x: Node, y: Node) -> Node:
         return ir.where(ir.eq(x, 0) & (y <= pole), 0, times_log(g, y))
 
-    @with_slopes(slope_by_x, lambda g, _, x, y: g * x / (y - pole))
+    @with_derivatives(vjp_by_x, lambda g, _, x, y: g * x / (y - pole))
     def times_log(x: Node, y: Node) -> Node:
         return ir.where(ir.eq(x, 0) & ~ir.isnan(y), 0, x * log(y))
 
@@ -69,17 +71,17 @@ pointwise(aten.special_xlog1py, rounded=Scalars.ALL)(_times_log(ir.log1p, -1))
 
 
 @pointwise(aten.special_entr.default)
-@with_slopes(lambda g, y, x: g * -(1 + ir.log(x)))
+@with_derivatives(lambda g, y, x: g * -(1 + ir.log(x)))
 def entr(x: Node) -> Node:
     return ir.where(x < 0, -math.inf, ir.where(ir.eq(x, 0), 0, -x * ir.log(x)))
 
 
-def _logit_slope(g: Node, y: Node, x: Node, eps: float | None, dtype: torch.dtype) -> Node:
+def _logit_vjp(g: Node, y: Node, x: Node, eps: float | None, dtype: torch.dtype) -> Node:
     outside = (x < 0) | (x > 1) if eps is None else (x < eps) | (x > 1 - eps)
     return ir.where(outside, math.nan if eps is None else 0, g / (x * (1 - x)))
 
 
-@ir.differentiated_by(_logit_slope)
+@ir.differentiated_by(_logit_vjp)
 def _logit(x: Node, eps: float | None, dtype: torch.dtype) -> Node:
     """The bounds are rounded to `dtype`."""
     if eps is not None:
@@ -96,7 +98,7 @@ def logit(site: Site, x: Node, eps: float | None = None) -> Lowered:
 
 
 @pointwise(aten.sinc.default)
-@with_slopes(lambda g, y, x: ir.where(ir.eq(x, 0), 0, g * (ir.cos(math.pi * x) - y) / x))
+@with_derivatives(lambda g, y, x: ir.where(ir.eq(x, 0), 0, g * (ir.cos(math.pi * x) - y) / x))
 def sinc(x: Node) -> Node:
     return ir.where(ir.eq(x, 0), 1, ir.sin(math.pi * x) / (math.pi * x))
 
@@ -113,12 +115,12 @@ def _angle_past_integer(x: Node) -> Node:
     return math.pi * (x - ir.round_even(x))
 
 
-def _lgamma_slope(g: Node, y: Node, x: Node) -> Node:
+def _lgamma_vjp(g: Node, y: Node, x: Node) -> Node:
     return g * digamma(x)
 
 
 @pointwise(aten.lgamma.default)
-@with_slopes(_lgamma_slope)
+@with_derivatives(_lgamma_vjp)
 def lgamma(x: Node) -> Node:
     steps, terms = _stirling_terms(x)
     positive = ir.where(x < 0, 1 - x, x)
@@ -132,7 +134,7 @@ def lgamma(x: Node) -> Node:
 
 
 @pointwise(aten.digamma.default)
-@with_slopes(lambda g, y, x: g * _trigamma(x))
+@with_derivatives(lambda g, y, x: g * _trigamma(x))
 def digamma(x: Node) -> Node:
     steps, terms = _stirling_terms(x)
     positive = ir.where(x < 0, 1 - x, x)
@@ -159,7 +161,7 @@ def mvlgamma(x: Node, dimensions: int) -> Node:
 
 
 @pointwise(aten.special_erfcx.default)
-@with_slopes(lambda g, y, x: g * (2 * x * y - 2 / _ROOT_PI))
+@with_derivatives(lambda g, y, x: g * (2 * x * y - 2 / _ROOT_PI))
 def erfcx(x: Node) -> Node:
     """exp(x²) erfc(x), by a continued fraction where the factors would lose digits or overflow."""
     fraction = x
@@ -169,7 +171,7 @@ def erfcx(x: Node) -> Node:
 
 
 @pointwise(aten.special_log_ndtr.default)
-@with_slopes(lambda g, y, x: g * ir.exp(-(y + x * x / 2)) * (1 / math.sqrt(2 * math.pi)))
+@with_derivatives(lambda g, y, x: g * ir.exp(-(y + x * x / 2)) * (1 / math.sqrt(2 * math.pi)))
 def log_ndtr(x: Node) -> Node:
     t = x * math.sqrt(0.5)
     return ir.where(x < -1, ir.log(erfcx(-t) / 2) - t * t, ir.log1p(-ir.erfc(t) / 2))
@@ -189,12 +191,12 @@ def _inverse_erf(size: Node, rest: Node) -> Node:
 
 
 @pointwise(aten.erfinv.default)
-@with_slopes(lambda g, y, x: g * (_ROOT_PI / 2) * ir.exp(y * y))
+@with_derivatives(lambda g, y, x: g * (_ROOT_PI / 2) * ir.exp(y * y))
 def erfinv(x: Node) -> Node:
     return ir.copysign(_inverse_erf(ir.absolute(x), 1 - ir.absolute(x)), x)
 
 
 @pointwise(aten.special_ndtri.default)
-@with_slopes(lambda g, y, p: g * math.sqrt(2 * math.pi) * ir.exp(y * y / 2))
+@with_derivatives(lambda g, y, p: g * math.sqrt(2 * math.pi) * ir.exp(y * y / 2))
 def ndtri(p: Node) -> Node:
     return ir.copysign(_inverse_erf(ir.absolute(2 * p - 1), 2 * ir.minimum(p, 1 - p)) * math.sqrt(2), p - 0.5)

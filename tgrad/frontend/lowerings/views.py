@@ -9,7 +9,7 @@ import torch
 
 from tgrad import ir
 from tgrad.errors import Unsupported
-from tgrad.frontend.aliasing import Alias, Step
+from tgrad.frontend.aliasing import Alias, ViewOp
 from tgrad.frontend.lowerings.registry import REAL, Site, axis_of, lowers, lowers_complex
 from tgrad.frontend.schemas import Op, aten, name_of
 from tgrad.frontend.values import Complex, pack, packed_type
@@ -114,7 +114,9 @@ def narrow_copy(x: Node, dim: int, start: int, length: int) -> Node:
     return ir.narrow(x, axis_of(x, dim), start % x.shape[dim], length)
 
 
-def strided_step(alias: Alias, source: torch.Tensor, view: torch.Tensor, replay: Callable[..., torch.Tensor]) -> Step:
+def strided_view_op(
+    alias: Alias, source: torch.Tensor, view: torch.Tensor, replay: Callable[..., torch.Tensor]
+) -> ViewOp:
     """`as_strided` addresses memory, so it can be followed only while it stays within a gapless tensor."""
     shape, strides, _, _ = packed_type(source)
     new_shape, new_strides, _, _ = packed_type(view)
@@ -133,7 +135,7 @@ def strided_step(alias: Alias, source: torch.Tensor, view: torch.Tensor, replay:
         block = ir.reshape(ir.narrow(memory, 0, offset, span(new_shape, new_strides)), [new_shape[a] for a in order])
         return ir.permute(block, [order.index(axis) for axis in range(len(order))])
 
-    return Step(lower, replay)
+    return ViewOp(lower, replay)
 
 
 @lowers(aten._neg_view, linear=True)

@@ -14,7 +14,7 @@ import torch
 from tgrad.errors import BackendUnavailable
 from tgrad.ir import Node
 from tgrad.ir.elementwise import RequirementFailed
-from tgrad.ir.printer import DTYPE_NAMES, Names
+from tgrad.ir.printer import DTYPE_NAMES, UniqueNames
 from tgrad.kernels.c import toolchain
 from tgrad.kernels.c.loops import LoopNest
 from tgrad.kernels.c.prelude import prelude
@@ -44,10 +44,10 @@ class CLaunch:
     @property
     def source(self) -> str:
         """What is built differs only in its names and comments, so that equal kernels share a build."""
-        names = Names()
+        names = UniqueNames()
         pointers = [f"{names.new(buffer.name)}_ptr" for buffer in self.kernel.buffers]
         comments = "".join(f"// {line}\n" for line in description(self.kernel))
-        return comments + self.instance(Names().new(self.name), pointers, [])
+        return comments + self.instance(UniqueNames().new(self.name), pointers, [])
 
     def instance(self, name: str, pointers: Sequence[str], variable: Sequence[int]) -> str:
         """Source that takes the `variable` holes as arguments, after the number of threads and the buffers."""

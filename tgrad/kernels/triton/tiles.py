@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 
 import torch
 
-from tgrad.ir.printer import INFIX, Names
+from tgrad.ir.printer import INFIX, UniqueNames
 from tgrad.ir.reductions import identity
 from tgrad.kernels.index import Axis, Index, Lookup
 from tgrad.kernels.kernel import Access, Buffer, Expr, Store, looked_up, walk
@@ -39,7 +39,7 @@ class TileWriter:
 
     def __init__(self, tiling: Tiling, buffer_names: Sequence[str], free: Collection[Axis] = ()) -> None:
         self.tiling, self.kernel, self._free = tiling, tiling.kernel, free
-        self.holes, self.names, self.scopes = Holes(), Names(), [Scope(None)]
+        self.holes, self.names, self.scopes = Holes(), UniqueNames(), [Scope(None)]
         for name in _RESERVED:
             self.names.new(name)
         self.dims = [axis for axis in self.kernel.axes if tiling.blocks[axis] > 1]

@@ -52,13 +52,13 @@ def benchmark(
         raise ValueError(f"`sizes` must be one or more whole, positive numbers, not {sizes!r}")
     options, rows = options_of(fn, backend)._replace(strict=True), []
     for size, call in _calls(fn, inputs, kwargs, sizes):
-        trace, outside = call.trace()
-        tensors = [x for x in outside if isinstance(x, Tensor)]
+        trace, externals = call.trace()
+        tensors = [x for x in externals if isinstance(x, Tensor)]
         device = next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
         if device.type not in ("cpu", "cuda"):
             raise ValueError(f"benchmark times tensors on the CPU or on a GPU, not on {device}")
         call.make_leaves()
-        changing = [outside[at] for at in (*(w.target for w in trace.writes), *trace.made_to_require_grad)]
+        changing = [externals[at] for at in (*(w.target for w in trace.writes), *trace.made_to_require_grad)]
         before = Snapshot([*changing, *trace.generators])
         found = [Measurement(contender, size) for contender in (*dict.fromkeys(against), "tgrad")]
         try:

@@ -34,29 +34,29 @@ def compare(
     """
     options, call = options_of(fn, backend), Invocation.of(fn, inputs, kwargs)
     check_backend(options.backend)
-    trace, outside = call.trace()
-    if any(x.is_meta for x in (*call.tensors, *outside) if isinstance(x, Tensor)):
+    trace, externals = call.trace()
+    if any(x.is_meta for x in (*call.tensors, *externals) if isinstance(x, Tensor)):
         raise ValueError("compare needs values, and meta tensors have none")
     compiler = Compiler(call.name, options.backend, strict=options.backend != "auto", autotune=options.autotune)
     compiled = CompiledCall(trace, compiler, save_inputs=options.save_inputs)
-    return compare_runs(call, trace, outside, lambda: compiled(outside))
+    return compare_runs(call, trace, externals, lambda: compiled(externals))
 
 
-def _inputs_by_name(trace: Trace, outside: Sequence[Any]) -> dict[str, Tensor]:
+def _inputs_by_name(trace: Trace, externals: Sequence[Any]) -> dict[str, Tensor]:
     """Two closures may each call a tensor of their own `weight`."""
     count, named, uses = len(trace.graph.inputs) - len(trace.constants), {}, Counter[str]()
-    for node, x in zip(trace.graph.inputs[:count], outside, strict=False):
+    for node, x in zip(trace.graph.inputs[:count], externals, strict=False):
         name = node.attrs.name
         uses[name] += 1
         named[name if uses[name] == 1 else f"{name} ({uses[name]})"] = x
     return named
 
 
-def compare_runs(call: Invocation, trace: Trace, outside: Sequence[Any], compiled: Callable[[], Any]) -> Comparison:
+def compare_runs(call: Invocation, trace: Trace, externals: Sequence[Any], compiled: Callable[[], Any]) -> Comparison:
     """`compiled` runs some translation of the trace on the call's own tensors."""
     call.make_leaves()
-    used, targets = _inputs_by_name(trace, outside), {id(outside[write.target]) for write in trace.writes}
-    before, draws = Snapshot([*outside, *trace.generators]), CompiledDraws()
+    used, targets = _inputs_by_name(trace, externals), {id(externals[write.target]) for write in trace.writes}
+    before, draws = Snapshot([*externals, *trace.generators]), CompiledDraws()
     drawing = draws if trace.random else contextlib.nullcontext()
 
     def observed(run: Callable[[], Any]) -> dict[str, Tensor | None]:

@@ -15,7 +15,7 @@ from tgrad.tools.display import size_text
 
 if TYPE_CHECKING:
     from tgrad.tools.explain.planning import Stage
-    from tgrad.tools.explain.steps import Step
+    from tgrad.tools.explain.steps import ReportStep
 
 _CHARACTER, LINE, _PADDING, _GAP, _RISE = 7.3, 16, 10, 18, 44  # in pixels, for a 12-pixel monospace font
 _COLUMNS, _MOST_LINES = 40, 8
@@ -43,13 +43,13 @@ class Picture(NamedTuple):
     arrows: Sequence[tuple[str, str]]  # an SVG path, and what it carries
 
 
-def _step_box(step: Step) -> Box:
+def _step_box(step: ReportStep) -> Box:
     ops = [part for line in step.lines for part in textwrap.wrap(line, _COLUMNS, subsequent_indent="  ")]
     ops[_MOST_LINES:] = ["..."] * (len(ops) > _MOST_LINES)
     return Box(step.kind, [step.name, *ops, size_text(step.bytes)], step.anchor)
 
 
-def _flow(stage: Stage, steps: Sequence[Step]) -> networkx.DiGraph:
+def _flow(stage: Stage, steps: Sequence[ReportStep]) -> networkx.DiGraph:
     graph = networkx.DiGraph()
     made = {x: Box("input", [x.name[-_COLUMNS:], str(list(x.shape))]) for x in stage.schedule.inputs}
     readers = [(_step_box(step), step.reads, step.writes) for step in steps]
@@ -72,7 +72,7 @@ def _layers(graph: networkx.DiGraph) -> dict[Box, int]:
     return layers | {box: min(layers[x] for x in graph[box]) - 1 for box in graph if box.kind == "input"}
 
 
-def picture(stage: Stage, steps: Sequence[Step]) -> Picture:
+def picture(stage: Stage, steps: Sequence[ReportStep]) -> Picture:
     graph = _flow(stage, steps)
     layer_of, above, routes = _layers(graph), networkx.DiGraph(), []
     above.add_nodes_from(graph)

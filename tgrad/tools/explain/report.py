@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, NamedTuple
 from tgrad import compile, ir, policy
 from tgrad.autodiff.reverse import vjp
 from tgrad.ir import Kind, Node
-from tgrad.ir.printer import DTYPE_NAMES, Names, format_graph, short_line
+from tgrad.ir.printer import DTYPE_NAMES, UniqueNames, format_graph, short_line
 from tgrad.tools.display import Displayed, code, counted, show, size_text, table, text
 from tgrad.tools.explain.page import page
 from tgrad.tools.explain.planning import Stage
-from tgrad.tools.explain.steps import KernelStep, Step, steps_of
+from tgrad.tools.explain.steps import KernelStep, ReportStep, steps_of
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -41,7 +41,7 @@ class Report(Displayed):
 
     def __init__(self, name: str, target: str, stages: Sequence[Stage]) -> None:
         self.name, self.target, self.stages = name, target, stages
-        self.passes: dict[str, list[Step]] = {
+        self.passes: dict[str, list[ReportStep]] = {
             stage.job.phase + f", order {stage.order}" * (stage.order > 1): list(steps_of(stage, target))
             for stage in stages
         }
@@ -69,7 +69,7 @@ class Report(Displayed):
     @cached_property
     def graphs(self) -> list[str]:
         """The graph of each order, as Python."""
-        names = Names()
+        names = UniqueNames()
         jobs = [stage.job for stage in self.stages]
         return [
             format_graph(compile.rewrite(job, policy.DEFAULT), names.new(f"{self.name}_{job.phase}")) for job in jobs

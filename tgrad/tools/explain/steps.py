@@ -17,7 +17,7 @@ from tgrad.ir.updates import InPlace
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Launch, description
 from tgrad.kernels.triton.backend import TritonLaunch
-from tgrad.planner.plan import Call, View
+from tgrad.planner.plan import LibraryCall, View
 from tgrad.tools.display import size_text
 from tgrad.tools.explain.planning import Stage
 
@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 
 
 @dataclass
-class Step:
+class ReportStep:
     """As it is, one call into torch. `bytes` are read plus written, each element once."""
 
     kind: ClassVar[str] = "library"
@@ -44,7 +44,7 @@ class Step:
 
 
 @dataclass
-class KernelStep(Step):
+class KernelStep(ReportStep):
     """One launch."""
 
     kind: ClassVar[str] = "kernel"
@@ -94,7 +94,7 @@ def _view_bytes(view: View) -> int:
     return stored * view.buffer.dtype.itemsize
 
 
-def _call_step(call: Call, place: Mapping[str, Any]) -> Step:
+def _call_step(call: LibraryCall, place: Mapping[str, Any]) -> ReportStep:
     node, writes = call.node, list(call.results.values())
     name = matmul_function(node).__name__ if node.op is MATMUL else node.op.name
     moved = sum(map(_view_bytes, call.operands)) + sum(b.span * b.dtype.itemsize for b in writes)
@@ -103,21 +103,21 @@ def _call_step(call: Call, place: Mapping[str, Any]) -> Step:
         copied = 0 if routine.into_input or call.donated is not None else 2 * _view_bytes(call.operands[0])
         moved = sum(map(_view_bytes, operands)) + routine.write.elements * writes[0].dtype.itemsize + copied
     lines, reads = [short_line(node.origin.line)] if node.origin else [], [view.buffer for view in call.operands]
-    return Step(node.attrs.routine.name if node.op is LIBRARY else name, moved, lines, reads, writes, **place)
+    return ReportStep(node.attrs.routine.name if node.op is LIBRARY else name, moved, lines, reads, writes, **place)
 
 
-def _stops(kernel: Kernel, stage: Stage, feeders: Sequence[Step]) -> list[str]:
+def _stops(kernel: Kernel, stage: Stage, feeders: Sequence[ReportStep]) -> list[str]:
     if kernel not in stage.schedule.stops:  # made by the renderer, when it split a reduction
         return [f"it needs the partial results of every program of {step.name}" for step in feeders[-1:]]
     calls = dict.fromkeys(step.name for step in feeders if step.kind == "library")
     return [*stage.schedule.stops[kernel], *(f"it reads the result of {name}, a library call" for name in calls)]
 
 
-def steps_of(stage: Stage, target: str) -> Iterator[Step]:
-    makers: dict[Buffer, Step] = {}
+def steps_of(stage: Stage, target: str) -> Iterator[ReportStep]:
+    makers: dict[Buffer, ReportStep] = {}
     for position, work in enumerate(stage.schedule.work):
         place: dict[str, Any] = {"phase": stage.job.phase, "order": stage.order, "anchor": f"s{stage.order}-{position}"}
-        if isinstance(work, Call):
+        if isinstance(work, LibraryCall):
             step = _call_step(work, place)
         else:
             kernel = work.kernel

@@ -16,7 +16,7 @@ from tgrad import torch_private
 from tgrad.errors import NotCompilable, Unsupported
 from tgrad.frontend.trace import Trace
 from tgrad.ir.calls import EXPECT
-from tgrad.ir.printer import Names
+from tgrad.ir.printer import UniqueNames
 from tgrad.kernels.triton.backend import TARGETS, TritonRenderer
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.standalone import standalone_source
@@ -24,10 +24,10 @@ from tgrad.tools.calling import Invocation, state_of
 from tgrad.tools.compare import compare_runs
 from tgrad.tools.explain.planning import default_target
 from tgrad.tools.export.branches import check_branches
-from tgrad.tools.export.formulas import Irregular
 from tgrad.tools.export.function import FunctionWriter
 from tgrad.tools.export.interface import CHECK, expressions_of, public_function, returned, state_name
 from tgrad.tools.export.probing import check_regular, guess_free, probe, sizes_near
+from tgrad.tools.export.size_formulas import Irregular
 from tgrad.version import __version__
 
 __all__ = ["export"]
@@ -69,7 +69,7 @@ def export(
     return Path(path)
 
 
-def _check_exportable(call: Invocation, trace: Trace, outside: Sequence[Any]) -> None:
+def _check_exportable(call: Invocation, trace: Trace, externals: Sequence[Any]) -> None:
     if importlib.util.find_spec("triton") is None:
         raise Unsupported("Triton is not installed")
     if torch_private.is_any_autocast_enabled():
@@ -78,10 +78,10 @@ def _check_exportable(call: Invocation, trace: Trace, outside: Sequence[Any]) ->
         origin = checks[0].origin
         raise Unsupported("its Python code reads the value of a tensor", origin and origin.line)
     returned(trace, ["out"] * len(trace.results))
-    if not trace.results or not outside:
+    if not trace.results or not externals:
         raise Unsupported("it computes no tensor from its inputs")
     given = [id(x) for x in expressions_of(call).values() if isinstance(x, Tensor)]
-    for node, x in zip(trace.graph.inputs, outside, strict=False):
+    for node, x in zip(trace.graph.inputs, externals, strict=False):
         if id(x) not in given:
             raise Unsupported(f"it reads the tensor `{node.attrs.name}`, which is not one of its arguments")
         if given.count(id(x)) > 1 and not any(x is kept for kept in state_of(call.fn).values()):
@@ -90,9 +90,9 @@ def _check_exportable(call: Invocation, trace: Trace, outside: Sequence[Any]) ->
 
 class _Exporter:
     def __init__(self, call: Invocation, free: Sequence[str] | None, target: str | None) -> None:
-        self._call, self._name, (trace, outside) = call, Names().new(call.name), call.trace()
-        _check_exportable(call, trace, outside)
-        self._device = outside[0].device
+        self._call, self._name, (trace, externals) = call, UniqueNames().new(call.name), call.trace()
+        _check_exportable(call, trace, externals)
+        self._device = externals[0].device
         self._renderer = TritonRenderer(TARGETS[target or default_target(self._device, "triton")])
         state = [id(x) for x in state_of(call.fn).values()]
         self._tensors = {
@@ -148,7 +148,7 @@ class _Exporter:
     def _planned(self, base: int) -> tuple[Callable[[int], str], int]:
         """The file for a given least number of rows, and the most that it takes."""
         first, *sizes = sizes_near(base) if self._free else [0, 0]
-        traces, outsides = zip(*(probe(self._call, self._free, size) for size in [first, *sizes]), strict=True)
+        traces, externals = zip(*(probe(self._call, self._free, size) for size in [first, *sizes]), strict=True)
         function = FunctionWriter(self._name, traces, sizes, self._renderer)
 
         def check_at(size: int) -> None:
@@ -168,7 +168,7 @@ class _Exporter:
         header = f'"""{self._name}, forward and backward, in Triton. Exported by tgrad {__version__}."""'
 
         def write(smallest: int) -> str:
-            public = public_function(self._name, self._call, traces[0], outsides[0], self._free, function, smallest)
+            public = public_function(self._name, self._call, traces[0], externals[0], self._free, function, smallest)
             parts = [f"{header}\n\n{imports}", kernels, function.source, public, CHECK, stand_ins]
             return "\n\n\n".join(part.strip("\n") for part in parts if part) + "\n"
 
@@ -185,11 +185,11 @@ class _Exporter:
             when = f"with a leading dimension of {size}"
         state = {state_name(call): found} if (found := state_of(call.fn)) else {}
         try:
-            trace, outside = call.trace()
+            trace, externals = call.trace()
             audit = contextlib.nullcontext() if size is None else auditing()  # too slow for a large example
             with audit, interpreting() if self._device.type == "cpu" else contextlib.nullcontext():
                 exported = namespace[self._name]
-                comparison = compare_runs(call, trace, outside, lambda: exported(*call.args, **call.kwargs, **state))
+                comparison = compare_runs(call, trace, externals, lambda: exported(*call.args, **call.kwargs, **state))
         except Exception as error:
             return f"{when}, it fails with {type(error).__name__}: {error}"
         wrong = [f"its {row.name} would be wrong ({row.problem})" for row in comparison.rows if not row.ok]

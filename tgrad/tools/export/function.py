@@ -13,17 +13,17 @@ from tgrad import policy
 from tgrad.errors import Unsupported
 from tgrad.frontend.trace import Trace
 from tgrad.ir.calls import LIBRARY
-from tgrad.ir.printer import Names
+from tgrad.ir.printer import UniqueNames
 from tgrad.ir.strides import dense_strides
 from tgrad.kernels.kernel import Buffer, Kernel, extent
 from tgrad.kernels.renderer import BuiltKernel, Launch, Renderer
 from tgrad.kernels.triton.backend import TritonRenderer
-from tgrad.planner.plan import Call
+from tgrad.planner.plan import LibraryCall
 from tgrad.planner.schedule import Schedule, make_schedule
 from tgrad.runtime.executor import ScheduleWriter
 from tgrad.tools.explain.planning import Stage, plan_stages
-from tgrad.tools.export.formulas import Formulas, polynomial, same
 from tgrad.tools.export.kernels import FreeRenderer
+from tgrad.tools.export.size_formulas import SizeFormulas, polynomial, same
 
 _RESERVED = ("n", "device", "ctx", "torch", "triton", "tl", "min")
 
@@ -50,7 +50,7 @@ class _KernelsOnly(Renderer[_FileLaunch]):
 class _ReadableWriter(ScheduleWriter):
     def __init__(self, schedule: Schedule, taken: Collection[str]) -> None:
         super().__init__(schedule)
-        self.names = Names()
+        self.names = UniqueNames()
         for name in taken:
             self.names.new(name)
 
@@ -69,7 +69,7 @@ class _ReadableWriter(ScheduleWriter):
     def launch(self, launch: Launch, tensors: Sequence[str]) -> None:
         self.lines.append(launch.source.format(tensors=", ".join(tensors)))
 
-    def library_call(self, call: Call) -> None:
+    def library_call(self, call: LibraryCall) -> None:
         name = call.node.attrs.routine.name if call.node.op is LIBRARY else call.node.op.name
         if name == "random_seed":
             results = call.node.attrs.routine.results
@@ -140,12 +140,12 @@ class FunctionWriter:
         self.source = f"class {self.class_name}(torch.autograd.Function):\n" + "\n".join(methods)
 
     def _method(self, order: int) -> str:
-        formulas, names, stages = Formulas(self._sizes), Names(), [plan[order] for plan in self._plans]
+        formulas, names, stages = SizeFormulas(self._sizes), UniqueNames(), [plan[order] for plan in self._plans]
         renderer = FreeRenderer(self._device, formulas, names)
         same([[type(step) for step in stage.schedule.work] for stage in stages], "its plan")
-        steps: list[Sequence[Launch | Call]] = []  # each at every size
+        steps: list[Sequence[Launch | LibraryCall]] = []  # each at every size
         for versions in zip(*(stage.schedule.work for stage in stages), strict=True):
-            if isinstance(versions[0], Call):
+            if isinstance(versions[0], LibraryCall):
                 steps.append(versions)
                 continue
             for launch in renderer.render([version.kernel for version in versions], versions[0].name):

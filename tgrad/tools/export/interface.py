@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tgrad.errors import Unsupported
 from tgrad.frontend.trace import Trace
-from tgrad.ir.printer import Names
+from tgrad.ir.printer import UniqueNames
 from tgrad.tools.calling import Invocation, state_of
 from tgrad.tools.export.function import FunctionWriter, listed
 from tgrad.tools.trees import leaves, tensor_leaves
@@ -91,9 +91,9 @@ def _spelled(value: Any) -> str:
 
 
 def returned(trace: Trace, results: Sequence[str]) -> str:
-    if any(recipe.from_outside or recipe.steps or recipe.detach for recipe in trace.recipes):
+    if any(spec.is_external or spec.view_ops or spec.detach for spec in trace.output_specs):
         raise Unsupported("it returns one of its inputs, or a view that is not contiguous; return a copy instead")
-    return _spelled(trace.build([_Named(results[recipe.position]) for recipe in trace.recipes]))
+    return _spelled(trace.build([_Named(results[spec.position]) for spec in trace.output_specs]))
 
 
 def _signature(call: Invocation) -> str:
@@ -135,17 +135,17 @@ def public_function(
     name: str,
     call: Invocation,
     trace: Trace,
-    outside: Sequence[Any],
+    externals: Sequence[Any],
     free: Collection[str],
     function: FunctionWriter,
     smallest: int,
 ) -> str:
-    names, expressions = Names(), expressions_of(call)
+    names, expressions = UniqueNames(), expressions_of(call)
     for taken in (*parameters_of(call), state_name(call)):
         names.new(taken)
     n, device, inputs = names.new("n"), names.new("device"), names.new("inputs")
     by_id = {id(x): text for text, x in reversed(expressions.items())}
-    used = [by_id[id(x)] for x in outside]
+    used = [by_id[id(x)] for x in externals]
     first = next((text for text in expressions if text in free), used[0])
     lines = [line for text, value in parameters_of(call).items() for line in _argument_checks(text, value)]
     lines.append(f"{n}, {device} = {f'len({first})' if free else None}, {first}.device")
@@ -167,7 +167,7 @@ def public_function(
         message = f"`{text}` must be {x.dtype} of shape {shape_of(text, x)}"
         lines += _refusal(f"not torch.is_tensor({text}) or {differs}", message)
     lines.append(f"{inputs} = [")
-    for text, x in zip(used, outside, strict=True):
+    for text, x in zip(used, externals, strict=True):
         gradient = f"has_gradient={x.requires_grad and torch.is_grad_enabled()}"
         lines.append(f"    _checked({text!r}, {text}, {shape_of(text, x)}, {x.dtype}, {device}, {gradient}),")
     for constant in trace.constants:
@@ -190,6 +190,9 @@ def public_function(
     results = [
         f"torch.view_as_complex({y})" if r.is_complex else y for y, r in zip(results, trace.results, strict=True)
     ]
-    lines += [f"{used[at]}.{'detach()' if openly else 'data'}.copy_({results[y]})" for at, y, openly in trace.writes]
+    lines += [
+        f"{used[at]}.{'detach()' if bumps_version else 'data'}.copy_({results[y]})"
+        for at, y, bumps_version in trace.writes
+    ]
     lines.append(f"return {returned(trace, results)}")
     return f"def {name}({_signature(call)}):\n" + "".join(f"    {line}\n" for line in lines)

@@ -7,14 +7,14 @@ from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
-from tgrad.ir.printer import Names
+from tgrad.ir.printer import UniqueNames
 from tgrad.kernels.index import Axis
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.transforms import split
 from tgrad.kernels.triton.backend import TritonLaunch
 from tgrad.kernels.triton.standalone import portable_options
 from tgrad.kernels.triton.tiling import Device, Tiling, choose_tiling
-from tgrad.tools.export.formulas import Formulas, Irregular, same
+from tgrad.tools.export.size_formulas import Irregular, SizeFormulas, same
 
 _LOOPED_TILE = 4096
 
@@ -29,7 +29,7 @@ class FreeLaunch(NamedTuple):
 class FreeRenderer:
     """Blocks and warps are those chosen at the first size. Whatever varies becomes an argument or part of the grid."""
 
-    def __init__(self, device: Device, formulas: Formulas, names: Names) -> None:
+    def __init__(self, device: Device, formulas: SizeFormulas, names: UniqueNames) -> None:
         self._device, self._formulas, self._names = device, formulas, names
 
     def render(self, versions: Sequence[Kernel], name: str, *, may_split: bool = True) -> list[FreeLaunch]:

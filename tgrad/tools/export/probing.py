@@ -17,8 +17,8 @@ from tgrad.ir import Graph, Node
 from tgrad.ir.markers import CUSTOM
 from tgrad.ir.sources import CONST
 from tgrad.tools.calling import Invocation, batch_guesses
-from tgrad.tools.export.formulas import polynomial, primes_from
 from tgrad.tools.export.interface import expressions_of, returned
+from tgrad.tools.export.size_formulas import polynomial, primes_from
 from tgrad.tools.trees import map_leaves
 
 _NUMBER = re.compile(r"(?<![\w.])(-?\d+(?:\.\d+)?(?:e[-+]?\d+)?)")
@@ -40,11 +40,11 @@ class _KeepingLiterals(torch.overrides.TorchFunctionMode):
 def on_meta(call: Invocation, free: Collection[str], size: int) -> Iterator[Invocation]:
     expressions = expressions_of(call)
 
-    def stand_in(x: Any, is_free: bool) -> Tensor:
+    def meta_like(x: Any, is_free: bool) -> Tensor:
         shape = (size, *x.shape[1:]) if is_free else x.shape
         return torch.empty(shape, dtype=x.dtype, device="meta", requires_grad=x.requires_grad)
 
-    new = {id(x): stand_in(x, text in free) for text, x in expressions.items() if isinstance(x, Tensor)}
+    new = {id(x): meta_like(x, text in free) for text, x in expressions.items() if isinstance(x, Tensor)}
     module = getattr(call.fn, "__self__", call.fn)
     slots = torch_private.tensor_slots(module) if isinstance(module, torch.nn.Module) else ()
     held = [(table, key, table[key]) for _, table, key in slots]
@@ -63,13 +63,13 @@ def probe(call: Invocation, free: Collection[str], size: int) -> tuple[Trace, li
     originals = expressions_of(call)
     with on_meta(call, free, size) as meta:
         try:
-            trace, outside = meta.trace()
+            trace, externals = meta.trace()
         except NotCompilable as error:
             raise Unsupported(f"it cannot be traced without values ({error})") from error
         except Exception as error:
             raise Unsupported(f"it fails on meta tensors with {size} rows ({str(error).splitlines()[0]})") from error
         by_id = {id(x): originals[text] for text, x in expressions_of(meta).items()}
-    return trace, [by_id.get(id(x), x) for x in outside]
+    return trace, [by_id.get(id(x), x) for x in externals]
 
 
 def guess_free(call: Invocation, candidates: Sequence[str], size: int) -> Sequence[str]:

@@ -18,7 +18,7 @@ from tgrad.autodiff.reverse import backpropagate, tuple_length, vjp
 from tgrad.errors import Unsupported
 from tgrad.frontend.trace import Tracer
 from tgrad.frontend.values import as_real
-from tgrad.ir import Node, Origin
+from tgrad.ir import Node, NodeOrigin
 from tgrad.ir.calls import RESULT
 from tgrad.ir.elementwise import CAST
 from tgrad.ir.markers import CUSTOM, CUSTOM_RESULT, STOP
@@ -32,7 +32,7 @@ from tgrad.tools.widening import wide_dtype
 class Defect(NamedTuple):
     """By how much a rule overstates the derivative, going by differences to the left and to the right."""
 
-    origin: Origin | None
+    origin: NodeOrigin | None
     rule: str
     left: float
     right: float
@@ -86,7 +86,7 @@ def _traced(subject: Subject) -> tuple[list[Node | None], dict[int, Node], dict[
         outputs: list[Node | None] = [tracer.recorder.memory.read(y, differentiable=True) for y in returned]
         tracer.rewind()
     trace = tracer.trace
-    tensors = [*tracer.outside[: len(trace.graph.inputs) - len(trace.constants)], *trace.constants]
+    tensors = [*tracer.externals[: len(trace.graph.inputs) - len(trace.constants)], *trace.constants]
     inputs = {node: as_real(x.detach()) for node, x in zip(trace.graph.inputs, tensors, strict=True)}
     traced = dict(zip(map(id, tensors), trace.graph.inputs, strict=True))
     nodes = {}

@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.autograd.function import FunctionCtx
 
 from tgrad.frontend.guards import user_line
-from tgrad.ir import Origin
+from tgrad.ir import NodeOrigin
 from tgrad.tools.gradcheck.jacobians import Derivatives, Mismatch
 from tgrad.tools.gradcheck.locate import Defect, one_sided
 from tgrad.tools.gradcheck.numerics import one_hot, shaped
@@ -24,7 +24,7 @@ from tgrad.tools.widening import is_inexact
 
 
 @dataclass
-class _Application:
+class _FunctionCall:
     context: Any
     line: str
     arguments: Sequence[Any]
@@ -37,9 +37,9 @@ class _Application:
 
 
 @contextlib.contextmanager
-def _applications() -> Iterator[list[_Application]]:
-    found: list[_Application] = []
-    running: dict[FrameType, _Application] = {}
+def _applications() -> Iterator[list[_FunctionCall]]:
+    found: list[_FunctionCall] = []
+    running: dict[FrameType, _FunctionCall] = {}
 
     def watch(frame: FrameType, event: str, returned: Any) -> None:
         if event == "return" and frame in running:
@@ -48,10 +48,10 @@ def _applications() -> Iterator[list[_Application]]:
             names, rest, _, local = inspect.getargvalues(frame)
             context, *given = [*(local[name] for name in names), *(local[rest] if rest else ())] or [None]
             if isinstance(context, FunctionCtx) and frame.f_code.co_name == "forward":
-                running[frame] = _Application(context, user_line(frame.f_back), given)
+                running[frame] = _FunctionCall(context, user_line(frame.f_back), given)
                 found.append(running[frame])
             elif isinstance(context, FunctionCtx):
-                found.append(_Application(context, user_line(frame.f_back), *given))
+                found.append(_FunctionCall(context, user_line(frame.f_back), *given))
 
     profiler = sys.getprofile()
     sys.setprofile(watch)
@@ -80,7 +80,7 @@ def function_defects(d: Derivatives, mismatch: Mismatch) -> list[Defect]:
         values = zip(*(run[place].tensors() for run in runs), strict=True)
         terms = [(g, x) for g, x in zip(weights, values, strict=True) if g is not None and is_inexact(x[0])]
         name = type(applied[place].context).__name__.removesuffix("Backward")
-        defects.append(Defect(Origin(f"{name}.apply", applied[place].line), "", *one_sided(terms, d.eps)))
+        defects.append(Defect(NodeOrigin(f"{name}.apply", applied[place].line), "", *one_sided(terms, d.eps)))
 
     for place, application in enumerate(applied):
         application.context.register_hook(functools.partial(check, place))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from tgrad.errors import Unsupported
-from tgrad.ir import Node, Origin
+from tgrad.ir import Node, NodeOrigin
 from tgrad.tools.gradcheck.jacobians import Derivatives, Mismatch
 from tgrad.tools.gradcheck.locate import Defect, GraphAudit
 from tgrad.tools.gradcheck.locate_eager import function_defects
@@ -139,11 +139,11 @@ def _blame(d: Derivatives, m: Mismatch, defects: Sequence[Defect], kink: str) ->
     return f"{_op(kinks[-1].origin)} has a kink here{_at(kinks[-1].origin)}\n{kink}" if kinks else ""
 
 
-def _op(origin: Origin | None) -> str:
+def _op(origin: NodeOrigin | None) -> str:
     return f"`{origin.op}`" if origin else "an op of unknown origin"
 
 
-def _at(origin: Origin | None) -> str:
+def _at(origin: NodeOrigin | None) -> str:
     if origin is None:
         return "."
     file, _, line = origin.line.rpartition(":")

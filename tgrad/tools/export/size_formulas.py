@@ -45,7 +45,7 @@ def polynomial(sizes: Sequence[int], values: Sequence[int]) -> tuple[int, int, i
     return (a, b, c) if all(a * x * x + b * x + c == y for x, y in zip(sizes, values, strict=True)) else None
 
 
-class Formulas:
+class SizeFormulas:
     """Python expressions in `n`, and in counts of programs that `definitions` derive from it."""
 
     def __init__(self, sizes: Sequence[int]) -> None:

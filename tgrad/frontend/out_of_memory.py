@@ -18,7 +18,7 @@ def is_out_of_memory(error: BaseException) -> bool:
     return isinstance(error, torch.OutOfMemoryError | MemoryError) or "can't allocate memory" in str(error)
 
 
-class Hollow(torch.Tensor):
+class ShapeOnlyTensor(torch.Tensor):
     """An op that needs its values raises the error that eager ran into."""
 
     error: Exception
@@ -26,11 +26,11 @@ class Hollow(torch.Tensor):
 
     @classmethod
     def __torch_dispatch__(cls, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        error = next(x.error for x in tensors_in((args, kwargs)) if isinstance(x, Hollow))
-        return run_hollow(op, args, kwargs or {}, error)
+        error = next(x.error for x in tensors_in((args, kwargs)) if isinstance(x, ShapeOnlyTensor))
+        return run_on_shapes(op, args, kwargs or {}, error)
 
 
-def run_hollow(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception) -> Any:
+def run_on_shapes(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], error: Exception) -> Any:
     tensors = list(tensors_in((args, kwargs)))
     devices = [kwargs.get("device"), *(x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu")]
     device = next(filter(None, devices))
@@ -46,14 +46,14 @@ def run_hollow(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], error: Ex
     if any((x.shape, x.stride()) != (twins[id(x)].shape, twins[id(x)].stride()) for x in tensors):
         raise error
 
-    def hollowed(meta: torch.Tensor) -> torch.Tensor:
+    def shape_only(meta: torch.Tensor) -> torch.Tensor:
         if id(meta) in originals:  # written in place
             return originals[id(meta)]
-        tensor: Hollow = torch_private.tensor_without_storage(Hollow, meta, device)
+        tensor: ShapeOnlyTensor = torch_private.tensor_without_storage(ShapeOnlyTensor, meta, device)
         tensor.error = error
         return tensor
 
-    return map_instances(torch.Tensor, hollowed, output)
+    return map_instances(torch.Tensor, shape_only, output)
 
 
 def on_meta(x: torch.Tensor) -> torch.Tensor:

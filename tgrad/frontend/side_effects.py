@@ -18,7 +18,7 @@ _DEPTH = 3  # as in `stats.gradients["layer"].append(g)`
 _ACCUMULATORS = 2**63  # and above, as sequence numbers
 
 
-class NoLastingOps(torch_private.DispatchMode):
+class ForbidSideEffects(torch_private.DispatchMode):
     """Stops a draw from a generator, and a backward pass through older history or into a `.grad`, before it happens."""
 
     def __init__(self) -> None:
@@ -35,7 +35,7 @@ class NoLastingOps(torch_private.DispatchMode):
         return op(*args, **(kwargs or {}))
 
 
-class Snapshot:
+class StateSnapshot:
     """Shallow copies of the state that a backward names: its `ctx`, its cells and globals, and what they hold."""
 
     def __init__(self, backward: Callable[..., Any], context: Any) -> None:
