@@ -26,7 +26,7 @@ from torch.utils._pytree import tree_flatten, tree_map, tree_unflatten
 import tgrad
 from tests.spying import spy_on_calls
 from tests.support import moved, tensors_of
-from tgrad.frontend.trace import Tracer
+from tgrad.frontend.tracer import Tracer
 
 DIFFERS, EAGER, LIBRARY_CALLS, FUSED = OUTCOMES = ("differs", "eager fallback", "compiled with library calls", "fused")
 TOLERANCES = {torch.float64: 1e-7, torch.float32: 1e-4, torch.float16: 4e-3, torch.bfloat16: 3e-2}

@@ -11,7 +11,7 @@ import torch
 from tgrad import torch_private
 from tgrad._jit import JitFunction, Options, jit, name_of, unwrap
 from tgrad.frontend.linearization import Linearization, NotTransposable
-from tgrad.frontend.trace import active_tracer
+from tgrad.frontend.tracer import active_tracer
 from tgrad.runtime.trace_cache import TraceCache
 
 Function = Callable[..., Any]

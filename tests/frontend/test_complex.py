@@ -9,7 +9,7 @@ import torch
 import tgrad
 from benchmarks.workloads import WORKLOADS
 from tests.support import assert_like_eager, gradients, leaf, moved
-from tgrad.frontend.trace import Tracer
+from tgrad.frontend.tracer import Tracer
 from tgrad.ir.calls import LIBRARY
 
 UNARY = ["abs", "angle", "sgn", "neg", "reciprocal", "square", "exp", "exp2", "expm1", "log", "log2", "log10", "log1p",

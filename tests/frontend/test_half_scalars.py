@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 import tgrad
 from tests.support import assert_like_eager
-from tgrad.frontend.trace import Tracer
+from tgrad.frontend.tracer import Tracer
 from tgrad.ir import constant_of
 
 WITH_ANY_SCALAR = {

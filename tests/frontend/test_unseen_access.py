@@ -14,7 +14,6 @@ from tests.spying import library_calls
 from tests.support import gradients, leaf
 from tgrad.frontend.formulas import record_formula
 from tgrad.frontend.library import routine_for
-from tgrad.frontend.recorder import Recorder
 
 
 def packed_squares(x, lengths):
@@ -49,7 +48,7 @@ def test_recording_a_formula_draws_nothing_from_a_given_generator():
     args = (torch.ones(7), generator)
     routine, _, _ = routine_for(op, args, {}, op(*args), None)
     before = generator.get_state()
-    assert record_formula(Recorder, routine, (True,), (True,)) is not None
+    assert record_formula(routine, (True,), (True,)) is not None
     assert torch.equal(generator.get_state(), before)
 
 

@@ -26,7 +26,7 @@ from tests.support import leaf
 from tgrad import torch_private
 from tgrad.frontend import lowerings, recorder
 from tgrad.frontend.guards import Watcher
-from tgrad.frontend.trace import active_tracer
+from tgrad.frontend.tracer import active_tracer
 from tgrad.runtime import first_call
 from tgrad.runtime.backends import Compiler
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
@@ -12,11 +12,9 @@ from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
 from tgrad.frontend.library import Formula, LibraryRoutine, default_autograd, sample
+from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.undo import bookmark
 from tgrad.ir import Node
-
-if TYPE_CHECKING:
-    from tgrad.frontend.recorder import Recorder
 
 _KEPT_FORMULAS = 512
 _LONGEST_FORMULA = 64  # more ops are a loop in torch, as over a matrix's columns, with little to fuse
@@ -62,9 +60,7 @@ def _host_storages(values: Any) -> Iterable[torch.UntypedStorage]:
     return {x.untyped_storage() for x in tensors}
 
 
-def record_formula(
-    recorder_type: type[Recorder], routine: LibraryRoutine, present: tuple[bool, ...], needed: tuple[bool, ...]
-) -> Formula | None:
+def record_formula(routine: LibraryRoutine, present: tuple[bool, ...], needed: tuple[bool, ...]) -> Formula | None:
     """Torch's derivative of a library call, or None if it is long or depends on the operands' values."""
     key = (routine.signature, present, needed, torch.are_deterministic_algorithms_enabled())
     if key not in _formulas:
@@ -73,7 +69,7 @@ def record_formula(
         rewind = bookmark(routine.generators)
         try:
             with default_autograd(), torch.autograd.set_multithreading_enabled(False):
-                _formulas[key] = _recorded(recorder_type(_refuse), routine, present, needed)
+                _formulas[key] = _recorded(Recorder(_refuse, record_formula=record_formula), routine, present, needed)
         except (RuntimeError, IndexError, Unsupported):  # there is none, or it rejects or reads the samples
             _formulas[key] = None
         finally:

@@ -3,13 +3,15 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 
 from tgrad import torch_private
 from tgrad.autodiff.differentiable import COTANGENT
+
+_LARGEST_STATISTIC = 1 << 16  # in bytes; a buffer that is passed as an argument is taken to be no larger
 
 
 def nodes_behind(tensors: Iterable[torch.Tensor], since: int = 0) -> Iterator[Any]:
@@ -44,12 +46,24 @@ def saved_inputs(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
     return {position for position, x in enumerate(inputs) if torch_private.storage_id(x) in storages}
 
 
+def is_trusted(x: torch.Tensor, arguments: Sequence[torch.Tensor]) -> bool:
+    """Whether the backward pass may read an input where eager's does not. Autograd reports most writes to it.
+
+    It misses those through `.data`, NumPy or batch norm's update. They go to parameters, buffers, other state and
+    borrowed memory, so the backward pass reads a copy of those, or what was computed from them.
+    """
+    if type(x) is not torch.Tensor or not owns_memory(x):
+        return False
+    is_argument = any(x is argument for argument in arguments)
+    return x.grad_fn is not None or (is_argument and (x.requires_grad or x.nbytes > _LARGEST_STATISTIC))
+
+
 Edge = tuple[Any, int]  # a node, and which of its forward results
 
 
 def gradient_sources(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor], since: int) -> dict[int, int]:
     """A number for each input with a gradient, by position. Eager gives one tensor to inputs with the same number."""
-    senders: dict[Edge, list[Any]] = defaultdict(list)
+    senders: dict[Edge, list[Any]] = defaultdict(list)  # None stands for the caller
     accumulators = {}
     for y in outputs:
         senders[y.grad_fn, y.output_nr].append(None)
@@ -65,9 +79,16 @@ def gradient_sources(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Ten
     for position, x in enumerate(inputs):
         if x.requires_grad:
             edge = (accumulators.get(id(x)), 0) if x.grad_fn is None else (x.grad_fn, x.output_nr)
-            while (
-                len(senders[edge]) == 1 and senders[edge][0] and torch_private.passes_gradient_on(senders[edge][0], x)
-            ):
-                edge = (senders[edge][0], 0)
+            edge = _first_edge_of_gradient(edge, senders, x)
             sources[position] = COTANGENT if senders[edge] == [None] else numbers.setdefault(edge, position)
     return sources
+
+
+def _first_edge_of_gradient(edge: Edge, senders: Mapping[Edge, Sequence[Any]], x: torch.Tensor) -> Edge:
+    """Follows `x`'s gradient towards the outputs, through the nodes that hand on the very tensor that they get."""
+    while len(senders[edge]) == 1:
+        (sender,) = senders[edge]
+        if sender is None or not torch_private.passes_gradient_on(sender, x):
+            break
+        edge = (sender, 0)
+    return edge

@@ -178,7 +178,7 @@ def _in_grad_mode(call: Caller) -> Caller:
 
 
 def routine_for(
-    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any, record_formula: RecordFormula
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any, record_formula: RecordFormula | None
 ) -> tuple[LibraryRoutine, list[torch.Tensor], list[torch.Tensor]]:
     """A pure routine for one call, with its operand tensors and the tensors that its results stand for.
 

@@ -21,7 +21,7 @@ from tgrad.autodiff.custom_rules import in_grad_mode
 from tgrad.autodiff.variables import variable
 from tgrad.errors import Unsupported
 from tgrad.frontend.history import nodes_behind
-from tgrad.frontend.trace import active_tracer
+from tgrad.frontend.tracer import active_tracer
 from tgrad.frontend.values import packed_type
 from tgrad.ir import Node
 

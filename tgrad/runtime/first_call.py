@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from tgrad.errors import Bug
-from tgrad.frontend.trace import Expected, WrittenParts
+from tgrad.frontend.tracer import Expected, WrittenParts
 from tgrad.frontend.undo import bookmark
 from tgrad.ir import HALVES, Graph, Kind, Node
 from tgrad.ir.calls import MATMUL

@@ -21,7 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.caught_errors import is_about_values
 from tgrad.frontend.guards import Origin, definition_of, file_origin
-from tgrad.frontend.trace import Tracer, active_tracer
+from tgrad.frontend.tracer import Tracer, active_tracer
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.undo import bookmark
 from tgrad.ir.calls import ValueChanged

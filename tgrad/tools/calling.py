@@ -14,7 +14,8 @@ from torch import Tensor
 from tgrad import torch_private
 from tgrad._jit import Options, jit_function_of, name_of, switched_off, unwrap
 from tgrad.errors import NotCompilable
-from tgrad.frontend.trace import Trace, Tracer
+from tgrad.frontend.trace import Trace
+from tgrad.frontend.tracer import Tracer
 from tgrad.tools.snapshot import Snapshot
 from tgrad.tools.trees import leaves, map_leaves, tensor_leaves
 

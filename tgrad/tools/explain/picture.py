@@ -7,15 +7,13 @@ import statistics
 import textwrap
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 import networkx
 
 from tgrad.tools.display import size_text
-
-if TYPE_CHECKING:
-    from tgrad.tools.explain.planning import Stage
-    from tgrad.tools.explain.steps import ReportStep
+from tgrad.tools.explain.planning import Stage
+from tgrad.tools.explain.steps import ReportStep
 
 _CHARACTER, LINE, _PADDING, _GAP, _RISE = 7.3, 16, 10, 18, 44  # in pixels, for a 12-pixel monospace font
 _COLUMNS, _MOST_LINES = 40, 8

@@ -6,34 +6,23 @@ import os
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING
 
-from tgrad import compile, ir, policy
-from tgrad.autodiff.reverse import vjp
-from tgrad.ir import Kind, Node
-from tgrad.ir.printer import DTYPE_NAMES, UniqueNames, format_graph, short_line
+from tgrad import compile, policy
+from tgrad.ir.printer import UniqueNames, format_graph
 from tgrad.tools.display import Displayed, code, counted, show, size_text, table, text
-from tgrad.tools.explain.page import page
+from tgrad.tools.explain.page import Page, Section
+from tgrad.tools.explain.picture import picture
 from tgrad.tools.explain.planning import Stage
+from tgrad.tools.explain.saved import recomputed_lines, saved_values
 from tgrad.tools.explain.steps import KernelStep, ReportStep, steps_of
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
-_WORK = (Kind.ELEMENTWISE, Kind.REDUCE, Kind.SCAN, Kind.SCATTER, Kind.OPAQUE)
 
-
-class SavedValue(NamedTuple):
-    name: str
-    type: str
-    bytes: int
-    is_input: bool
-
-
-def _saved_value(node: Node, is_input: bool) -> SavedValue:
-    made_by = f"{node.origin.op} at {short_line(node.origin.line)}" if node.origin else node.op.name
-    kind = f"{DTYPE_NAMES.get(node.dtype, node.dtype)}{list(node.shape)}"
-    return SavedValue(node.attrs.name if is_input else made_by, kind, node.nbytes, is_input)
+def _title(stage: Stage) -> str:
+    return f"{stage.job.phase}, order {stage.order}" if stage.order > 1 else stage.job.phase
 
 
 class Report(Displayed):
@@ -41,30 +30,19 @@ class Report(Displayed):
 
     def __init__(self, name: str, target: str, stages: Sequence[Stage]) -> None:
         self.name, self.target, self.stages = name, target, stages
-        self.passes: dict[str, list[ReportStep]] = {
-            stage.job.phase + f", order {stage.order}" * (stage.order > 1): list(steps_of(stage, target))
-            for stage in stages
-        }
+        self.passes: dict[str, list[ReportStep]] = {_title(stage): list(steps_of(stage, target)) for stage in stages}
         self.steps = [step for steps in self.passes.values() for step in steps]
         self.kernels = [step for step in self.steps if isinstance(step, KernelStep)]
         self.library_calls = [step for step in self.steps if not isinstance(step, KernelStep)]
         forward = stages[0].forward
-        self.saved = [_saved_value(x, x in forward.graph.inputs) for x in forward.saved] if forward else []
+        self.saved = saved_values(forward) if forward else []
         self.saved_bytes = sum(value.bytes for value in self.saved)
 
     @cached_property
     def recomputed(self) -> list[str]:
         """The user's lines, with their ops, that the backward pass runs again rather than read from memory."""
-        if (forward := self.stages[0].forward) is None:
-            return []
-        outputs = [result.node for result in forward.source.results if result.requires_grad]
-        gradients = vjp(outputs, [ir.placeholder_like("g", y, tracked=True) for y in outputs], forward.graph.inputs)
-        again = set(ir.ancestors((g for g in gradients if g is not None), set(forward.saved))) - set(forward.saved)
-        ops: dict[str, dict[str, None]] = {}
-        for node in forward.source.graph.nodes:
-            if node in again and node.origin and node.op.kind in _WORK:
-                ops.setdefault(short_line(node.origin.line), {})[node.origin.op] = None
-        return [f"{line}: {', '.join(names)}" for line, names in ops.items()]
+        forward = self.stages[0].forward
+        return recomputed_lines(forward) if forward else []
 
     @cached_property
     def graphs(self) -> list[str]:
@@ -94,7 +72,7 @@ class Report(Displayed):
                 yield from (code(f"\n{x.source}", x.language) for x in steps if isinstance(x, KernelStep))
         if len(self.stages) > 1:
             yield text("")
-            rows = ([x.name, x.type, size_text(x.bytes), "an input" * x.is_input] for x in self.saved)
+            rows = ([x.name, x.type, size_text(x.bytes), "an input" if x.is_input else ""] for x in self.saved)
             yield table(["saved for backward", "", f">{size_text(self.saved_bytes)}", ""], rows)
             yield from (text(f" recomputed: {line}") for line in self.recomputed)
 
@@ -104,7 +82,14 @@ class Report(Displayed):
 
     def save(self, path: str | os.PathLike[str], *, resources: bool = True) -> None:
         """Writes everything, with a picture of each pass, as one self-contained HTML page."""
-        Path(path).write_text(page(self, whole=True, resources=resources), encoding="utf-8")
+        Path(path).write_text(self._page().html(whole=True, resources=resources), encoding="utf-8")
+
+    def _page(self) -> Page:
+        sections = [
+            Section(title, steps, picture(stage, steps), graph)
+            for stage, (title, steps), graph in zip(self.stages, self.passes.items(), self.graphs, strict=True)
+        ]
+        return Page(self.name, self.headline, sections, self.saved, self.saved_bytes, self.recomputed)
 
     def _repr_html_(self) -> str:
-        return page(self, whole=False, resources=False)
+        return self._page().html(whole=False, resources=False)

@@ -12,7 +12,7 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 
 from tgrad import torch_private
 from tgrad.frontend.history import is_derived, nodes_behind
-from tgrad.frontend.trace import Tracer
+from tgrad.frontend.tracer import Tracer
 from tgrad.tools.snapshot import Snapshot
 
 ADVICE = "Pass it as an argument of its own, or leave captured tensors out with check_captured=False."

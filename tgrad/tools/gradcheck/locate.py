@@ -16,7 +16,7 @@ from torch import Tensor
 from tgrad import ir
 from tgrad.autodiff.reverse import backpropagate, tuple_length, vjp
 from tgrad.errors import Unsupported
-from tgrad.frontend.trace import Tracer
+from tgrad.frontend.tracer import Tracer
 from tgrad.frontend.values import as_real
 from tgrad.ir import Node, NodeOrigin
 from tgrad.ir.calls import RESULT

@@ -1,4 +1,4 @@
-"""A custom backward is run during tracing, on made-up cotangents, only to be recorded. That must leave no mark."""
+"""A custom backward runs during tracing only to be recorded. This undoes or stops its effects."""
 
 from __future__ import annotations
 

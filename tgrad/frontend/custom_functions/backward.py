@@ -1,4 +1,4 @@
-"""Follows `autograd.Function`s: the forward is recorded as any code is, and the backward becomes its derivative."""
+"""Runs a Function's `backward` on placeholder cotangents, and records it as a derivative rule."""
 
 from __future__ import annotations
 
@@ -7,35 +7,31 @@ import inspect
 import itertools
 import sys
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NoReturn
 
 import torch
-from torch.autograd.function import FunctionCtx
 
 from tgrad import ir, torch_private
 from tgrad.autodiff.custom_rules import UserRule, by_grad_mode, is_linear
 from tgrad.errors import Unsupported
-from tgrad.frontend.aliasing import Alias, written_through
 from tgrad.frontend.backward_state import contents, earlier_objects
-from tgrad.frontend.guards import Origin, Watcher, file_origin, user_line
+from tgrad.frontend.custom_functions.application import Application
+from tgrad.frontend.custom_functions.side_effects import ForbidSideEffects, StateSnapshot
+from tgrad.frontend.guards import Origin, Watcher, file_origin
 from tgrad.frontend.library import LibraryRoutine, transferred
 from tgrad.frontend.recorder import Recorder
-from tgrad.frontend.side_effects import ForbidSideEffects, StateSnapshot
 from tgrad.frontend.values import convert, pack, unpack
 from tgrad.ir import Node, TensorType
 from tgrad.ir.markers import STOP
 from tgrad.ir.strides import dense_strides
 
-Operands = dict[int, tuple[Node, torch.dtype]]  # the arguments that need a gradient, by position
 Gradients = Sequence[Node | None]
 
 MAX_ORDER = 4  # of Functions whose backwards apply each other without end
 _MAX_OPTIONAL_COTANGENTS = 4  # each subset of them is recorded
 _ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda ctx: None).__code__
-_MARKS_DIRTY = FunctionCtx.mark_dirty.__code__
-_SETS_MATERIALIZE = FunctionCtx.set_materialize_grads.__code__
 _DIFFER_UNDER_CREATE_GRAPH = frozenset({"requires_grad", "grad_fn", "is_leaf"})
 
 
@@ -72,7 +68,7 @@ class _RecordedBackward(UserRule):
 
     @functools.cached_property
     def is_linear(self) -> bool:
-        if len(self.variants) > 1:  # it can tell a part of the cotangents from the whole
+        if len(self.variants) > 1:  # it can tell None from zeros
             return False
         (gradients,) = self.variants.values()
         return isinstance(gradients, str) or is_linear([g for g in gradients if g is not None], self.cotangents)
@@ -81,7 +77,8 @@ class _RecordedBackward(UserRule):
         self, cotangents: Gradients, results: Sequence[Node], operands: Sequence[Node], _: object
     ) -> Gradients:
         count = len(operands) - len(self.captured)
-        gradients = self.variants[tuple(g is not None or len(self.variants) == 1 for g in cotangents)]
+        sees_zeros_for_none = len(self.variants) == 1
+        gradients = self.variants[tuple(sees_zeros_for_none or g is not None for g in cotangents)]
         if isinstance(gradients, str):
             return [*_raises(cotangents, results, operands[:count], _, gradients), *[None] * len(self.captured)]
         given = [ir.full_like(y, 0) if g is None else g for g, y in zip(cotangents, results, strict=True)]
@@ -91,29 +88,6 @@ class _RecordedBackward(UserRule):
             built = [ir.with_rule([g], [g, *results, *operands[count:]], _pass_first)[0] for g in built]
         found = iter(built)
         return [*(None if g is None else next(found) for g in gradients), *[None] * len(self.captured)]
-
-
-@dataclass
-class _Application:
-    function: Any
-    recorded: bool  # grad mode was on
-    first_autograd_node: int
-    frame: FrameType | None = None
-    context: Any = None
-    materializes: bool = True
-    operands: Operands = field(default_factory=dict)
-    returned: Sequence[Any] = ()
-    saved: list[tuple[torch.Tensor, Alias, int]] = field(default_factory=list)  # each with its place in `cell.detached`
-
-
-def _is_apply(function: Any) -> bool:
-    owner = getattr(function, "__self__", None)
-    return isinstance(owner, type) and issubclass(owner, torch.autograd.Function) and function.__name__ == "apply"
-
-
-def _arguments(frame: FrameType) -> list[Any]:
-    names, rest, _, values = inspect.getargvalues(frame)
-    return [*(values[name] for name in names[: frame.f_code.co_argcount]), *(values[rest] if rest else ())]
 
 
 def _watched(watcher: Watcher, function: Callable[..., Any], *args: Any) -> Any:
@@ -136,14 +110,11 @@ def _is_once_differentiable(backward: Any) -> bool:
     return is_marker(inspect.unwrap(backward, stop=is_marker))
 
 
-class CustomFunctionTracer:
-    """Listens to profile events: `apply` is, or makes, a C call, and inside that `forward` has a frame."""
-
+class BackwardRecorder:
     def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
         self._recorder, self._watcher = recorder, watcher
-        self._stack: list[_Application] = []
-        self._depth = 0  # of the backwards being recorded
-        self._asked_for_grad_mode = 0  # how often those have
+        self._depth = 0  # how many backwards are being recorded, one inside another
+        self._asked_for_grad_mode = 0  # how many times they have
         self._snapshots: list[tuple[str, StateSnapshot]] = []
         self.readers: list[tuple[type, list[Any], Watcher]] = []
         """Each Function, the earlier objects that its `ctx` leads to, and the watcher of what its backward read."""
@@ -155,96 +126,28 @@ class CustomFunctionTracer:
                 raise Unsupported(f"it changes something that {name} reads, after applying that Function")
 
     def on_event(self, frame: FrameType, event: str, argument: Any) -> None:
-        if self._depth:
-            self._asked_for_grad_mode += _asks_for_grad_mode(frame, event, argument)
-        current = self._stack[-1] if self._stack else None
-        if event == "call":
-            self._recorder.attempt(self._on_call, current, frame)
-        elif event == "return":
-            if current and current.frame is frame and current.operands:
-                current.returned = argument if isinstance(argument, tuple) else (argument,)
-                self._recorder.new_views = []
-        elif _is_apply(argument):
-            if event == "c_call":
-                first_node = torch_private.next_autograd_sequence_number()
-                self._stack.append(_Application(argument.__self__, torch.is_grad_enabled(), first_node))
-            elif self._stack.pop().operands and current and event == "c_return" and self._watcher.problem is None:
-                self._recorder.attempt(self._leave, current)
+        if self._depth and _asks_for_grad_mode(frame, event, argument):
+            self._asked_for_grad_mode += 1
 
-    def before_detach(self, tensor: torch.Tensor) -> None:
-        """Autograd saves an output by detaching it, after `forward` has returned."""
-        if self._stack and self._stack[-1].returned:
-            alias = self._recorder.memory.alias(tensor)
-            self._stack[-1].saved.append((tensor, alias, len(alias.cell.detached)))
-
-    def _on_call(self, current: _Application | None, frame: FrameType) -> None:
-        code = frame.f_code
-        if current and current.frame is None and code is getattr(current.function.forward, "__code__", None):
-            self._enter(current, frame)
-        elif current and code is _SETS_MATERIALIZE:
-            current.materializes = bool(_arguments(frame)[1])
-        elif current and current.operands and code is _MARKS_DIRTY:
-            memory = self._recorder.memory
-            if any(torch_private.is_view(x) or memory.alias(x).view_ops for x in _arguments(frame)[1:]):
-                raise Unsupported("a custom Function changes a view in place")
-        elif code.co_name in ("forward", "setup_context"):
-            context = next(iter(_arguments(frame)), None)
-            if isinstance(context, FunctionCtx) and (current is None or current.frame is None):
-                raise Unsupported("it applies a custom Function from C code, such as map() or functools.partial")
-
-    def _enter(self, application: _Application, frame: FrameType) -> None:
-        application.frame = frame
-        if not application.recorded or torch_private.only_holds_inputs(application.function):
-            return
-        if torch_private.in_transform():
-            raise Unsupported("it applies a custom Function under torch.func")
-        kind = torch_private.context_class(application.function)
-        application.operands = {
-            at: (self._recorder.memory.read(x, differentiable=True), x.dtype)
-            for at, x in enumerate(x for x in _arguments(frame) if type(x) is not kind)
-            if isinstance(x, torch.Tensor) and x.requires_grad
-        }
-        if application.operands:
-            if torch_private.has_saved_tensor_hooks():
-                raise Unsupported("it applies a custom Function under a checkpoint")
-            if getattr(application.function, "clear_saved_tensors_on_access", False):
-                raise Unsupported("it applies a custom Function whose saved tensors can be read only once")
-            self._watcher.reach(application.function)
-
-    def _outputs(self, application: _Application) -> dict[int, torch.Tensor]:
-        """The differentiable outputs by position. An argument that was passed through comes back as a new view."""
-        views, self._recorder.new_views = self._recorder.new_views or [], None
-        kind = torch_private.context_class(application.function)
-        tensors = [y for y in (*application.returned, *(view for _, view in views)) if isinstance(y, torch.Tensor)]
-        contexts = [y.grad_fn for y in tensors if type(y.grad_fn) is kind]
-        context = application.context = max(contexts, key=torch_private.sequence_number, default=None)
-        if context is None or torch_private.sequence_number(context) < application.first_autograd_node:
-            return {}
-        return {y.output_nr: y for y in tensors if y.grad_fn is context}
-
-    def _leave(self, application: _Application) -> None:
-        outputs = self._outputs(application)
-        if not outputs:
-            return
-        name, operands = application.function.__name__, [node for node, _ in application.operands.values()]
-        values = [self._recorder.memory.read(y, differentiable=False) for y in outputs.values()]
-        with ir.coming_from(ir.NodeOrigin(f"{name}.apply", user_line())):
-            if self._depth < MAX_ORDER:
-                rule = self._rule(application, outputs, values)
-                results = ir.with_rule(values, [*operands, *rule.captured], rule)
-            else:
-                message = f"tgrad follows {name} and the Functions that its backward applies to order {MAX_ORDER} only"
-                results = ir.with_rule(values, operands, _raises, message)
-        for y, value in zip(outputs.values(), results, strict=True):
-            self._rebind(y, value, application)
+    def with_derivative(
+        self, application: Application, outputs: Mapping[int, torch.Tensor], values: Sequence[Node]
+    ) -> list[Node]:
+        """`values`, those of the differentiable `outputs`, with the Function's backward as their derivative."""
+        operands = [node for node, _ in application.operands.values()]
+        if self._depth >= MAX_ORDER:
+            name = application.function.__name__
+            message = f"tgrad follows {name} and the Functions that its backward applies to order {MAX_ORDER} only"
+            return ir.with_rule(values, operands, _raises, message)
+        rule = self._rule(application, outputs, values)
+        return ir.with_rule(values, [*operands, *rule.captured], rule)
 
     def _rule(
-        self, application: _Application, outputs: Mapping[int, torch.Tensor], values: Sequence[Node]
+        self, application: Application, outputs: Mapping[int, torch.Tensor], values: Sequence[Node]
     ) -> _RecordedBackward:
         placeholders = [ir.placeholder_like("result", value, tracked=True) for value in values]
         cotangents = [ir.placeholder_like("cotangent", value, tracked=True) for value in values]
         for y, placeholder in zip(outputs.values(), placeholders, strict=True):
-            self._rebind(y, placeholder, application)
+            application.rebind(self._recorder.memory, y, placeholder)
         if not application.materializes and len(outputs) > _MAX_OPTIONAL_COTANGENTS:
             raise Unsupported(f"{application.function.__name__} has too many outputs whose gradients may be None")
         subsets = itertools.product([True] if application.materializes else [True, False], repeat=len(outputs))
@@ -257,34 +160,14 @@ class CustomFunctionTracer:
                 if all(present):
                     raise
                 variants[present] = f"{application.function.__name__}.backward failed on a gradient of None: {error}"
-        found = [g for variant in variants.values() if not isinstance(variant, str) for g in variant if g is not None]
+        recorded = [variant for variant in variants.values() if not isinstance(variant, str)]
+        found = [g for gradients in recorded for g in gradients if g is not None]
         return _RecordedBackward(cotangents, placeholders, _captured(found, {*cotangents, *placeholders}), variants)
 
-    def _rebind(self, output: torch.Tensor, value: Node, application: _Application) -> None:
-        """Gives an output, and what autograd saved of it, the Function's value and history."""
-        memory = self._recorder.memory
-        alias = memory.alias(output)
-        if alias.cell.source is output:
-            raise Unsupported("a custom Function changes or returns a tensor from outside the call")
-        if alias.view_ops or torch_private.is_view(output):
-            alias.cell.frozen = memory.bind(output, value).frozen = True
-            for tensor, viewed, position in application.saved:
-                if (
-                    tensor is output
-                    and 0 not in output.stride()
-                    and all(view_op.writable for view_op in viewed.view_ops)
-                ):
-                    whole = written_through(viewed.view_of, ir.stop_gradient(viewed.cell.value), value)
-                    viewed.cell.detached[position].detached_from = whole
-        else:
-            alias.cell.value = alias.history.owner = value
-            for history in alias.cell.detached:
-                history.detached_from = value
-
     def _in_either_mode(
-        self, application: _Application, cotangents: Mapping[int, Node], results: Sequence[Node]
+        self, application: Application, cotangents: Mapping[int, Node], results: Sequence[Node]
     ) -> Gradients:
-        """One recording, as under `create_graph`, serves every order unless the backward asks which it is in."""
+        """Records it as under `create_graph`, and again without that if it looks at the grad mode."""
         asked = self._asked_for_grad_mode
         gradients = self._gradients(application, cotangents, create_graph=True)
         if asked == self._asked_for_grad_mode:
@@ -300,7 +183,7 @@ class CustomFunctionTracer:
                 either.append(on if is_same else by_grad_mode(off, on, [*cotangents.values(), *results]))
         return either
 
-    def _gradients(self, application: _Application, cotangents: Mapping[int, Node], create_graph: bool) -> Gradients:
+    def _gradients(self, application: Application, cotangents: Mapping[int, Node], create_graph: bool) -> Gradients:
         once = _is_once_differentiable(application.function.backward)
         seeds = self._seeds(application, cotangents, create_graph)
         found = self._run_backward(application, seeds, differentiable=create_graph and not once)
@@ -317,17 +200,18 @@ class CustomFunctionTracer:
         return gradients
 
     def _seeds(
-        self, application: _Application, cotangents: Mapping[int, Node], create_graph: bool
+        self, application: Application, cotangents: Mapping[int, Node], create_graph: bool
     ) -> tuple[torch.Tensor | None, ...]:
         seeds = []
         for at, y in enumerate(application.returned):
             passed = at in cotangents or (application.materializes and isinstance(y, torch.Tensor))
-            seeds.append(seed := torch.zeros_like(y) if passed else None)
+            seed = torch.zeros_like(y) if passed else None
+            seeds.append(seed)
             if seed is not None and at in cotangents:
                 self._recorder.memory.bind(seed.fill_(1).requires_grad_(create_graph), cotangents[at], external=True)
         return tuple(seeds)
 
-    def _run_backward(self, application: _Application, seeds: tuple[Any, ...], *, differentiable: bool) -> Any:
+    def _run_backward(self, application: Application, seeds: tuple[Any, ...], *, differentiable: bool) -> Any:
         recorder, name = self._recorder, f"{application.function.__name__}.backward"
         snapshot = StateSnapshot(application.function.backward, application.context)
         reader = self._reader(application)
@@ -357,7 +241,7 @@ class CustomFunctionTracer:
         self._snapshots.append((name, snapshot))
         return found
 
-    def _reader(self, application: _Application) -> Watcher:
+    def _reader(self, application: Application) -> Watcher:
         """A watcher for the backward alone, since the forward's state may well change between the two passes."""
         function = application.function
         roots = earlier_objects([*contents(application.context), *contents(function.backward)], self._watcher.knows)

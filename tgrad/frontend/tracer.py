@@ -1,0 +1,305 @@
+"""Traces one call: runs the function eagerly under the recorder and the guards' watcher."""
+
+from __future__ import annotations
+
+import contextlib
+import gc
+import sys
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+
+from tgrad import ir, torch_private
+from tgrad.autodiff.differentiable import Result
+from tgrad.autodiff.variables import without_variables
+from tgrad.errors import Unsupported
+from tgrad.frontend import history, schemas
+from tgrad.frontend.aliasing import Cell
+from tgrad.frontend.backward_state import BackwardState
+from tgrad.frontend.blind_spots import BlindSpots
+from tgrad.frontend.custom_functions.forward import CustomFunctionTracer
+from tgrad.frontend.formulas import record_formula
+from tgrad.frontend.guards import Watcher
+from tgrad.frontend.outputs import plan_outputs
+from tgrad.frontend.partial_writes import Part, written_part
+from tgrad.frontend.recorder import Recorder
+from tgrad.frontend.structure import Structure
+from tgrad.frontend.trace import Trace, Write
+from tgrad.frontend.undo import Undo
+from tgrad.frontend.values import as_real, is_resolved, packed_type
+from tgrad.ir import Graph, Node, Shape
+from tgrad.ir.strides import dense_strides
+
+active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
+_GRAD = torch.autograd.grad.__code__
+_GRADIENT_EDGE = torch.autograd.graph.get_gradient_edge.__code__
+_ENTERS_HOOKS = torch.autograd.graph.saved_tensors_hooks.__enter__.__code__
+
+
+class WrittenParts(NamedTuple):
+    """Eager's value of an input, where it wrote to it."""
+
+    parts: Sequence[Part]
+    strides: Shape
+    values: torch.Tensor
+
+    @staticmethod
+    def read(parts: Sequence[Part], base: torch.Tensor) -> torch.Tensor:
+        return torch.cat([part.read(base).flatten() for part in parts])
+
+
+Expected = torch.Tensor | WrittenParts | None
+
+
+def _only_moves_tensors(hooks: Any) -> bool:
+    """Torch's own hooks, those of `checkpoint` and `save_on_cpu`, give back the values that they were given."""
+    return str(getattr(hooks.pack_hook, "__module__", "")).startswith("torch.")
+
+
+@contextlib.contextmanager
+def _without_collection() -> Iterator[None]:
+    """Finalizers and callbacks that the collector runs would be taken for the function's own code."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+class Tracer:
+    """After `run`, either `failure` says why the eager result must stand, or `trace` and `externals` are set."""
+
+    trace: Trace
+
+    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._call: Callable[[], Any] = lambda: fn(*args, **kwargs)
+        self.recorder = Recorder(self._bind_input, self._before_effect, record_formula)
+        self.watcher = Watcher(fn, args, kwargs, self._on_event)
+        self.transcript = self.recorder.transcript
+        self.undo = Undo()
+        self.failure: Unsupported | None = None
+        self.had_side_effect = False
+        self.externals: list[Any] = []  # the pre-existing objects that the program needs
+        self._leaves: list[Any] = []
+        self._inputs: dict[Node, Cell] = {}
+        self._differentiated: list[torch.Tensor] = []
+        self._arguments = list(schemas.tensors_in((args, kwargs)))
+        self._constant_arguments = [x for x in self._arguments if not x.requires_grad]
+        self._blind_spots = BlindSpots(self.recorder)
+        self._functions = CustomFunctionTracer(self.recorder, self.watcher)
+        self._first_autograd_node = torch_private.next_autograd_sequence_number()
+        self._outer_autograd_node = torch_private.running_autograd_sequence_number()
+
+    def run(self) -> Any:
+        token = active_tracer.set(self)
+        try:
+            with (
+                _without_collection(),
+                torch_private.restoring_modes(),
+                torch_private.without_autocast_cache(),
+                torch_private.without_saved_tensor_hooks(),
+                torch.autograd.set_multithreading_enabled(False),  # an inner backward must stay on the watched thread
+                self._blind_spots,
+                self.recorder.recording(),
+                self.watcher.watching(),
+            ):
+                output = self._call()
+            self._conclude(output)
+        finally:
+            active_tracer.reset(token)
+            # These make cycles, which would keep the call's tensors alive until the next garbage collection.
+            self.recorder.detach()
+            self.watcher.on_frame = None
+            self._functions.backwards.readers.clear()
+        if self.failure is not None and self.recorder.out_of_memory is not None:
+            raise self.recorder.out_of_memory
+        return output
+
+    def _conclude(self, output: Any) -> None:
+        effect = self._side_effect()
+        self.had_side_effect = effect is not None
+        if self.watcher.problem is None and effect is None:
+            self.recorder.attempt(self._finish, output)
+        self.failure = self.watcher.problem or effect or self.recorder.failure
+
+    @property
+    def inputs(self) -> list[torch.Tensor]:
+        """The tensors from before the call that it has read."""
+        return [cell.source for cell in self._inputs.values() if cell.source is not None]
+
+    def _side_effect(self) -> Unsupported | None:
+        """`x.requires_grad_()` on an argument does not count: the compiled call repeats it."""
+        changed = [x for x in self._constant_arguments if x.requires_grad and x.is_leaf]
+        for x in changed:
+            x.requires_grad_(False)
+        effect = self.watcher.side_effect()
+        for x in changed:
+            x.requires_grad_()
+        return effect
+
+    def rewind(self) -> list[Expected]:
+        """Undoes the run and frees its autograd graph. Returns eager's value of each result, where that is at hand."""
+        expected: list[Expected] = [None] * len(self.trace.results)
+        for leaf, spec in zip(self._leaves, self.trace.output_specs, strict=True):
+            if not (spec.is_external or spec.view_ops):
+                expected[spec.position] = as_real(leaf.detach())
+        for write in self.trace.writes:
+            target = self.externals[write.target]
+            if parts := self.undo.written_parts(target):
+                expected[write.result] = WrittenParts(parts, target.stride(), WrittenParts.read(parts, target.detach()))
+            else:
+                expected[write.result] = as_real(target.detach()).clone()
+        self._leaves.clear()
+        self.undo()
+        return [None] * len(expected) if self.recorder.out_of_memory else expected
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """What runs meanwhile is neither recorded nor watched."""
+        hook, token = sys.getprofile(), active_tracer.set(None)
+        sys.setprofile(None)
+        try:
+            with torch_private.outside_modes(), torch_private.resolving_lazy_views(True):
+                yield
+        finally:
+            active_tracer.reset(token)
+            sys.setprofile(hook)
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
+        if event == "call" and torch_private.starts_another_tracer(frame.f_code):
+            self.recorder.stop(Unsupported("it calls torch.compile, or a higher-order op such as torch.cond"))
+        if self.recorder.has_stopped and event == "call":
+            return self._step_aside()
+        if event not in ("call", "return"):
+            self._blind_spots.on_event(event, argument)
+        elif frame.f_code is _GRAD and event == "call":
+            self._differentiate_by(frame.f_locals["inputs"])
+        elif frame.f_code is _GRADIENT_EDGE and event == "call":
+            self._differentiate_by(frame.f_locals["tensor"])
+        elif frame.f_code is _ENTERS_HOOKS and event == "call" and not _only_moves_tensors(frame.f_locals["self"]):
+            self.recorder.fail(Unsupported("it installs saved-tensor hooks, which may change what the backward sees"))
+        self._functions.on_event(frame, event, argument)
+
+    def _differentiate_by(self, inputs: Any) -> None:
+        for tensor in filter(self.watcher.knows, schemas.tensors_in(inputs)):
+            self._differentiated.append(tensor)
+            self.watcher.guard_gradient_hooks(tensor)
+
+    def _step_aside(self) -> None:
+        """Lets the rest of the call run untraced. Inside an op the modes are off the stack, and this does nothing."""
+        if self._blind_spots.step_aside() and torch_private.remove_dispatch_mode(self.recorder):
+            torch_private.resolve_lazy_views_again()
+            self.watcher.stop()
+
+    def _bind_input(self, tensor: torch.Tensor) -> None:
+        if not self.watcher.knows(tensor):
+            raise Unsupported("it uses a tensor that tgrad cannot trace back to an argument or to Python state")
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise Unsupported(f"it uses a tensor of the subclass {type(tensor).__name__}")
+        shape, _, dtype, device = packed_type(tensor)
+        node = ir.placeholder(self.watcher.name_of(tensor), shape, dtype, device, tracked=tensor.requires_grad)
+        self.transcript.add_input(tensor)
+        self._inputs[node] = self.recorder.memory.bind(tensor, node, external=True)
+
+    def _before_effect(self, op: schemas.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        running = torch_private.running_autograd_sequence_number()
+        if running is not None and running != self._outer_autograd_node and running < self._first_autograd_node:
+            raise Unsupported("it differentiates through history that was recorded before the call")
+        if op is schemas.aten.detach.default:
+            self._functions.before_detach(args[0])
+        recorded = torch.is_grad_enabled() and any(x.requires_grad for x in schemas.tensors_in((args, kwargs)))
+        for tensor, is_declared in schemas.written(op, args, kwargs):
+            if (source := self.recorder.memory.alias(tensor).cell.source) is not None:
+                if recorded and is_declared and (tensor.is_floating_point() or tensor.is_complex()):
+                    raise Unsupported(f"it changes `{self.watcher.name_of(source)}` in place, and with it its history")
+                window = self.recorder.memory.window(tensor) if args and tensor is args[0] else None
+                self.undo.before_write(source, window and written_part(window, op, args))
+        if schemas.is_random(op, args, kwargs):
+            self.undo.before_draw(args, kwargs)
+            self._check_generators(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
+
+    def _check_generators(self, generators: Iterable[torch.Generator]) -> None:
+        """A program would go on drawing from the traced call's generator, where eager starts a new one."""
+        lasting = [torch.default_generator, *torch.cuda.default_generators]
+        if not set(map(torch_private.generator_id, generators)) <= set(map(torch_private.generator_id, lasting)):
+            raise Unsupported("it draws from a torch.Generator that it makes itself")
+
+    def _finish(self, output: Any) -> None:
+        structure = Structure(output, self.watcher.knows)
+        self._leaves = structure.leaves
+        self.watcher.pin_addresses_in(structure.constants)
+        memory = self.recorder.memory
+        for tensor in (*schemas.tensors_in(self._leaves), *self._differentiated):
+            memory.alias(tensor)
+        self.transcript.finish(self._leaves)
+        sources = self.inputs
+        self.externals = list(sources)
+        results, output_specs = plan_outputs(self._leaves, memory, self._external_position)
+        writes = self._add_written_inputs(results)
+        states, read_in_backward = self._backward_states()
+        outputs, since = list(schemas.tensors_in(self._leaves)), self._first_autograd_node
+        safe_to_save = history.saved_inputs(outputs, sources, since)
+        safe_to_save |= {position for position, x in enumerate(sources) if id(x) in read_in_backward}
+        constants = self.recorder.constants
+        self.recorder.check_unused_ops(self._inputs, [result.node for result in results])
+        effects = sorted([*self.recorder.checks, *self.recorder.draws.calls], key=lambda node: node.serial)
+        nodes = without_variables([*(result.node for result in results), *effects])
+        results = [result._replace(node=node) for result, node in zip(results, nodes, strict=False)]
+        trusted = {position for position, x in enumerate(sources) if history.is_trusted(x, self._arguments)}
+        self.trace = Trace(
+            graph=Graph([*self._inputs, *constants], nodes[: len(results)], nodes[len(results) :]),
+            input_strides=[tensor.stride() for tensor in (*map(as_real, sources), *constants.values())],
+            constants=list(constants.values()),
+            unresolved_inputs=[position for position, tensor in enumerate(sources) if not is_resolved(tensor)],
+            results=results,
+            writes=writes,
+            output_specs=output_specs,
+            build=structure.build,
+            random=self.recorder.random,
+            generators=self.undo.generators,
+            depends_on_values=bool(self.recorder.checks) or self.recorder.data_dependent,
+            transcript=self.transcript,
+            differentiated_inputs=sorted({self._external_position(x) for x in self._differentiated}),
+            made_to_require_grad=[self._external_position(x) for x in self._constant_arguments if x.requires_grad],
+            safe_to_save=safe_to_save,
+            trusted=trusted - safe_to_save,
+            gradient_sources=history.gradient_sources(outputs, sources, since),
+            backward_states=states,
+        )
+
+    def _add_written_inputs(self, results: list[Result]) -> list[Write]:
+        """Appends the new value of each input that the call wrote to."""
+        sources = self.inputs
+        writes = []
+        for position, (node, cell) in enumerate(self._inputs.items()):
+            if sources[position].requires_grad != node.tracked:
+                raise Unsupported(f"it changes whether `{node.attrs.name}` requires grad")
+            if cell.written:
+                writes.append(Write(position, len(results), cell.bumped_version))
+                strides = dense_strides(node.shape, cell.type.strides)
+                results.append(Result(ir.stop_gradient(cell.value), strides, cell.is_complex, written_input=position))
+        return writes
+
+    def _backward_states(self) -> tuple[list[BackwardState], set[int]]:
+        """What the custom backwards read, and the ids of the tensors among that."""
+        self._functions.backwards.check_unchanged()
+        states, read = {}, set[int]()
+        for function, roots, reader in self._functions.backwards.readers:
+            tensors = [x for x in reader.tensors() if self.watcher.knows(x) and self.recorder.memory.knows(x)]
+            guard, places = reader.guard(tensors, with_modes=False), tuple(map(self._external_position, roots))
+            states[function, guard.source, places] = BackwardState(function, guard, places)
+            read.update(map(id, tensors))
+        return list(states.values()), read
+
+    def _external_position(self, value: Any) -> int:
+        """Where `value` is among the externals, to which it is added if it is new."""
+        for position, known in enumerate(self.externals):
+            if known is value:
+                return position
+        self.externals.append(value)
+        return len(self.externals) - 1

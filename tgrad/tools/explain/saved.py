@@ -1,0 +1,41 @@
+"""What the backward pass reads from memory, and what it computes again."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from tgrad import ir
+from tgrad.autodiff.differentiable import Forward
+from tgrad.autodiff.reverse import vjp
+from tgrad.ir import Kind, Node
+from tgrad.ir.printer import DTYPE_NAMES, short_line
+
+_WORK = (Kind.ELEMENTWISE, Kind.REDUCE, Kind.SCAN, Kind.SCATTER, Kind.OPAQUE)
+
+
+class SavedValue(NamedTuple):
+    name: str
+    type: str
+    bytes: int
+    is_input: bool
+
+
+def _saved_value(node: Node, is_input: bool) -> SavedValue:
+    made_by = f"{node.origin.op} at {short_line(node.origin.line)}" if node.origin else node.op.name
+    kind = f"{DTYPE_NAMES.get(node.dtype, node.dtype)}{list(node.shape)}"
+    return SavedValue(node.attrs.name if is_input else made_by, kind, node.nbytes, is_input)
+
+
+def saved_values(forward: Forward) -> list[SavedValue]:
+    return [_saved_value(x, x in forward.graph.inputs) for x in forward.saved]
+
+
+def recomputed_lines(forward: Forward) -> list[str]:
+    outputs = [result.node for result in forward.source.results if result.requires_grad]
+    gradients = vjp(outputs, [ir.placeholder_like("g", y, tracked=True) for y in outputs], forward.graph.inputs)
+    again = set(ir.ancestors((g for g in gradients if g is not None), set(forward.saved))) - set(forward.saved)
+    ops: dict[str, dict[str, None]] = {}
+    for node in forward.source.graph.nodes:
+        if node in again and node.origin and node.op.kind in _WORK:
+            ops.setdefault(short_line(node.origin.line), {})[node.origin.op] = None
+    return [f"{line}: {', '.join(names)}" for line, names in ops.items()]
