@@ -18,16 +18,13 @@ from torch.utils import _python_dispatch, _pytree
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
 
-# One quick call for all device types: guards make it on every call.
-is_any_autocast_enabled = torch._C._is_any_autocast_enabled
-NOT_IN_ANY_AUTOCAST = frozenset({"mps", "maia", "mtia"})  # the device types that some release of it overlooks
 
+# Dispatch modes and function modes
 
-def autocast_devices() -> frozenset[str]:
-    return frozenset(_C._autocast_supported_devices())
-
-
-# Modes
+without_torch_function = _C.DisableTorchFunction
+no_torch_function: Any = _C._disabled_torch_function_impl
+push_function_mode = _C._push_on_torch_function_stack
+_dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
@@ -49,33 +46,16 @@ def remove_dispatch_mode(mode: object) -> bool:
     stack = _python_dispatch._get_current_dispatch_mode_stack()
     if mode not in stack:
         return False
-    above = [_python_dispatch._pop_mode() for _ in stack[stack.index(mode) :]][:-1]
+    *above, _ = [_python_dispatch._pop_mode() for _ in stack[stack.index(mode) :]]
     for other in reversed(above):
         _python_dispatch._push_mode(other)
     return True
 
 
-def resolve_lazy_views_again() -> None:
-    """Ends the effect of an enclosing `resolving_lazy_views(False)`."""
-    for key in ("Conjugate", "Negative", "ZeroTensor"):
-        _C._dispatch_tls_set_dispatch_key_excluded(_C._parse_dispatch_key(key), False)
-
-
-def starts_another_tracer(code: CodeType) -> bool:
-    """Whether this is the code of a higher-order op's call, or of what prepares or runs a function under Dynamo."""
-    enters_dynamo = code.co_name in _ENTER_DYNAMO and code.co_filename.startswith(torch.__path__[0])
-    return enters_dynamo or code is _CALLS_HIGHER_ORDER_OP
-
-
-_ENTER_DYNAMO = {"compile", "compile_wrapper", "is_dynamo_supported", "setup_compilation_env", "_set_compilation_env"}
-_CALLS_HIGHER_ORDER_OP = torch._ops.HigherOrderOperator.__call__.__code__
-
-
-without_torch_function = _C.DisableTorchFunction
-without_autocast = _C._DisableAutocast
-in_transform = _C._are_functorch_transforms_active
-_dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._len_torch_function_stack
-_Module, _module_call = torch.nn.Module, _symbolic_trace._orig_module_call
+def pop_function_mode(mode: object) -> bool:
+    """Pops `mode` if it is the innermost one."""
+    depth = _function_modes()
+    return bool(depth and _C._get_function_stack_at(depth - 1) is mode and _C._pop_torch_function_stack())
 
 
 @contextlib.contextmanager
@@ -97,43 +77,21 @@ def restoring_modes() -> Iterator[None]:
             _C._pop_torch_function_stack()
 
 
-def foreign_context() -> str | None:
-    """What is intercepting torch's ops right now, if anything. Kernels would bypass it."""
-    if in_transform():
-        return "a torch.func transform"
-    if forward_ad._current_level >= 0:
-        return "forward-mode differentiation"
-    if _dispatch_modes() or _function_modes():
-        return "a torch dispatch mode, function mode or default device"
-    # torch.fx replaces `Module.__call__` while it traces, which is quicker to test than its flag.
-    if _Module.__call__ is not _module_call and _symbolic_trace.is_fx_symbolic_tracing():
-        return "torch.fx"
-    return "torch.jit.trace" if _C._is_tracing() else None
+# Autocast
+
+# One quick call for all device types: guards make it on every call.
+is_any_autocast_enabled = torch._C._is_any_autocast_enabled
+NOT_IN_ANY_AUTOCAST = frozenset({"mps", "maia", "mtia"})  # the device types that some release of it overlooks
+without_autocast = _C._DisableAutocast
 
 
-@contextlib.contextmanager
-def resolving_lazy_views(enabled: bool) -> Iterator[None]:
-    """Torch resolves conj and neg views and lazy zeros by copies made below autograd, which hide gradient flow."""
-    with (
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Conjugate, not enabled),
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Negative, not enabled),
-        _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key("ZeroTensor"), not enabled),
-    ):
-        yield
-
-
-def pop_function_mode(mode: object) -> bool:
-    """Pops `mode` if it is the innermost one."""
-    depth = _function_modes()
-    return bool(depth and _C._get_function_stack_at(depth - 1) is mode and _C._pop_torch_function_stack())
-
-
-push_function_mode = _C._push_on_torch_function_stack
+def autocast_devices() -> frozenset[str]:
+    return frozenset(_C._autocast_supported_devices())
 
 
 @contextlib.contextmanager
 def without_autocast_cache() -> Iterator[None]:
-    """A cached cast of a weight would be a tensor from nowhere, and the tracing run must not leave any behind."""
+    """No recorded op would have made a cached cast of a weight, and the tracing run must not leave any in the cache."""
     enabled = torch.is_autocast_cache_enabled()
     torch.clear_autocast_cache()
     torch.set_autocast_cache_enabled(False)
@@ -141,44 +99,6 @@ def without_autocast_cache() -> Iterator[None]:
         yield
     finally:
         torch.set_autocast_cache_enabled(enabled)
-
-
-# Torch's other tracers. Nothing here imports Dynamo unless it is running.
-
-TORCHSCRIPT_MODIFIER = "_torchscript_modifier"  # what `torch.jit.export` and `torch.jit.ignore` set on a function
-
-
-def is_capturing_program() -> bool:
-    """Whether torch.fx, make_fx, torch.export or torch.jit.trace is recording."""
-    return bool(_symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_compiling() or _C._is_tracing())
-
-
-def skip_frames_in_dynamo(*members: object) -> None:
-    """Dynamo compiles no frame of these functions and properties, nor of what they call. It may still inline them."""
-    frames = _C._dynamo.eval_frame
-    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
-    for member in members:
-        for function in (member.fget, member.fset) if type(member) is property else (member,):
-            if type(function) is FunctionType:
-                frames.set_code_exec_strategy(function.__code__, skip)
-
-
-def outside_dynamo(function: F) -> F:
-    """Like `torch.compiler.disable`, without its import of Dynamo or its wrapper."""
-    skip_frames_in_dynamo(function)
-    function._torchdynamo_disable = True  # type: ignore[attr-defined]
-    return function
-
-
-def dynamo_needs_one_graph() -> bool:
-    """Whether a graph break would be an error, as in torch.export. Dynamo runs this while it traces."""
-    from torch._dynamo.symbolic_convert import InstructionTranslator
-
-    translator = InstructionTranslator.current_tx()
-    return bool(translator.one_graph or translator.export)
-
-
-dynamo_needs_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 # Ops
@@ -209,8 +129,7 @@ def expand_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
     return op._op_dk(_C.DispatchKey.CompositeImplicitAutograd, *args, **kwargs)
 
 
-# Tensors
-
+# Tensors and generators
 
 is_view = torch.Tensor._is_view
 copy_all = torch._foreach_copy_
@@ -221,10 +140,6 @@ def storage_id(tensor: torch.Tensor) -> int:
     return int(_C._storage_id(tensor))
 
 
-def generator_id(generator: Any) -> int:
-    return int(generator._cdata)
-
-
 def has_bytes(tensor: torch.Tensor) -> bool:
     """Whether a tensor has a storage with bytes behind it."""
     return bool(_has_storage(tensor) and not tensor._is_zerotensor())
@@ -232,8 +147,8 @@ def has_bytes(tensor: torch.Tensor) -> bool:
 
 def is_in_memory(tensor: torch.Tensor) -> bool:
     """Whether a kernel can read a tensor's values at its address: it is not batched, lazy or of a subclass."""
-    plain = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
-    return plain and _has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
+    is_base_class = type(tensor) is torch.Tensor or type(tensor) is torch.nn.Parameter
+    return is_base_class and _has_storage(tensor) and not (tensor.is_neg() or tensor._is_zerotensor())
 
 
 def version(tensor: torch.Tensor) -> int | None:
@@ -242,6 +157,63 @@ def version(tensor: torch.Tensor) -> int | None:
 
 def set_version(tensor: torch.Tensor, value: int) -> None:
     _C._autograd._unsafe_set_version_counter((tensor,), (value,))
+
+
+def tensor_without_storage(subclass: Any, like: torch.Tensor, device: torch.device) -> Any:
+    layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
+    return subclass._make_wrapper_subclass(subclass, like.shape, dtype=like.dtype, device=device, **layout)
+
+
+def generator_id(generator: Any) -> int:
+    return int(generator._cdata)
+
+
+# Lazy conjugates, negations and zeros
+
+
+@contextlib.contextmanager
+def resolving_lazy_views(enabled: bool) -> Iterator[None]:
+    """Torch resolves conj and neg views and lazy zeros by copies made below autograd, which hide gradient flow."""
+    with (
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Conjugate, not enabled),
+        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Negative, not enabled),
+        _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key("ZeroTensor"), not enabled),
+    ):
+        yield
+
+
+def resolve_lazy_views_again() -> None:
+    """Ends the effect of an enclosing `resolving_lazy_views(False)`."""
+    for key in ("Conjugate", "Negative", "ZeroTensor"):
+        _C._dispatch_tls_set_dispatch_key_excluded(_C._parse_dispatch_key(key), False)
+
+
+def materialized(tensor: torch.Tensor) -> torch.Tensor:
+    """Gives memory to the lazy zeros and negations that some of torch's derivatives produce."""
+    if tensor._is_zerotensor():
+        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device) + tensor
+    return tensor.resolve_neg()
+
+
+# Modules and pytrees
+
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+
+
+def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
+    """Each parameter's and buffer's full name, with the table and the key under which it can be replaced."""
+    for prefix, owner in module.named_modules():
+        for table in (owner._parameters, owner._buffers):
+            yield from ((f"{prefix}.{key}".lstrip("."), table, key) for key, x in table.items() if x is not None)
+
+
+def member_tables(module: Any) -> tuple[dict[str, Any], ...]:
+    """Where `Module.__getattr__` looks."""
+    return module._parameters, module._buffers, module._modules
+
+
+def is_pytree_node(kind: type) -> bool:
+    return kind in _pytree.SUPPORTED_NODES
 
 
 def flatten_one_level(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]] | None:
@@ -253,22 +225,18 @@ def flatten_one_level(value: Any) -> tuple[list[Any], Callable[[list[Any]], Any]
     return list(children), lambda items: entry.unflatten_fn(items, context)
 
 
-def is_pytree_node(kind: type) -> bool:
-    return kind in _pytree.SUPPORTED_NODES
+# Autograd's graph
+
+next_autograd_sequence_number = _C._autograd._get_sequence_nr
 
 
-def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tuple((tensor._backward_hooks or {}).values())
-
-
-# Autograd
+def sequence_number(autograd_node: Any) -> int:
+    """Grows with creation, except that a leaf's accumulator has the largest possible."""
+    return int(autograd_node._sequence_nr())
 
 
 def inside_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
-
-
-next_autograd_sequence_number = _C._autograd._get_sequence_nr
 
 
 def running_autograd_sequence_number() -> int | None:
@@ -281,8 +249,45 @@ def running_autograd_node_name() -> str | None:
     return None if node is None else str(node.name())
 
 
+def passes_gradient_on(autograd_node: Any, to: torch.Tensor) -> bool:
+    """Whether a node hands the very tensor that it is given to an operand like `to`."""
+    if autograd_node.name() not in ("AddBackward0", "AddBackward1", "CloneBackward0"):
+        return False
+    (result,) = autograd_node._input_metadata
+    is_scaled = getattr(autograd_node, "_saved_alpha", 1) != 1
+    return not is_scaled and tuple(result.shape) == to.shape and result.dtype == to.dtype
+
+
+def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, ...]:
+    return tuple((tensor._backward_hooks or {}).values())
+
+
+def has_gradient_hooks(tensor: torch.Tensor) -> bool:
+    return bool(tensor._backward_hooks)
+
+
+# Saved tensors and checkpoints
+
+
 def saves_its_result(tensor: torch.Tensor) -> bool:
     return any(hasattr(type(tensor.grad_fn), name) for name in ("_raw_saved_result", "_raw_saved_output"))
+
+
+@functools.cache
+def _saved_attributes(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_by(autograd_node: Any) -> Iterator[torch.Tensor]:
+    """The tensors that a node holds for its backward pass, less those that it has freed or given to a hook."""
+    for name in _saved_attributes(type(autograd_node)):  # type: ignore[arg-type]
+        try:
+            held = getattr(autograd_node, name)
+        except RuntimeError:
+            continue
+        for saved in held if isinstance(held, tuple) else (held,):
+            if saved is not None and isinstance(saved.data, torch.Tensor):
+                yield saved.data
 
 
 def has_saved_tensor_hooks() -> bool:
@@ -302,9 +307,29 @@ def without_saved_tensor_hooks() -> Iterator[list[tuple[Any, Any]]]:
             _C._autograd._push_saved_tensors_default_hooks(*hooks)
 
 
+def saved_tensor_hooks() -> list[tuple[Any, Any]]:
+    """Each pair of pack and unpack hooks that is installed, the innermost first."""
+    with without_saved_tensor_hooks() as hooks:
+        return hooks
+
+
 def stops_recomputation(error: Exception) -> bool:
     """Checkpointing raises this from a saved-tensor hook, once it has recomputed all that it needs."""
     return isinstance(error, torch.utils.checkpoint._StopRecomputationError)
+
+
+def only_holds_inputs(function: Any) -> bool:
+    """Torch 2.11's checkpoint keeps its arguments in a Function through which no gradient ever flows."""
+    return (function.__module__, function.__name__) == ("torch.utils.checkpoint", "_NoopSaveInputs")
+
+
+# Custom Functions
+
+
+def context_class(function: Any) -> type:
+    """The type of a custom Function's `ctx`, which is also its outputs' `grad_fn`."""
+    kind: type = function._backward_cls
+    return kind
 
 
 def direct_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -320,32 +345,19 @@ def release_saved_tensors(context: Any) -> None:
     context.maybe_clear_saved_tensors()
 
 
-def tensor_slots(module: torch.nn.Module) -> Iterator[tuple[str, dict[str, Any], str]]:
-    """Each parameter's and buffer's full name, with the table and the key under which it can be replaced."""
-    for prefix, owner in module.named_modules():
-        for table in (owner._parameters, owner._buffers):
-            yield from ((f"{prefix}.{key}".lstrip("."), table, key) for key, x in table.items() if x is not None)
+# torch.func and vmap
 
-
-def member_tables(module: Any) -> tuple[dict[str, Any], ...]:
-    """Where `Module.__getattr__` looks."""
-    return module._parameters, module._buffers, module._modules
-
-
-def autograd_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
-    """The vmap behind `is_grads_batched`, which unlike torch.vmap accepts any custom Function."""
-    return torch._vmap_internals._vmap(function)
+in_transform = _C._are_functorch_transforms_active
+_MAX_VMAP_LEVELS = 64
 
 
 def in_transform_or_dual_level() -> bool:
     return bool(in_transform() or forward_ad._current_level >= 0)
 
 
-def materialized(tensor: torch.Tensor) -> torch.Tensor:
-    """Gives memory to the lazy zeros and negations that some of torch's derivatives produce."""
-    if tensor._is_zerotensor():
-        return torch.zeros(tensor.shape, dtype=tensor.dtype, device=tensor.device) + tensor
-    return tensor.resolve_neg()
+def autograd_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
+    """The vmap behind `is_grads_batched`, which unlike torch.vmap accepts any custom Function."""
+    return torch._vmap_internals._vmap(function)
 
 
 def map_over_batch(
@@ -370,9 +382,6 @@ def map_over_batch(
     return None
 
 
-_MAX_VMAP_LEVELS = 64
-
-
 def _stacked_results(
     function: Callable[[list[torch.Tensor]], Sequence[torch.Tensor]], stacked: Sequence[torch.Tensor]
 ) -> list[torch.Tensor]:
@@ -380,69 +389,70 @@ def _stacked_results(
     return [torch.stack(column) for column in zip(*rows, strict=True)]
 
 
-def sequence_number(autograd_node: Any) -> int:
-    """Grows with creation, except that a leaf's accumulator has the largest possible."""
-    return int(autograd_node._sequence_nr())
+# Torch's other tracers. Nothing here imports Dynamo unless it is running.
+
+TORCHSCRIPT_MODIFIER = "_torchscript_modifier"  # what `torch.jit.export` and `torch.jit.ignore` set on a function
+_ENTER_DYNAMO = {"compile", "compile_wrapper", "is_dynamo_supported", "setup_compilation_env", "_set_compilation_env"}
+_CALLS_HIGHER_ORDER_OP = torch._ops.HigherOrderOperator.__call__.__code__
+_Module, _module_call = torch.nn.Module, _symbolic_trace._orig_module_call
 
 
-def context_class(function: Any) -> type:
-    """The type of a custom Function's `ctx`, which is also its outputs' `grad_fn`."""
-    kind: type = function._backward_cls
-    return kind
+def foreign_context() -> str | None:
+    """What is intercepting torch's ops right now, if anything. Kernels would bypass it."""
+    if in_transform():
+        return "a torch.func transform"
+    if forward_ad._current_level >= 0:
+        return "forward-mode differentiation"
+    if _dispatch_modes() or _function_modes():
+        return "a torch dispatch mode, function mode or default device"
+    # torch.fx replaces `Module.__call__` while it traces, which is quicker to test than its flag.
+    if _Module.__call__ is not _module_call and _symbolic_trace.is_fx_symbolic_tracing():
+        return "torch.fx"
+    return "torch.jit.trace" if _C._is_tracing() else None
 
 
-tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+def is_capturing_program() -> bool:
+    """Whether torch.fx, make_fx, torch.export or torch.jit.trace is recording."""
+    return bool(_symbolic_trace.is_fx_symbolic_tracing() or torch.compiler.is_compiling() or _C._is_tracing())
 
 
-def only_holds_inputs(function: Any) -> bool:
-    """Torch 2.11's checkpoint keeps its arguments in a Function through which no gradient ever flows."""
-    return (function.__module__, function.__name__) == ("torch.utils.checkpoint", "_NoopSaveInputs")
+def starts_another_tracer(code: CodeType) -> bool:
+    """Whether this is the code of a higher-order op's call, or of what prepares or runs a function under Dynamo."""
+    enters_dynamo = code.co_name in _ENTER_DYNAMO and code.co_filename.startswith(torch.__path__[0])
+    return enters_dynamo or code is _CALLS_HIGHER_ORDER_OP
 
 
-no_torch_function: Any = _C._disabled_torch_function_impl
+def skip_frames_in_dynamo(*members: object) -> None:
+    """Dynamo compiles no frame of these functions and properties, nor of what they call. It may still inline them."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for member in members:
+        for function in (member.fget, member.fset) if type(member) is property else (member,):
+            if type(function) is FunctionType:
+                frames.set_code_exec_strategy(function.__code__, skip)
 
 
-def tensor_without_storage(subclass: Any, like: torch.Tensor, device: torch.device) -> Any:
-    layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
-    return subclass._make_wrapper_subclass(subclass, like.shape, dtype=like.dtype, device=device, **layout)
+def outside_dynamo(function: F) -> F:
+    """Like `torch.compiler.disable`, without its import of Dynamo or its wrapper."""
+    skip_frames_in_dynamo(function)
+    function._torchdynamo_disable = True  # type: ignore[attr-defined]
+    return function
+
+
+def dynamo_needs_one_graph() -> bool:
+    """Whether a graph break would be an error, as in torch.export. Dynamo runs this while it traces."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    translator = InstructionTranslator.current_tx()
+    return bool(translator.one_graph or translator.export)
+
+
+dynamo_needs_one_graph._dynamo_marked_constant = True  # type: ignore[attr-defined]
+
+
+# The profiler
 
 
 def profiler_flag() -> tuple[object, str]:
     """An object, and its attribute that is true while torch.profiler records. Reading that costs less than a call."""
     return torch.autograd.profiler, "_is_profiler_enabled"
-
-
-@functools.cache
-def _saved_attributes(kind: type) -> list[str]:
-    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
-
-
-def saved_by(autograd_node: Any) -> Iterator[torch.Tensor]:
-    """The tensors that a node holds for its backward pass, less those that it has freed or given to a hook."""
-    for name in _saved_attributes(type(autograd_node)):  # type: ignore[arg-type]
-        try:
-            held = getattr(autograd_node, name)
-        except RuntimeError:
-            continue
-        for saved in held if isinstance(held, tuple) else (held,):
-            if saved is not None and isinstance(saved.data, torch.Tensor):
-                yield saved.data
-
-
-def passes_gradient_on(autograd_node: Any, to: torch.Tensor) -> bool:
-    """Whether a node hands the very tensor that it is given to an operand like `to`."""
-    if autograd_node.name() not in ("AddBackward0", "AddBackward1", "CloneBackward0"):
-        return False
-    (result,) = autograd_node._input_metadata
-    is_scaled = getattr(autograd_node, "_saved_alpha", 1) != 1
-    return not is_scaled and tuple(result.shape) == to.shape and result.dtype == to.dtype
-
-
-def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
-
-
-def saved_tensor_hooks() -> list[tuple[Any, Any]]:
-    """Each pair of pack and unpack hooks that is installed, the innermost first."""
-    with without_saved_tensor_hooks() as hooks:
-        return hooks
