@@ -86,6 +86,9 @@ def in_grad_mode(gradients: Sequence[Node], enabled: bool) -> list[Node]:
         return node.op is CUSTOM and node.attrs.rule is _unresolved
 
     def chosen(node: Node) -> Node:
-        return node.inputs[0].inputs[1 + enabled] if node.op is CUSTOM_RESULT and is_choice(node.inputs[0]) else node
+        if node.op is not CUSTOM_RESULT or not is_choice(node.inputs[0]):
+            return node
+        _, off, on, *_ = node.inputs[0].inputs
+        return on if enabled else off
 
     return rebuild(gradients, rewrite=chosen) if any(map(is_choice, ancestors(gradients))) else list(gradients)

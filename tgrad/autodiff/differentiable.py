@@ -51,7 +51,7 @@ class Differentiable:
     graph: Graph
     input_strides: Sequence[Shape]
     results: Sequence[Result]
-    volatile_inputs: Collection[int] = ()  # may change before the backward pass, which so must not read them
+    volatile_inputs: Collection[int] = ()  # may change before the backward pass, which must therefore not read them
     gradient_sources: Mapping[int, int] = field(default_factory=dict)  # equal for inputs that share one in eager
     order: int = 0
     chunked_products: frozenset[Shape] = frozenset()  # the dimensions of those that lower orders compute in chunks
@@ -151,7 +151,7 @@ class Delivery(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Backward:
-    """The pass for one set of cotangents. Absent ones are left out, since zeros would breed NaNs."""
+    """The pass for one set of cotangents. Absent ones are left out, since zero times an infinity would be NaN."""
 
     gradients: Differentiable  # from the saved values and then the cotangents
     targets: Sequence[int]  # for each of its results, the forward input that it is the gradient of
@@ -175,7 +175,9 @@ def backward_pass(forward: Forward, layouts: Layouts, create_graph: bool, policy
     if not set(inputs).isdisjoint(graph.nodes):
         raise RuntimeError("tgrad did not save a value that this gradient needs")
     results = [
-        Result(node, dense_strides(node.shape, source.input_strides[at]), False, True, name=inputs[at].attrs.name)
+        Result(
+            node, dense_strides(node.shape, source.input_strides[at]), requires_grad=True, name=inputs[at].attrs.name
+        )
         for at, node in zip(targets, graph.outputs, strict=True)
     ]
     strides = [layout for layout in layouts if layout is not None]
@@ -208,7 +210,7 @@ def _deliveries(simplified: Graph, present: Sequence[int], sources: Sequence[int
 
 
 def next_order(backward: Backward, requires_grad: Sequence[bool]) -> Differentiable:
-    """The gradients, for cotangents with these flags: no more of them require grad than have reason to."""
+    """The gradients, for cotangents with these flags: each requires grad only if it would in eager."""
     gradients, cotangents = backward.gradients, backward.derived.inputs
     constant = [g for g, flag in zip(cotangents, requires_grad, strict=True) if not flag]
     replaced = {g: ir.placeholder_like("grad_out", g, tracked=False) for g in constant}

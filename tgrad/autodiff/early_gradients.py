@@ -25,17 +25,19 @@ def with_early_gradients(graph: Graph, policy: Policy) -> Graph:
     replaced = {}
     for region in find_regions(graph, policy):
         # Gradients in float16 underflow unless the loss is scaled first, and its scale comes only with backward.
-        if all(node.dtype != torch.float16 for node in region.rows) and (loss := _only_loss(graph, region)) is not None:
-            if any(map(has_nonlinear_rule, _downstream(ir.ancestors([loss]), region))):
-                continue
-            operands = _operands(loss, region)
-            gradients = vjp([loss], [ir.full_like(loss, 1)], operands)
-            pairs = [(x, g) for x, g in zip(operands, gradients, strict=True) if g is not None]
-            roots = [loss, *(g for _, g in pairs)]
-            joint = simplify(Graph(graph.inputs, roots), policy)
-            if pairs and find_regions(joint, policy):
-                sources, found = zip(*pairs, strict=True)
-                (replaced[loss],) = ir.with_rule([loss], [*sources, *map(kept, found), *found], _scaled)
+        if any(node.dtype == torch.float16 for node in region.rows):
+            continue
+        loss = _only_loss(graph, region)
+        if loss is None or any(map(has_nonlinear_rule, _downstream(ir.ancestors([loss]), region))):
+            continue
+        operands = _operands(loss, region)
+        gradients = vjp([loss], [ir.full_like(loss, 1)], operands)
+        pairs = [(x, g) for x, g in zip(operands, gradients, strict=True) if g is not None]
+        roots = [loss, *(g for _, g in pairs)]
+        joint = simplify(Graph(graph.inputs, roots), policy)
+        if pairs and find_regions(joint, policy):
+            sources, found = zip(*pairs, strict=True)
+            (replaced[loss],) = ir.with_rule([loss], [*sources, *map(kept, found), *found], _scaled)
     return Graph(graph.inputs, ir.rebuild(graph.outputs, replaced), graph.effects) if replaced else graph
 
 
@@ -51,9 +53,8 @@ def _only_loss(graph: Graph, region: RowRegion) -> Node | None:
     """The first single number through which every gradient reaches the region."""
     scalars = [node for node in _downstream(graph.nodes, region) if node.tracked and node.numel == 1]
     untracked = {node for node in graph.nodes if not node.tracked}
-    for loss in [node for node in scalars if node.op.name not in ("custom", "library")][
-        : region.policy.loss_candidates
-    ]:
+    candidates = [node for node in scalars if node.op.name not in ("custom", "library")]  # those two are tuples
+    for loss in candidates[: region.policy.loss_candidates]:
         reached = ir.ancestors(graph.outputs, stop_at=untracked | {loss})
         if not any(node.tracked for node in set(reached).intersection(region.products)):
             return loss
@@ -69,7 +70,10 @@ def _operands(loss: Node, region: RowRegion) -> list[Node]:
 def _scaled(
     cotangents: Sequence[Node], _: Sequence[Node], operands: Sequence[Node], needed: Sequence[bool]
 ) -> list[Node | None]:
-    """A second derivative goes through the graph that computed each gradient, which the first never runs."""
+    """`operands` are the region's operands, then their saved gradients, then the graphs that define those.
+
+    The backward pass only reads the saved gradients. A second derivative goes through their definitions.
+    """
     count, scale = len(operands) // 3, ir.reshape(cotangents[0], ())
     scaled: list[Node | None] = []
     for value, definition in zip(operands[count : 2 * count], operands[2 * count :], strict=True):

@@ -85,7 +85,9 @@ class _Costs:
             if node not in self._forward and not self._is_one_step_from_forward(node):
                 return math.inf
         stored = node in self._in_memory or node.op.kind in (Kind.INPUT, Kind.OPAQUE)
-        passes = 3 if node in self._needs_copy else 1 if stored else 2
+        passes = 1 if stored else 2
+        if node in self._needs_copy:
+            passes = 3  # the copy's read and write, and the backward pass's read
         tie_break = 1 if node.op in VIEWS or node.op is STOP else 0  # prefer the value itself to an alias of it
         return passes * node.nbytes + tie_break
 

@@ -1,6 +1,6 @@
 """Turns views and in-place writes into pure values.
 
-A `Cell` is a piece of memory and its present value. An `Alias` reaches a cell through view steps. A `History` says
+A `Cell` is a piece of memory and its present value. An `Alias` reaches a cell through view ops. A `History` says
 where autograd would send a gradient; it is separate because `detach` and `no_grad` change it and not the memory.
 """
 
@@ -145,7 +145,8 @@ class Memory:
         alias, new = self.alias(tensor), packed_type(tensor)
         old = alias.cell.type
         is_own = not (alias.view_ops or tensor.storage_offset()) and alias.cell.source is None
-        if stays := is_own and new.shape == old.shape and same_layout(old.shape, old.strides, new.strides):
+        stays = is_own and new.shape == old.shape and same_layout(old.shape, old.strides, new.strides)
+        if stays:
             alias.cell.type = new
         return stays
 
@@ -210,7 +211,8 @@ class Memory:
             whole = self._whole(alias, self.owner(tensor) if recorded else None)
             value = written_through(functools.partial(_through, alias.view_ops), whole, value)
         if by is not None:
-            value = update(value, cell.value, by[1], by[0])
+            write, operands = by
+            value = update(value, cell.value, operands, write)
         cell.value, cell.written = value, True
         if recorded:
             alias.history.owner = value

@@ -19,7 +19,7 @@ class BackwardState(NamedTuple):
 
     function: type
     guard: Guard
-    roots: Sequence[int]  # positions among the call's guarded objects
+    roots: Sequence[int]  # positions among the call's externals
 
     def watch(self, externals: Sequence[Any]) -> Callable[[], None]:
         """A check for the backward pass of this call. It raises if the state has changed since."""

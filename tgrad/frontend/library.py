@@ -41,7 +41,7 @@ RecordFormula = Callable[["LibraryRoutine", tuple[bool, ...], tuple[bool, ...]],
 
 
 class OpCall(NamedTuple):
-    """All that most routines do, as data, so that a program can call the op itself."""
+    """The one op that most routines call, as data, so that a program can call it without the routine."""
 
     op: Op
     args: Sequence[Any]  # with a Slot for each operand
@@ -216,8 +216,9 @@ def routine_for(
             tensors[at] = tensors[at].clone()
         returned = call(tensors)
         found = list(tensors_in(returned))
-        found = [found[at].clone() if must_copy else found[at] for at in fresh] + [tensors[at] for at in writes]
-        found = [as_real(tensor) for tensor in found]
+        new = [found[at].clone() if must_copy else found[at] for at in fresh]
+        written = [tensors[at] for at in writes]
+        found = [as_real(tensor) for tensor in (*new, *written)]
         return [*found, as_flag(_numbers_in(returned) == expected)] if has_flag else found
 
     known = {
@@ -226,18 +227,21 @@ def routine_for(
         if not types[at].dtype.is_floating_point and tensor.numel() <= _KEPT_SAMPLE_SIZE
     }
     is_random = schemas.is_random(op, args, kwargs)
+    result_types = [_dense(library_type(tensor)) for tensor in results]
     routine = LibraryRoutine(
         schemas.name_of(op),
         function,
         types,
-        [_dense(library_type(tensor)) for tensor in results] + [FLAG] * has_flag,
-        is_random,
+        [*result_types, FLAG] if has_flag else result_types,
+        random=is_random,
         # Another library's op may have effects, so it is never run on made-up operands.
-        record_formula if op.namespace == "aten" and not schemas.shape_depends_on_values(op, args) else None,
-        (op, repr(slotted), tuple(types), tuple(tensor.is_complex() for tensor in operands)),
-        known,
-        generators_of(args, kwargs) if is_random else (),
-        OpCall(op, slotted[0], slotted[1], alignments, list(_paths_to_tensors(output))) if is_direct else None,
+        record_formula=record_formula
+        if op.namespace == "aten" and not schemas.shape_depends_on_values(op, args)
+        else None,
+        signature=(op, repr(slotted), tuple(types), tuple(tensor.is_complex() for tensor in operands)),
+        known_operands=known,
+        generators=generators_of(args, kwargs) if is_random else (),
+        op_call=OpCall(op, slotted[0], slotted[1], alignments, list(_paths_to_tensors(output))) if is_direct else None,
     )
     return routine, operands, results
 

@@ -28,7 +28,7 @@ from tgrad.ir import Node
 Tensors = Sequence[torch.Tensor]
 
 _spent_leaves: Any = WeakIdKeyDictionary()
-"""Leaves that only served a transform which has returned. To depend on them is not to require grad."""
+"""Leaves that only served a transform which has returned. A tensor need not require grad for them."""
 
 
 class NotTransposable(Unsupported):
@@ -142,12 +142,14 @@ class Linearization:
         """Whether it does so for any reason but the leaves that transforms made."""
         if tensor.grad_fn is None:
             return tensor.requires_grad and tensor not in _spent_leaves
-        return any(
-            node.variable not in _spent_leaves
-            if hasattr(node, "variable") and not node.next_functions
-            else torch_private.sequence_number(node) < self._since
-            for node in nodes_behind([tensor], self._since)
-        )
+        return any(map(self._is_outer_source, nodes_behind([tensor], self._since)))
+
+    def _is_outer_source(self, node: Any) -> bool:
+        """Whether an autograd node is older than the transform, or accumulates into a leaf of the caller's."""
+        is_accumulator = hasattr(node, "variable") and not node.next_functions
+        if is_accumulator:
+            return node.variable not in _spent_leaves
+        return bool(torch_private.sequence_number(node) < self._since)
 
     def _results(self, found: Sequence[torch.Tensor | None], likes: Tensors, create_graph: bool) -> list[torch.Tensor]:
         """Zeros for None. In a trace each is a copy, since a gradient may be a view or another one."""

@@ -19,7 +19,7 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 class ShapeOnlyTensor(torch.Tensor):
-    """An op that needs its values raises the error that eager ran into."""
+    """A tensor without values. An op that needs them raises `error`, the one that eager ran into."""
 
     error: Exception
     __torch_function__ = torch_private.no_torch_function

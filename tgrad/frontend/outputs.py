@@ -17,7 +17,7 @@ from tgrad.ir.strides import is_dense
 
 
 class OutputSpec(NamedTuple):
-    """Where one returned object comes from: a guarded object or a result of the program, then views of it."""
+    """Where one returned object comes from: an external or a result of the program, then views of it."""
 
     is_external: bool
     position: int
@@ -62,7 +62,8 @@ def plan_outputs(
             requires_grad = any(x.requires_grad for x in tensors)
             results.append(Result(node, cell.type.strides, cell.is_complex, requires_grad))
         for x in tensors:
-            detach = x is not cell.source and (not x.requires_grad or (bool(flowing) and owners[id(x)] is None))
+            stops_gradient = not x.requires_grad or (bool(flowing) and owners[id(x)] is None)
+            detach = stops_gradient and x is not cell.source
             views = tuple(view_op.replay for view_op in memory.alias(x).view_ops)
             output_specs[id(x)] = OutputSpec(cell.source is not None, position, views, detach)
     return results, [output_specs.get(id(leaf)) or OutputSpec(True, external_position(leaf)) for leaf in leaves]

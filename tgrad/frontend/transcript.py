@@ -20,7 +20,7 @@ class Transcript:
     def __init__(self) -> None:
         self._inputs: list[tuple[TensorType, bool]] = []
         self._lines: list[str] = []
-        self._names: dict[int, str] = {}  # by id: one that is used again is named again before it is read
+        self._names: dict[int, str] = {}  # by id; a reused id is given its new name before anything reads it
         self._returned = ""
         self.is_random = False
 
@@ -36,7 +36,8 @@ class Transcript:
             call = f"torch.ops.{op}({', '.join(arguments)})"
         self.is_random |= is_random(op, args, kwargs)
         name = f"t{len(self._lines)}"
-        self._lines.append(f"{'with torch.no_grad(): ' * (not torch.is_grad_enabled())}{name} = {call}")
+        grad_mode = "" if torch.is_grad_enabled() else "with torch.no_grad(): "
+        self._lines.append(f"{grad_mode}{name} = {call}")
         if isinstance(output, list | tuple):
             self._names.update((id(x), f"{name}[{at}]") for at, x in enumerate(output))
         else:
@@ -48,13 +49,14 @@ class Transcript:
 
     def source(self, inputs: Sequence[torch.Tensor] = ()) -> str:
         """Defines `fn` and `make_inputs`. Without the call's own `inputs`, all values are made up."""
-        made = [
-            f"{_made(like, inputs[at] if at < len(inputs) else None)}{'.requires_grad_()' * requires_grad},"
-            for at, (like, requires_grad) in enumerate(self._inputs)
-        ]
+        made = []
+        for at, (like, requires_grad) in enumerate(self._inputs):
+            tensor = _made(like, inputs[at] if at < len(inputs) else None)
+            made.append(f"{tensor}.requires_grad_()," if requires_grad else f"{tensor},")
         head = f"def fn({', '.join(f'x{at}' for at in range(len(made)))}):"
         function = "\n    ".join([head, *self._lines, f"return [{self._returned}]"])
-        return "\n\n\n".join([_PRELUDE, function, "\n        ".join(["def make_inputs():\n    return [", *made, "]"])])
+        make_inputs = "\n        ".join(["def make_inputs():\n    return [", *made, "]"])
+        return "\n\n\n".join([_PRELUDE, function, make_inputs])
 
     def _spelled(self, value: Any) -> str:
         if isinstance(value, torch.Tensor):

@@ -186,7 +186,8 @@ def fitted(value: Value, tensor: torch.Tensor) -> Node:
     """A lowering's result in eager's dtype and shape. It may have kept reduced axes, or not yet be broadcast."""
 
     def fit(node: Node) -> Node:
-        return (ir.reshape if node.numel == tensor.numel() else ir.broadcast)(node, tuple(tensor.shape))
+        to_shape = ir.reshape if node.numel == tensor.numel() else ir.broadcast
+        return to_shape(node, tuple(tensor.shape))
 
     shape, _, dtype, device = packed_type(tensor)
     if not tensor.numel():

@@ -23,7 +23,7 @@ class Generator(Protocol):
 
 @dataclass(frozen=True)
 class _DefaultGenerator:
-    """That of one device of any accelerator."""
+    """The default generator of one device, on any accelerator."""
 
     device: torch.device
 
@@ -103,7 +103,8 @@ class Undo:
 
     def __call__(self) -> None:
         while self._actions:
-            self._actions.popitem()[1]()
+            _, action = self._actions.popitem()
+            action()
 
 
 def fingerprint(generators: Sequence[Generator]) -> int:

@@ -119,15 +119,15 @@ class Fuser:
     def _holds_memory(self, first: Task, second: Task) -> bool:
         """Whether the earlier would wait for a call, and keep more bytes alive meanwhile than joining saves."""
         early, late = sorted((first, second), key=lambda task: task.position)
-        if not any(
-            isinstance(task.work, Node) and task.position > early.position for task in late.before - early.before
-        ):
+        calls = (task for task in late.before - early.before if isinstance(task.work, Node))
+        if not any(call.position > early.position for call in calls):
             return False
         assert isinstance(early.work, Group) and isinstance(late.work, Group)
         shared = early.work.traffic.keys() & late.work.traffic.keys()
         read = {access.buffer for member in early.work.members for access in member.reads}
         held = sum(b.span * b.dtype.itemsize for b in read - shared if b in self._writers)
-        return held > max(self._policy.held_bytes, sum(late.work.traffic[buffer] for buffer in shared) // 2)
+        saved = sum(late.work.traffic[buffer] for buffer in shared)
+        return held > max(self._policy.held_bytes, saved // 2)
 
     def _has_detour(self, first: Task, second: Task) -> bool:
         """Whether one may depend on the other through a third, so that joining them would make a cycle."""
@@ -174,7 +174,8 @@ class Fuser:
         ready = sorted(position for position, task in tasks.items() if not task.before)
         order = []
         while ready:
-            order.append(task := tasks[heapq.heappop(ready)])
+            task = tasks[heapq.heappop(ready)]
+            order.append(task)
             for later in task.after:
                 waiting[later] -= 1
                 if not waiting[later]:

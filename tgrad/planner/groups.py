@@ -24,7 +24,7 @@ class Member:
 
     piece: Piece
     position: int
-    names: Mapping[Axis, Axis]
+    names: Mapping[Axis, Axis]  # the group's axis for each of the piece's own
     target: Access
     reads: Sequence[Access]
 
@@ -38,6 +38,7 @@ class Member:
 
     @property
     def kept(self) -> frozenset[Axis]:
+        """The axes that it does not reduce over."""
         return frozenset(self.names[axis] for axis in self.piece.store.axes)
 
     def renamed(self, pairs: Mapping[Axis, Axis]) -> Member:
@@ -52,7 +53,7 @@ class Member:
 class Group:
     axes: tuple[Axis, ...]
     members: tuple[Member, ...]
-    inner: frozenset[Axis] = frozenset()
+    inner: frozenset[Axis] = frozenset()  # those of a scan, or of a reduction whose result is used along them
 
     @staticmethod
     def alone(piece: Piece, position: int) -> Group:
@@ -64,6 +65,7 @@ class Group:
 
     @cached_property
     def traffic(self) -> dict[Buffer, int]:
+        """The bytes of its largest access to each buffer."""
         most: dict[Buffer, int] = {}
         for access in dict.fromkeys(self.accesses):
             most[access.buffer] = max(most.get(access.buffer, 0), access.nbytes)
@@ -75,8 +77,10 @@ def joined(first: Group, second: Group, limits: Limits, policy: Policy) -> Group
     if (extent(second.axes), len(second.members)) > (extent(first.axes), len(first.members)):
         first, second = second, first
     members = [*first.members, *second.members]
-    read = {access.buffer for member in members for access in member.reads} - {m.target.buffer for m in members}
-    if sum(len(member.piece.values) for member in members) > policy.kernel_ops or len(read) > policy.kernel_reads:
+    written = {member.target.buffer for member in members}
+    read = {access.buffer for member in members for access in member.reads} - written
+    op_count = sum(len(member.piece.values) for member in members)
+    if op_count > policy.kernel_ops or len(read) > policy.kernel_reads:
         raise CannotFuse("the kernel would be too large for the registers")
     pairs = _paired_axes(first, second)
     members = sorted([*first.members, *(member.renamed(pairs) for member in second.members)], key=lambda m: m.position)
@@ -165,11 +169,14 @@ def _check_shape(group: Group, limits: Limits, policy: Policy) -> None:
 def _by_stride(axes: Sequence[Axis], accesses: Collection[Access]) -> list[Axis]:
     """Outermost first. Each access votes with its bytes; in a tie, the longer axis goes inside."""
 
-    def distance(axis: Axis) -> float:
+    def mean_log_stride(axis: Axis) -> float:
         votes = [(access.nbytes, abs(stride)) for access in accesses if (stride := access.offset.terms.get(axis))]
-        return sum(weight * math.log2(stride) for weight, stride in votes) / sum(w for w, _ in votes) if votes else 64
+        if not votes:
+            return math.inf
+        total_weight = sum(weight for weight, _ in votes)
+        return sum(weight * math.log2(stride) for weight, stride in votes) / total_weight
 
-    return sorted(axes, key=lambda axis: (-round(distance(axis), 6), axis.size))
+    return sorted(axes, key=lambda axis: (-round(mean_log_stride(axis), 6), axis.size))
 
 
 def kernel_of(group: Group, needed: Collection[Buffer]) -> Kernel:

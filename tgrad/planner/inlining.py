@@ -57,12 +57,15 @@ def _cost(node: Node, operands: Sequence[_Cost]) -> _Cost:
     ops = frozenset[int]().union(*(x.ops for x in operands))
     if node.op.kind is Kind.MOVEMENT:
         ops = frozenset(hash((node.serial, op)) for op in ops)
+    divisions = max((x.divisions for x in operands), default=0)
+    if _divides_coordinates(node):
+        divisions += 1
     return _Cost(
         ops if node.op.kind is Kind.SOURCE else ops | {node.serial},
         frozenset[Node]().union(*(x.reads for x in operands)),
         any(x.costly for x in operands) or (node.op.kind is Kind.ELEMENTWISE and node.op.name not in _CHEAP),
         any(x.asserts for x in operands) or node.op is REQUIRE,
-        max((x.divisions for x in operands), default=0) + _divides_coordinates(node),
+        divisions,
     )
 
 
@@ -75,7 +78,7 @@ def _is_better_kept(node: Node, cost: _Cost, readers: dict[Node, list[Node]], po
         return False
     if is_wide_concat(node, policy) or cost.divisions > policy.nested_divisions:
         return True
-    # Padding evaluates its operand out of bounds too, where an assertion would go off for nothing.
+    # Padding evaluates its operand out of bounds too, where an assertion would fail on a value that is never used.
     if cost.asserts and any(reader.op in (PAD, CONCAT) for reader in readers[node]):
         return True
     read_bytes = sum(x.nbytes for x in cost.reads)

@@ -72,10 +72,11 @@ class Layout:
             return _strides_of_view(node, self._natural[node.inputs[0]]) or dense_strides(node.shape)
         if self.is_call(node):
             return dense_strides(node.shape)
-        fullest = max(
-            node.inputs, key=lambda x: sum(bool(s) and n > 1 for n, s in zip(x.shape, self._natural[x], strict=True))
-        )
-        return dense_strides(node.shape, self._natural[fullest])
+        least_broadcast = max(node.inputs, key=self._varying_axes)
+        return dense_strides(node.shape, self._natural[least_broadcast])
+
+    def _varying_axes(self, node: Node) -> int:
+        return sum(size > 1 and stride != 0 for size, stride in zip(node.shape, self._natural[node], strict=True))
 
     def _place_operands(self, call: Node) -> list[Placement]:
         if call.op is RESULT:
@@ -158,7 +159,8 @@ def _strides_of_view(view: Node, strides: Shape) -> Shape | None:
     if view.op is PERMUTE:
         return tuple(strides[axis] for axis in view.attrs.order)
     if view.op is BROADCAST:
-        return tuple(stride * (old == new) for stride, old, new in zip(strides, source.shape, view.shape, strict=True))
+        axes = zip(strides, source.shape, view.shape, strict=True)
+        return tuple(stride if old == new else 0 for stride, old, new in axes)
     return strides
 
 

@@ -43,8 +43,13 @@ class Piece:
 
 
 def _replaced_axes(axes: Sequence[Axis], replaced: Mapping[Axis, Index]) -> tuple[Axis, ...]:
-    atoms = (atom for axis in axes for atom in (replaced[axis].terms if axis in replaced else [axis]))
-    return tuple(atom for atom in atoms if isinstance(atom, Axis))
+    new: list[Axis] = []
+    for axis in axes:
+        if axis in replaced:
+            new += [atom for atom in replaced[axis].terms if isinstance(atom, Axis)]
+        else:
+            new.append(axis)
+    return tuple(new)
 
 
 def _factored(axis: Axis, inner: int) -> dict[Axis, Index]:
@@ -53,8 +58,10 @@ def _factored(axis: Axis, inner: int) -> dict[Axis, Index]:
 
 def _factoring_for(piece: Piece, axis: Axis, stride: int, boundary: int) -> dict[Axis, Index]:
     """Splits an axis in two where its steps cross a boundary evenly."""
-    inner = boundary // stride if stride > 0 and boundary % stride == 0 else 0
-    return _factored(axis, inner) if 1 < inner < axis.size and axis.size % inner == 0 and piece.may_divide(axis) else {}
+    if stride <= 0 or boundary % stride or not piece.may_divide(axis):
+        return {}
+    inner = boundary // stride
+    return _factored(axis, inner) if 1 < inner < axis.size and axis.size % inner == 0 else {}
 
 
 class PieceMaker:
@@ -161,7 +168,7 @@ class PieceMaker:
         return next((axis for axis in piece.store.axes if strides.get(axis) == 1), None)
 
     def _by_components(self, piece: Piece, room: int) -> list[dict[Axis, Index]]:
-        """A short innermost axis would leave vectors nearly empty, unless it runs on into the next axis."""
+        """A short innermost axis would leave vectors nearly empty, unless it is contiguous with the next axis."""
         axis = self._innermost(piece)
         if (
             axis is None
@@ -177,8 +184,10 @@ class PieceMaker:
         following = [other for other in piece.store.axes if piece.store.target.offset.terms[other] == axis.size]
         for read in piece.reads:
             stride = read.offset.stride(axis)
-            runs_on = stride is not None and any(read.offset.stride(other) == stride * axis.size for other in following)
-            if not runs_on or read.buffer in self._by_component:
+            is_contiguous = stride is not None and any(
+                read.offset.stride(other) == stride * axis.size for other in following
+            )
+            if not is_contiguous or read.buffer in self._by_component:
                 self._by_component.add(piece.store.target.buffer)
                 return _cut(axis, range(1, axis.size))
         return []

@@ -106,7 +106,9 @@ def make_schedule(
         if isinstance(step, LibraryCall):
             existing.update(step.results.values())
         new = allocations(_buffers(step))
-        steps += [*([Free(dead)] if dead else []), *new]
+        if dead:
+            steps.append(Free(dead))
+        steps += new
         dead = [buffer for buffer in dict.fromkeys(_buffers(step)) if last_use[buffer] == position]
         if isinstance(step, LibraryCall):
             step = step._replace(donated=_donated(step, dead, owned))
@@ -151,5 +153,5 @@ def _donated(call: LibraryCall, dead: Collection[Buffer], owned: Collection[Buff
     is_free = buffer in dead and sum(operand.buffer is buffer for operand in call.operands) == 1
     if _in_place(call) and call.node.attrs.routine.into_input:
         assert is_free, "an input is read after it is written in place"
-        return None  # its routine sees to that, since the write must be journalled
+        return None  # its routine writes into the input itself, so that the write can be undone
     return position if is_free and buffer in owned else None

@@ -23,7 +23,7 @@ def in_chunks(graph: Graph, repeated: Collection[Shape], policy: Policy) -> Grap
     """For a simplified graph.
 
     `repeated` has the dimensions of products that several passes compute. Those go in chunks even where they are needed
-    whole: a library may round a chunk otherwise, and a saved maximum would then be none of the new values.
+    whole: a library may round a chunk differently, and a saved maximum would then equal no recomputed value.
     """
     while regions := find_regions(graph, policy):
         graph = graph.rebuilt(_chunked(regions[0]))

@@ -24,7 +24,8 @@ def constant_sum(total: Node, policy: Policy) -> Node | None:
     stack, steps = [row], 0
     while stack:
         node = stack.pop()
-        if (steps := steps + 1) > policy.constant_sum_nodes:
+        steps += 1
+        if steps > policy.constant_sum_nodes:
             return None
         if (same := _constant_along(node, axis)) is not None:
             constants[node] = same
@@ -59,6 +60,9 @@ def _picked_index(node: Node, axis: int) -> Node | None:
     """For `positions == index`, the index."""
     if node.op.name != "eq":
         return None
-    line = node.inputs[0].inputs[0] if node.inputs[0].op is BROADCAST else node.inputs[0]
-    counts = (line.inputs[0] if line.op is RESHAPE else line).op is IOTA and line.numel == line.shape[axis] > 1
-    return _constant_along(node.inputs[1], axis) if counts else None
+    positions, index = node.inputs
+    if positions.op is BROADCAST:
+        positions = positions.inputs[0]
+    source = positions.inputs[0] if positions.op is RESHAPE else positions
+    runs_along_axis = positions.numel == positions.shape[axis] > 1
+    return _constant_along(index, axis) if source.op is IOTA and runs_along_axis else None

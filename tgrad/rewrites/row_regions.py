@@ -37,7 +37,8 @@ class RowRegion:
 def rows_per_chunk(product: Node, policy: Policy) -> int:
     """Each chunk reads the whole weight again, so it has to be nearly as large."""
     (count, width), depth = product.shape, product.inputs[0].shape[1]
-    fitting = policy.chunk_bytes // (width * product.dtype.itemsize) // 16 * 16
+    row_bytes = width * product.dtype.itemsize
+    fitting = policy.chunk_bytes // row_bytes // 16 * 16  # rounded down to a multiple of 16
     rows = max(fitting, depth // 2, math.ceil(count / policy.most_chunks), 1)
     # Small products leave much of a GPU idle.
     return 2 * rows if product.device.type == "cuda" and count >= 4 * policy.fewest_chunks * rows else rows
@@ -63,7 +64,7 @@ def find_regions(graph: Graph, policy: Policy) -> list[RowRegion]:
 
 
 def loss_regions(graph: Graph, policy: Policy) -> list[RowRegion]:
-    """Those that a backward pass computes again. One without a reduction is a layer, and is worth keeping."""
+    """The regions that a backward pass recomputes. One without a reduction is a layer, whose values are saved."""
     regions = find_regions(graph, policy)
     return [r for r in regions if any(x.op.kind is Kind.REDUCE for x in (*r.rows, *r.folds))]
 
@@ -121,11 +122,11 @@ def _row_axes(node: Node, region: RowRegion) -> range | None:
 
 def _reshaped_axes(axes: range, old: Shape, new: Shape) -> range | None:
     """The axes of `new` that count the same rows, or None if the reshape mixes rows with other axes."""
-    outside, through = math.prod(old[: axes.start]), math.prod(old[: axes.stop])
+    before, through = math.prod(old[: axes.start]), math.prod(old[: axes.stop])
     leading = list(itertools.accumulate(new, operator.mul, initial=1))  # the product of the sizes before each axis
-    if outside not in leading or through not in leading:
+    if before not in leading or through not in leading:
         return None
-    start = max(axis for axis, product in enumerate(leading) if product == outside)
+    start = max(axis for axis, product in enumerate(leading) if product == before)
     return range(start, leading.index(through))
 
 

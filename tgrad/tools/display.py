@@ -18,7 +18,7 @@ def size_text(nbytes: int) -> str:
 
 
 def counted(count: int, noun: str) -> str:
-    return f"{count} {noun}{'s' * (count != 1)}"
+    return f"{count} {noun}" if count == 1 else f"{count} {noun}s"
 
 
 def text(content: str, style: str = "") -> RenderableType:

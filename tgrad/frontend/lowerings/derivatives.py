@@ -73,7 +73,8 @@ def gradient_of(g: Node, function: Callable[..., Node], *args: Any, by: int = 0)
     (gradient,) = vjp([y], [slot], [placeholders[by]])
     if gradient is None:
         return ir.full_like(args[by], 0)
-    g = ir.cast((ir.reshape if g.numel == y.numel else ir.broadcast)(g, y.shape), y.dtype)
+    g = ir.reshape(g, y.shape) if g.numel == y.numel else ir.broadcast(g, y.shape)
+    g = ir.cast(g, y.dtype)
     replaced = {old: new for old, new in zip(placeholders, args, strict=True) if isinstance(new, Node)}
     return ir.rebuild([gradient], {slot: g, **replaced})[0]
 

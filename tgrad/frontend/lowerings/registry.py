@@ -57,7 +57,11 @@ ON_EMPTY: set[Op] = set()
 
 
 def _overloads(ops: Sequence[Op]) -> list[Op]:
-    return [x for op in ops for x in ([getattr(op, o) for o in op.overloads()] if hasattr(op, "overloads") else [op])]
+    found = []
+    for op in ops:
+        is_packet = hasattr(op, "overloads")
+        found += [getattr(op, name) for name in op.overloads()] if is_packet else [op]
+    return found
 
 
 def _with_site(function: Lowering) -> Lowering:

@@ -107,7 +107,7 @@ class Benchmark(Displayed):
 
     def parts(self) -> Iterator[RenderableType]:
         def cells(row: Measurement) -> list[str]:
-            start = [*[str(row.size)] * self._is_sweep, row.contender]
+            start = [str(row.size), row.contender] if self._is_sweep else [row.contender]
             if row.failure:
                 return [*start, "failed"]
             backward = "-" if row.backward is None else _time_text(row.backward)
@@ -116,6 +116,7 @@ class Benchmark(Displayed):
 
         yield text(f"`{self.name}` on {self.device}", "bold")
         figures = [">forward", ">backward", ">step", ">vs eager", ">first step", ">peak memory"]
-        yield table([*[">size"] * self._is_sweep, "", *figures], map(cells, self.rows))
+        labels = [">size", ""] if self._is_sweep else [""]
+        yield table([*labels, *figures], map(cells, self.rows))
         for failure in dict.fromkeys(f"{row.contender} failed: {row.failure}" for row in self.rows if row.failure):
             yield text(failure, "red")

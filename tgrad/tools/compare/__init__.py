@@ -88,7 +88,8 @@ def compare_runs(call: Invocation, trace: Trace, externals: Sequence[Any], compi
         ours |= afterwards(stray)
         rewind()
         eager |= afterwards(stray)
-        notes, exact = ["Eager was given the compiled program's random draws."] * trace.random, dict[str, Any]()
+        notes = ["Eager was given the compiled program's random draws."] if trace.random else []
+        exact: dict[str, Tensor | None] = {}
         if not torch.is_grad_enabled() and any(x.requires_grad for x in used.values()):
             notes.append("No gradient was compared, because grad mode is off.")
         try:

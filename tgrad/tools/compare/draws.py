@@ -43,11 +43,13 @@ class CompiledDraws(torch_private.DispatchMode):
         if not schemas.is_random(op, args, kwargs) or schemas.argument(op, "generator", args, kwargs) is not None:
             return op(*args, **kwargs)
         before = _states()
-        turn = self._turns.get(state := b"".join(x.numpy().tobytes() for x in before), len(self._turns))
+        state = b"".join(x.numpy().tobytes() for x in before)
+        turn = self._turns.get(state, len(self._turns))
         lowering = OneRandomOp(self._keys)
         with lowering if turn == len(self._results) else contextlib.nullcontext():
             output = op(*args, **kwargs)
-        if all(map(torch.equal, before, after := _states())):  # as for dropout in evaluation
+        after = _states()
+        if all(map(torch.equal, before, after)):  # as for dropout in evaluation
             return output
         self._turns[state] = turn
         tensors = [*schemas.tensors_in(output), *(x for x, _ in schemas.written(op, args, kwargs))]
@@ -60,7 +62,9 @@ class CompiledDraws(torch_private.DispatchMode):
             as_real(tensor).copy_(drawn)
         # Where an op does more than draw, the rest must remain eager's own work.
         if op is schemas.aten.native_dropout.default:
-            output[0].copy_(schemas.aten.native_dropout_backward(args[0], output[1], 1 / (1 - args[1] or torch.inf)))
+            (x, probability, *_), (dropped, mask) = args, output
+            scale = 0.0 if probability == 1 else 1 / (1 - probability)
+            dropped.copy_(schemas.aten.native_dropout_backward(x, mask, scale))
         elif op is schemas.aten.rrelu_with_noise.default:
             output.copy_(args[0] * args[1])
         return output

@@ -43,7 +43,8 @@ class Picture(NamedTuple):
 
 def _step_box(step: ReportStep) -> Box:
     ops = [part for line in step.lines for part in textwrap.wrap(line, _COLUMNS, subsequent_indent="  ")]
-    ops[_MOST_LINES:] = ["..."] * (len(ops) > _MOST_LINES)
+    if len(ops) > _MOST_LINES:
+        ops[_MOST_LINES:] = ["..."]
     return Box(step.kind, [step.name, *ops, size_text(step.bytes)], step.anchor)
 
 
@@ -96,7 +97,7 @@ def picture(stage: Stage, steps: Sequence[ReportStep]) -> Picture:
 
 
 def _spread(layer: list[Box], wishes: dict[Box, float]) -> None:
-    """Puts the boxes in the order of their wishes, apart from each other, and on average where they wish to be."""
+    """Places the boxes in the order of their preferred positions, apart from each other, and on average there."""
     layer.sort(key=wishes.__getitem__)
     edge = -float("inf")
     for box in layer:

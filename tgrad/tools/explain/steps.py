@@ -27,7 +27,7 @@ if TYPE_CHECKING:
 
 @dataclass
 class ReportStep:
-    """As it is, one call into torch. `bytes` are read plus written, each element once."""
+    """One call into torch, unless it is a KernelStep. `bytes` are read plus written, each element once."""
 
     kind: ClassVar[str] = "library"
     name: str
@@ -102,7 +102,8 @@ def _call_step(call: LibraryCall, place: Mapping[str, Any]) -> ReportStep:
         operands = call.operands[1 : len(routine.operands)]
         copied = 0 if routine.into_input or call.donated is not None else 2 * _view_bytes(call.operands[0])
         moved = sum(map(_view_bytes, operands)) + routine.write.elements * writes[0].dtype.itemsize + copied
-    lines, reads = [short_line(node.origin.line)] if node.origin else [], [view.buffer for view in call.operands]
+    lines = [short_line(node.origin.line)] if node.origin else []
+    reads = [view.buffer for view in call.operands]
     return ReportStep(node.attrs.routine.name if node.op is LIBRARY else name, moved, lines, reads, writes, **place)
 
 

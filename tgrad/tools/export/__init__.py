@@ -90,7 +90,8 @@ def _check_exportable(call: Invocation, trace: Trace, externals: Sequence[Any]) 
 
 class _Exporter:
     def __init__(self, call: Invocation, free: Sequence[str] | None, target: str | None) -> None:
-        self._call, self._name, (trace, externals) = call, UniqueNames().new(call.name), call.trace()
+        self._call, self._name = call, UniqueNames().new(call.name)
+        trace, externals = call.trace()
         _check_exportable(call, trace, externals)
         self._device = externals[0].device
         self._renderer = TritonRenderer(TARGETS[target or default_target(self._device, "triton")])

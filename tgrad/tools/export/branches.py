@@ -44,7 +44,10 @@ class _Float(float):
 
 
 def _plain(x: Any) -> Any:
-    return int.__add__(x, 0) if isinstance(x, _Int) else float.__add__(x, 0.0) if isinstance(x, _Float) else x
+    """The built-in number behind a logging one. `int(x)` and `float(x)` could themselves be logged."""
+    if isinstance(x, _Int):
+        return int.__add__(x, 0)
+    return float.__add__(x, 0.0) if isinstance(x, _Float) else x
 
 
 def _logging(x: Any) -> Any:
@@ -58,9 +61,10 @@ def _method(name: str, op: Callable[..., Any], *, reflected: bool = False) -> Ca
         if not all(isinstance(x, int | float) for x in operands):
             return NotImplemented
         values = [_plain(x) for x in (operands[::-1] if reflected else operands)]
-        result, a, b = op(*values), values[0], values[1] if _len(values) > 1 else 0
+        result = op(*values)
+        a, b = values[0], values[1] if _len(values) > 1 else 0
         if name in _COMPARISONS:
-            _note((a > b) - (a < b))
+            _note((a > b) - (a < b))  # the sign of a - b
         elif name in _DIVISIONS:
             _note(a % b)
         elif name in _IRREGULAR or (name in _CONVERSIONS and _caller_compares()):

@@ -109,13 +109,15 @@ def _forward(stages: Sequence[Stage], writer: _ReadableWriter, inputs: list[str]
 def _backward(stages: Sequence[Stage], writer: _ReadableWriter, inputs: list[str], outputs: list[str]) -> list[str]:
     forward = stages[0].forward
     assert forward is not None
-    count, outputs = len(forward.saved), writer.named([re.sub(r"^(\w+)\.detach\(\)$", r"\1", x) for x in outputs])
+    count = len(forward.saved)
+    outputs = writer.named([re.sub(r"^(\w+)\.detach\(\)$", r"\1", x) for x in outputs])
     given = iter(inputs[count:])
     cotangents = [
         next(given) if result.requires_grad else writer.names.new("unused") for result in forward.source.results
     ]
     lines = [f"def backward({', '.join(['ctx', *cotangents])}):", "n, device = ctx.n, ctx.device"]
-    lines += [f"{listed(inputs[:count])} = ctx.saved_tensors"] * (count > 0)
+    if count:
+        lines.append(f"{listed(inputs[:count])} = ctx.saved_tensors")
     for name, buffer in list(zip(inputs, stages[1].schedule.inputs, strict=True))[count:]:
         laid_out = f"new_empty_strided({name}.shape, {buffer.strides}).copy_({name})"
         lines.append(f"{name} = {name}.{'contiguous()' if buffer.strides == dense_strides(buffer.shape) else laid_out}")
@@ -161,8 +163,11 @@ class FunctionWriter:
             lines = (_backward if order else _forward)(self._plans[at], writer, inputs, writer.write())
             variants.append("\n".join(lines))
         lines = formulas.text(variants).splitlines()
-        lines[1 + order : 1 + order] = [f"{name} = {formula}" for name, formula in formulas.definitions.items()]
-        decorators = ["@staticmethod", *["@torch.autograd.function.once_differentiable"] * order]
+        after_n = 2 if order else 1  # `forward` takes `n`, and `backward` reads it from `ctx` in its first statement
+        lines[after_n:after_n] = [f"{name} = {formula}" for name, formula in formulas.definitions.items()]
+        decorators = ["@staticmethod"]
+        if order:
+            decorators.append("@torch.autograd.function.once_differentiable")
         return "".join(f"    {line}\n" for line in [*decorators, lines[0], *(f"    {line}" for line in lines[1:])])
 
     def _limit(self, versions: Sequence[Kernel], overrun: int) -> None:

@@ -82,7 +82,9 @@ def _spelled(value: Any) -> str:
         return value
     if isinstance(value, tuple | list):
         items = ", ".join(map(_spelled, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_spelled(key)}: {_spelled(item)}" for key, item in value.items()) + "}"
     if not _is_literal(value):
@@ -101,7 +103,9 @@ def _signature(call: Invocation) -> str:
     for name, value in reversed(parameters_of(call).items()):
         has_default = not isinstance(value, Tensor) and _is_literal(value) and all("=" in text for text in texts)
         texts.insert(0, f"{name}={value!r}" if has_default else name)
-    return ", ".join([*texts, *["*", state_name(call)] * bool(state_of(call.fn))])
+    if state_of(call.fn):
+        texts += ["*", state_name(call)]
+    return ", ".join(texts)
 
 
 def _refusal(condition: str, message: str) -> list[str]:
@@ -174,10 +178,9 @@ def public_function(
         values = repr(constant.tolist()).replace("inf", "torch.inf").replace("nan", "torch.nan")
         lines.append(f"    torch.tensor({values}, dtype={constant.dtype}, device={device}),")
     results = [names.new("out") for _ in trace.results]
-    contexts = [
-        f"torch.cuda.device_of({first})",
-        *[f"torch.autocast({device}.type, enabled=False)"] * function.has_products,
-    ]
+    contexts = [f"torch.cuda.device_of({first})"]
+    if function.has_products:
+        contexts.append(f"torch.autocast({device}.type, enabled=False)")
     lines.append("]")
     if trace.writes:
         memories = names.new("memories")
@@ -190,9 +193,8 @@ def public_function(
     results = [
         f"torch.view_as_complex({y})" if r.is_complex else y for y, r in zip(results, trace.results, strict=True)
     ]
-    lines += [
-        f"{used[at]}.{'detach()' if bumps_version else 'data'}.copy_({results[y]})"
-        for at, y, bumps_version in trace.writes
-    ]
+    for write in trace.writes:
+        untracked = "detach()" if write.bumps_version else "data"
+        lines.append(f"{used[write.target]}.{untracked}.copy_({results[write.result]})")
     lines.append(f"return {returned(trace, results)}")
     return f"def {name}({_signature(call)}):\n" + "".join(f"    {line}\n" for line in lines)

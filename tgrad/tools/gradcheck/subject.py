@@ -146,7 +146,7 @@ class Subject:
                 self.before.restore_modules()
 
     def _replace_in(self, modules: Iterable[torch.nn.Module]) -> bool:
-        """From now on the values stand in for these modules' tensors too. Whether there are any more such."""
+        """From now on the values replace these modules' tensors too. Returns whether any of those is new."""
         known = {(id(table), key) for table, key, _ in self._slots}
         slots = {(id(t), key): (t, key, t[key]) for m in modules for _, t, key in torch_private.tensor_slots(m)}
         new = [slot for place, slot in slots.items() if place not in known and id(slot[2]) in self._places]
@@ -170,7 +170,7 @@ class Subject:
     def lift(self, cotangents: Mapping[str, Tensor | None]) -> None:
         """From now on the outputs are the gradients for these cotangents, which are given by output name."""
         for at in self._captured:
-            # Autograd rounds a gradient to the dtype that the tensor's history has, which no loan can widen.
+            # Autograd rounds a gradient to the dtype that the tensor's history has, whatever data it is lent.
             if not (x := self._originals[at]).is_leaf and x.dtype != wide_dtype(x.dtype):
                 raise ValueError(
                     f"gradcheck cannot take higher derivatives by {self.names[at]}, which is {x.dtype} and no leaf. "
@@ -218,7 +218,8 @@ class Subject:
         for variables, cotangents in self.lifts:
             pairs = zip(outputs.values(), cotangents, strict=True)
             seeded = [(y, values[at]) for y, at in pairs if at is not None and y.requires_grad]
-            ys, seeds, inputs = [y for y, _ in seeded], [g for _, g in seeded], [values[at] for at in variables]
+            ys, seeds = [y for y, _ in seeded], [g for _, g in seeded]
+            inputs = [values[at] for at in variables]
             with self.arguments(values):  # a checkpoint runs the module again
                 found = torch.autograd.grad(ys, inputs, seeds, create_graph=True, allow_unused=True)
             outputs = {
