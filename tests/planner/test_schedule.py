@@ -8,7 +8,7 @@ from benchmarks.workloads import WORKLOADS
 from tests.support import assert_like_eager, leaf
 from tgrad import compile, ir, policy
 from tgrad.ir.verifier import InvalidGraph
-from tgrad.planner.plan import Call
+from tgrad.planner.plan import LibraryCall
 from tgrad.planner.schedule import Allocate, Free
 
 
@@ -28,7 +28,7 @@ def test_only_live_buffers_are_used_and_none_outlives_its_last_use(name):
                 assert live.issuperset(step.buffers) and used.issuperset(step.buffers)
                 live.difference_update(step.buffers)
             else:
-                is_call = isinstance(step, Call)
+                is_call = isinstance(step, LibraryCall)
                 used = {view.buffer for view in step.operands} if is_call else set(step.kernel.buffers)
                 assert used <= live
                 made = set(step.results.values()) if is_call else set()

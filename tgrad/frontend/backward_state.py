@@ -19,11 +19,11 @@ class BackwardState(NamedTuple):
 
     function: type
     guard: Guard
-    roots: Sequence[int]  # positions among the call's guarded objects
+    roots: Sequence[int]  # positions among the call's externals
 
-    def watch(self, outside: Sequence[Any]) -> Callable[[], None]:
+    def watch(self, externals: Sequence[Any]) -> Callable[[], None]:
         """A check for the backward pass of this call. It raises if the state has changed since."""
-        roots = tuple(outside[position] for position in self.roots)
+        roots = tuple(externals[position] for position in self.roots)
         tensors = self.guard.check(self.function, roots, {})
         if tensors is None:
             raise ValueChanged(self.guard.why_not(self.function, roots, {}))

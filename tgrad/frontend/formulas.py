@@ -4,19 +4,17 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
-from tgrad.frontend.library import Formula, LibraryRoutine, plain_autograd, sample
+from tgrad.frontend.library import Formula, LibraryRoutine, default_autograd, sample
+from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.undo import bookmark
 from tgrad.ir import Node
-
-if TYPE_CHECKING:
-    from tgrad.frontend.recorder import Recorder
 
 _KEPT_FORMULAS = 512
 _LONGEST_FORMULA = 64  # more ops are a loop in torch, as over a matrix's columns, with little to fuse
@@ -62,9 +60,7 @@ def _host_storages(values: Any) -> Iterable[torch.UntypedStorage]:
     return {x.untyped_storage() for x in tensors}
 
 
-def record_formula(
-    recorder_type: type[Recorder], routine: LibraryRoutine, present: tuple[bool, ...], needed: tuple[bool, ...]
-) -> Formula | None:
+def record_formula(routine: LibraryRoutine, present: tuple[bool, ...], needed: tuple[bool, ...]) -> Formula | None:
     """Torch's derivative of a library call, or None if it is long or depends on the operands' values."""
     key = (routine.signature, present, needed, torch.are_deterministic_algorithms_enabled())
     if key not in _formulas:
@@ -72,8 +68,8 @@ def record_formula(
             _formulas.clear()
         rewind = bookmark(routine.generators)
         try:
-            with plain_autograd(), torch.autograd.set_multithreading_enabled(False):
-                _formulas[key] = _recorded(recorder_type(_refuse), routine, present, needed)
+            with default_autograd(), torch.autograd.set_multithreading_enabled(False):
+                _formulas[key] = _recorded(Recorder(_refuse, record_formula=record_formula), routine, present, needed)
         except (RuntimeError, IndexError, Unsupported):  # there is none, or it rejects or reads the samples
             _formulas[key] = None
         finally:
@@ -88,16 +84,16 @@ def _refuse(tensor: torch.Tensor) -> None:
 def _recorded(
     recorder: Recorder, routine: LibraryRoutine, present: Sequence[bool], needed: Sequence[bool]
 ) -> Formula | None:
-    def stand_in(tensor: torch.Tensor) -> Node:
+    def placeholder(tensor: torch.Tensor) -> Node:
         tracked = tensor.dtype in ir.DTYPES
         node = ir.placeholder("operand", tensor.shape, tensor.dtype, tensor.device, tracked=tracked)
         recorder.memory.bind(tensor.requires_grad_(node.tracked), node, external=True)
         return node
 
     tensors = routine.samples()
-    operands = [stand_in(tensor) for tensor in tensors]
+    operands = [placeholder(tensor) for tensor in tensors]
     seeds = {at: sample(like) for at, like in enumerate(routine.results) if present[at]}
-    cotangents = [stand_in(seeds[at]) if at in seeds else None for at in range(len(present))]
+    cotangents = [placeholder(seeds[at]) if at in seeds else None for at in range(len(present))]
     wanted = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]
     with recorder.recording(), ValuesWithheld():
         outputs = routine(*tensors)

@@ -29,7 +29,7 @@ _READ_GRAD_MODE = {"mkldnn_rnn_layer"}  # without it, they leave out the workspa
 
 
 class Formula(NamedTuple):
-    """Gradients of one library call, in terms of stand-ins for its operands, results and cotangents."""
+    """Gradients of one library call, in terms of placeholders for its operands, results and cotangents."""
 
     operands: Sequence[Node]
     results: Sequence[Node]
@@ -41,7 +41,7 @@ RecordFormula = Callable[["LibraryRoutine", tuple[bool, ...], tuple[bool, ...]],
 
 
 class OpCall(NamedTuple):
-    """All that most routines do, as data, so that a program can call the op itself."""
+    """The one op that most routines call, as data, so that a program can call it without the routine."""
 
     op: Op
     args: Sequence[Any]  # with a Slot for each operand
@@ -77,7 +77,7 @@ class LibraryRoutine:
         if formula is None:
             return self._run_again_under_autograd(node, cotangents, needed)
         replaced = dict(zip(formula.operands, node.inputs, strict=True))
-        replaced |= {stand_in: result(node, at) for at, stand_in in enumerate(formula.results)}
+        replaced |= {placeholder: result(node, at) for at, placeholder in enumerate(formula.results)}
         replaced |= {
             a: b for a, b in zip(formula.cotangents, cotangents, strict=True) if a is not None and b is not None
         }
@@ -96,7 +96,7 @@ class LibraryRoutine:
 
         def function(*tensors: torch.Tensor) -> list[torch.Tensor]:
             nested = torch.is_grad_enabled()
-            with plain_autograd():
+            with default_autograd():
                 xs = [x.view_as(x) if nested and x.requires_grad else x.detach() for x in tensors[:count]]
                 leaves = [xs[at].requires_grad_() for at in wanted]
                 ys = self.function(*xs)
@@ -126,7 +126,7 @@ def sample(like: TensorType) -> torch.Tensor:
 
 
 @contextlib.contextmanager
-def plain_autograd() -> Iterator[None]:
+def default_autograd() -> Iterator[None]:
     """Autograd on, and none of the caller's autocast or saved-tensor hooks."""
     with (
         torch.inference_mode(False),
@@ -178,7 +178,7 @@ def _in_grad_mode(call: Caller) -> Caller:
 
 
 def routine_for(
-    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any, record_formula: RecordFormula
+    op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any, record_formula: RecordFormula | None
 ) -> tuple[LibraryRoutine, list[torch.Tensor], list[torch.Tensor]]:
     """A pure routine for one call, with its operand tensors and the tensors that its results stand for.
 
@@ -204,8 +204,8 @@ def routine_for(
         for at, tensor in enumerate(operands)
         if tensor.storage_offset() * tensor.element_size() % _ALIGNMENT == 0
     }
-    is_plain = all(map(values.is_plain, (*operands, *results))) and op is not cudnn_rnn.FORWARD
-    is_direct = is_plain and op.namespace == "aten" and not (writes or must_copy or has_flag or reads_grad_mode)
+    is_resolved = all(map(values.is_resolved, (*operands, *results))) and op is not cudnn_rnn.FORWARD
+    is_direct = is_resolved and op.namespace == "aten" and not (writes or must_copy or has_flag or reads_grad_mode)
 
     def function(*packed: torch.Tensor) -> list[torch.Tensor]:
         tensors = list(packed)
@@ -216,8 +216,9 @@ def routine_for(
             tensors[at] = tensors[at].clone()
         returned = call(tensors)
         found = list(tensors_in(returned))
-        found = [found[at].clone() if must_copy else found[at] for at in fresh] + [tensors[at] for at in writes]
-        found = [as_real(tensor) for tensor in found]
+        new = [found[at].clone() if must_copy else found[at] for at in fresh]
+        written = [tensors[at] for at in writes]
+        found = [as_real(tensor) for tensor in (*new, *written)]
         return [*found, as_flag(_numbers_in(returned) == expected)] if has_flag else found
 
     known = {
@@ -226,18 +227,21 @@ def routine_for(
         if not types[at].dtype.is_floating_point and tensor.numel() <= _KEPT_SAMPLE_SIZE
     }
     is_random = schemas.is_random(op, args, kwargs)
+    result_types = [_dense(library_type(tensor)) for tensor in results]
     routine = LibraryRoutine(
         schemas.name_of(op),
         function,
         types,
-        [_dense(library_type(tensor)) for tensor in results] + [FLAG] * has_flag,
-        is_random,
+        [*result_types, FLAG] if has_flag else result_types,
+        random=is_random,
         # Another library's op may have effects, so it is never run on made-up operands.
-        record_formula if op.namespace == "aten" and not schemas.shape_depends_on_values(op, args) else None,
-        (op, repr(slotted), tuple(types), tuple(tensor.is_complex() for tensor in operands)),
-        known,
-        generators_of(args, kwargs) if is_random else (),
-        OpCall(op, slotted[0], slotted[1], alignments, list(_paths_to_tensors(output))) if is_direct else None,
+        record_formula=record_formula
+        if op.namespace == "aten" and not schemas.shape_depends_on_values(op, args)
+        else None,
+        signature=(op, repr(slotted), tuple(types), tuple(tensor.is_complex() for tensor in operands)),
+        known_operands=known,
+        generators=generators_of(args, kwargs) if is_random else (),
+        op_call=OpCall(op, slotted[0], slotted[1], alignments, list(_paths_to_tensors(output))) if is_direct else None,
     )
     return routine, operands, results
 

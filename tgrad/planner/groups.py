@@ -14,7 +14,7 @@ from tgrad.planner.pieces import Piece
 from tgrad.policy import Policy
 
 
-class Refusal(Exception):
+class CannotFuse(Exception):
     """Why two groups stay apart."""
 
 
@@ -24,7 +24,7 @@ class Member:
 
     piece: Piece
     position: int
-    names: Mapping[Axis, Axis]
+    names: Mapping[Axis, Axis]  # the group's axis for each of the piece's own
     target: Access
     reads: Sequence[Access]
 
@@ -38,6 +38,7 @@ class Member:
 
     @property
     def kept(self) -> frozenset[Axis]:
+        """The axes that it does not reduce over."""
         return frozenset(self.names[axis] for axis in self.piece.store.axes)
 
     def renamed(self, pairs: Mapping[Axis, Axis]) -> Member:
@@ -52,7 +53,7 @@ class Member:
 class Group:
     axes: tuple[Axis, ...]
     members: tuple[Member, ...]
-    inner: frozenset[Axis] = frozenset()
+    inner: frozenset[Axis] = frozenset()  # those of a scan, or of a reduction whose result is used along them
 
     @staticmethod
     def alone(piece: Piece, position: int) -> Group:
@@ -64,6 +65,7 @@ class Group:
 
     @cached_property
     def traffic(self) -> dict[Buffer, int]:
+        """The bytes of its largest access to each buffer."""
         most: dict[Buffer, int] = {}
         for access in dict.fromkeys(self.accesses):
             most[access.buffer] = max(most.get(access.buffer, 0), access.nbytes)
@@ -71,13 +73,15 @@ class Group:
 
 
 def joined(first: Group, second: Group, limits: Limits, policy: Policy) -> Group:
-    """Raises Refusal if the two cannot share a kernel, or should not."""
+    """Raises CannotFuse if the two cannot share a kernel, or should not."""
     if (extent(second.axes), len(second.members)) > (extent(first.axes), len(first.members)):
         first, second = second, first
     members = [*first.members, *second.members]
-    read = {access.buffer for member in members for access in member.reads} - {m.target.buffer for m in members}
-    if sum(len(member.piece.values) for member in members) > policy.kernel_ops or len(read) > policy.kernel_reads:
-        raise Refusal("the kernel would be too large for the registers")
+    written = {member.target.buffer for member in members}
+    read = {access.buffer for member in members for access in member.reads} - written
+    op_count = sum(len(member.piece.values) for member in members)
+    if op_count > policy.kernel_ops or len(read) > policy.kernel_reads:
+        raise CannotFuse("the kernel would be too large for the registers")
     pairs = _paired_axes(first, second)
     members = sorted([*first.members, *(member.renamed(pairs) for member in second.members)], key=lambda m: m.position)
     group = Group(first.axes, tuple(members), _inner_axes(frozenset(first.axes), members))
@@ -85,7 +89,7 @@ def joined(first: Group, second: Group, limits: Limits, policy: Policy) -> Group
     return group
 
 
-def _steps(access: Access) -> dict[tuple[int, int], Axis]:
+def _axes_by_step(access: Access) -> dict[tuple[int, int], Axis]:
     return {(stride, axis.size): axis for axis, stride in access.offset.terms.items() if isinstance(axis, Axis)}
 
 
@@ -94,19 +98,19 @@ def _paired_axes(first: Group, second: Group) -> dict[Axis, Axis]:
     written = {member.target.buffer for member in (*first.members, *second.members)}
     known: dict[tuple[Buffer, frozenset[tuple[int, int]]], list[Access]] = {}
     for access in dict.fromkeys(first.accesses):
-        known.setdefault((access.buffer, frozenset(_steps(access))), []).append(access)
+        known.setdefault((access.buffer, frozenset(_axes_by_step(access))), []).append(access)
     pairs: dict[Axis, Axis] = {}
     for access in sorted(dict.fromkeys(second.accesses), key=lambda a: (a.buffer not in written, -a.elements)):
-        steps = _steps(access)
+        steps = _axes_by_step(access)
         for other in known.get((access.buffer, frozenset(steps)), []):
-            trial = pairs | {steps[step]: axis for step, axis in _steps(other).items()}
+            trial = pairs | {steps[step]: axis for step, axis in _axes_by_step(other).items()}
             if pairs.items() <= trial.items() and len(set(trial.values())) == len(trial):
                 pairs = trial
                 break
     free = [axis for axis in first.axes if axis not in pairs.values()]
     rest = [axis for axis in second.axes if axis not in pairs]
     if rest and [axis.size for axis in rest] != [axis.size for axis in free]:
-        raise Refusal("they loop over different shapes")
+        raise CannotFuse("they loop over different shapes")
     return pairs | dict(zip(rest, free, strict=False))
 
 
@@ -116,24 +120,24 @@ def _inner_axes(domain: frozenset[Axis], members: Sequence[Member]) -> frozenset
     written = {access.buffer for access in writers}
     scattered = [member.target.buffer for member in members if member.piece.store.combine]
     if any(sum(member.target.buffer is buffer for member in members) > 1 for buffer in scattered):
-        raise Refusal("a scatter needs its destination to be complete")
+        raise CannotFuse("a scatter needs its destination to be complete")
     reduced = {domain - member.kept for member in members if member.kept != member.axes}
     after_reduction: set[Access] = set()
     scans = [(member.names[scan.axis], scan.reverse) for member in members if (scan := member.piece.scan)]
     if len({reverse for _, reverse in scans}) > 1:
-        raise Refusal("they scan in opposite directions")
+        raise CannotFuse("they scan in opposite directions")
     inner = {frozenset([axis]) for axis, _ in scans}
     for member in members:
         whole = member.axes == domain
-        is_plain = member.kept == member.axes and not (member.piece.store.combine or member.piece.scan)
-        if not whole and not (is_plain and domain - member.axes in reduced):
-            raise Refusal("they loop over different shapes")
+        is_pointwise = member.kept == member.axes and not (member.piece.store.combine or member.piece.scan)
+        if not whole and not (is_pointwise and domain - member.axes in reduced):
+            raise CannotFuse("they loop over different shapes")
         for read in member.reads:
             if read.buffer not in written:
                 continue
             source = writers.get(read)
             if source is None or source.piece.store.combine or not (whole or source.kept == member.axes):
-                raise Refusal("a value is read at other places than where it is computed")
+                raise CannotFuse("a value is read at other places than where it is computed")
             if read in after_reduction and whole:
                 inner.add(domain - source.kept)
             elif read in after_reduction:
@@ -141,7 +145,7 @@ def _inner_axes(domain: frozenset[Axis], members: Sequence[Member]) -> frozenset
         if member.kept != member.axes:
             after_reduction.add(member.target)
     if len(inner) > 1:
-        raise Refusal("it needs finished reductions or scans over two different sets of axes")
+        raise CannotFuse("it needs finished reductions or scans over two different sets of axes")
     return inner.pop() if inner else frozenset()
 
 
@@ -153,23 +157,26 @@ def _check_shape(group: Group, limits: Limits, policy: Policy) -> None:
     inner_sizes = sorted(extent(axes) for axes in roles.values() if axes[0] in group.inner)
     too_many_loops = len(reduced) > policy.reduced_axis_sets or len(roles) > policy.axis_roles
     if too_many_loops or math.prod(inner_sizes[:-1]) > policy.outer_inner_extent:
-        raise Refusal("it would reduce along too many different axes")
+        raise CannotFuse("it would reduce along too many different axes")
     if group.inner:
         fastest = _by_stride(group.axes, group.accesses)[-1]
         together = 1 if fastest in group.inner else min(policy.adjacent_rows, fastest.size)
         row = extent(group.inner) * together
         if row > limits.longest_lone_row and extent(group.axes) // row < limits.enough_rows:
-            raise Refusal("there are too few rows to keep the device busy, so their reductions are split")
+            raise CannotFuse("there are too few rows to keep the device busy, so their reductions are split")
 
 
 def _by_stride(axes: Sequence[Axis], accesses: Collection[Access]) -> list[Axis]:
     """Outermost first. Each access votes with its bytes; in a tie, the longer axis goes inside."""
 
-    def distance(axis: Axis) -> float:
+    def mean_log_stride(axis: Axis) -> float:
         votes = [(access.nbytes, abs(stride)) for access in accesses if (stride := access.offset.terms.get(axis))]
-        return sum(weight * math.log2(stride) for weight, stride in votes) / sum(w for w, _ in votes) if votes else 64
+        if not votes:
+            return math.inf
+        total_weight = sum(weight for weight, _ in votes)
+        return sum(weight * math.log2(stride) for weight, stride in votes) / total_weight
 
-    return sorted(axes, key=lambda axis: (-round(distance(axis), 6), axis.size))
+    return sorted(axes, key=lambda axis: (-round(mean_log_stride(axis), 6), axis.size))
 
 
 def kernel_of(group: Group, needed: Collection[Buffer]) -> Kernel:

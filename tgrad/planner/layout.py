@@ -48,7 +48,7 @@ class Layout:
         }
         for node in filter(self.is_call, graph.nodes):
             self.operands[node] = self._place_operands(node)
-        self.outputs = [exact.get(at) or self.anyhow(x, r.strides) for at, (x, r) in pairs]
+        self.outputs = [exact.get(at) or self._with_any_strides(x, r.strides) for at, (x, r) in pairs]
         for node in graph.nodes:
             if node.op is COPY:
                 self.stored.setdefault(node, self.natural(node))
@@ -72,10 +72,11 @@ class Layout:
             return _strides_of_view(node, self._natural[node.inputs[0]]) or dense_strides(node.shape)
         if self.is_call(node):
             return dense_strides(node.shape)
-        fullest = max(
-            node.inputs, key=lambda x: sum(bool(s) and n > 1 for n, s in zip(x.shape, self._natural[x], strict=True))
-        )
-        return dense_strides(node.shape, self._natural[fullest])
+        least_broadcast = max(node.inputs, key=self._varying_axes)
+        return dense_strides(node.shape, self._natural[least_broadcast])
+
+    def _varying_axes(self, node: Node) -> int:
+        return sum(size > 1 and stride != 0 for size, stride in zip(node.shape, self._natural[node], strict=True))
 
     def _place_operands(self, call: Node) -> list[Placement]:
         if call.op is RESULT:
@@ -83,12 +84,12 @@ class Layout:
         if call.op is LIBRARY:
             types = call.attrs.routine.operands
             predecessors = call.inputs[len(types) :]  # of a write in place, which does not read them
-            return [*map(self._as_eager_had_it, call.inputs, types), *map(self.anyhow, predecessors)]
+            return [*map(self._with_eager_strides, call.inputs, types), *map(self._with_any_strides, predecessors)]
         if call.op is MATMUL:
             return [self._for_product(x) for x in call.inputs]
-        return [self.anyhow(x) for x in call.inputs]
+        return [self._with_any_strides(x) for x in call.inputs]
 
-    def anyhow(self, node: Node, preferred: Shape | None = None) -> Placement:
+    def _with_any_strides(self, node: Node, preferred: Shape | None = None) -> Placement:
         return self._place(node, preferred, lambda _: True)
 
     def _exactly(self, node: Node, strides: Shape) -> Placement:
@@ -97,7 +98,7 @@ class Layout:
 
         return self._place(node, strides, fits, exact=True)._replace(strides=strides)
 
-    def _as_eager_had_it(self, node: Node, like: TensorType) -> Placement:
+    def _with_eager_strides(self, node: Node, like: TensorType) -> Placement:
         """A library's kernel may need eager's strides: attention wants a mask's rows padded, for one."""
         is_expanded = like.unexpanded_shape != like.shape
 
@@ -129,7 +130,7 @@ class Layout:
             base = base.inputs[0]
         strides = self.stored.get(base)
         if strides is None and (chain or not exact):
-            strides = _pulled_back(chain, preferred or self.natural(node))
+            strides = _strides_for_base(chain, preferred or self.natural(node))
         if strides is not None and base not in self.stored:
             strides = _storable(base.shape, strides)
         if strides is not None and (view := _viewed(base, strides, chain[::-1])) is not None and fits(view):
@@ -142,7 +143,7 @@ class Layout:
                 self.copies.setdefault(original, []).append(node)
                 self._natural[node], self.stored[node] = strides, strides
                 if self.is_call(node):
-                    self.operands[node] = [self.anyhow(original)]
+                    self.operands[node] = [self._with_any_strides(original)]
         self.stored[node] = strides
         return Placement(node, node.shape, strides)
 
@@ -158,7 +159,8 @@ def _strides_of_view(view: Node, strides: Shape) -> Shape | None:
     if view.op is PERMUTE:
         return tuple(strides[axis] for axis in view.attrs.order)
     if view.op is BROADCAST:
-        return tuple(stride * (old == new) for stride, old, new in zip(strides, source.shape, view.shape, strict=True))
+        axes = zip(strides, source.shape, view.shape, strict=True)
+        return tuple(stride if old == new else 0 for stride, old, new in axes)
     return strides
 
 
@@ -173,7 +175,7 @@ def _viewed(base: Node, strides: Shape, chain: Sequence[Node]) -> Placement | No
     return Placement(base, (chain[-1] if chain else base).shape, strides, offset)
 
 
-def _pulled_back(chain: Sequence[Node], strides: Shape) -> Shape | None:
+def _strides_for_base(chain: Sequence[Node], strides: Shape) -> Shape | None:
     """The strides that the base of some views needs for them to have `strides`. None if only a part is wanted."""
     for view in chain:
         source = view.inputs[0]

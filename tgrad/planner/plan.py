@@ -32,7 +32,7 @@ class View(NamedTuple):
         return View(buffer, buffer.shape, buffer.strides, 0)
 
 
-class Call(NamedTuple):
+class LibraryCall(NamedTuple):
     """A node that torch computes. `results` has the buffer for each position of its value that is read."""
 
     node: Node
@@ -45,7 +45,7 @@ class Call(NamedTuple):
 @dataclass
 class Plan:
     inputs: Sequence[Buffer]
-    steps: Sequence[Kernel | Call]
+    steps: Sequence[Kernel | LibraryCall]
     outputs: Sequence[View]
     stops: Mapping[Kernel, Sequence[str]]  # why a kernel did not join those that feed it
 
@@ -79,7 +79,7 @@ def make_plan(
     def view(placement: Placement) -> View:
         return View(buffers[placement.base], *placement[1:])
 
-    calls: dict[Node, Call] = {}
+    calls: dict[Node, LibraryCall] = {}
     results: dict[Node, dict[int, Buffer]] = {}
     for node in buffers:
         if node.op is RESULT:
@@ -88,14 +88,13 @@ def make_plan(
             results[node] = {} if node.op in (LIBRARY, EXPECT) else {0: buffers[node]}
             views = [view(placement) for placement in layout.operands[node]]
             count = len(node.attrs.routine.operands) if node.op is LIBRARY else len(views)
-            calls[node] = Call(node, views[:count], results[node], [each.buffer for each in views[count:]])
+            calls[node] = LibraryCall(node, views[:count], results[node], [each.buffer for each in views[count:]])
     maker = PieceMaker(buffers, policy)
     computed = [node for node in buffers if node.op.kind is not Kind.INPUT and not layout.is_call(node)]
     pieces = aligned([piece for node in computed for piece in maker.pieces(node)], policy)
     outputs = [view(placement) for placement in layout.outputs]
-    steps, stops = _steps(
-        _fused(list(buffers), calls, pieces, set(graph.effects), Fuser(limits, policy)), calls, outputs
-    )
+    tasks = _fused(list(buffers), calls, pieces, set(graph.effects), Fuser(limits, policy))
+    steps, stops = _steps(tasks, calls, outputs)
     return Plan([buffers[node] for node in graph.inputs], steps, outputs, stops)
 
 
@@ -110,7 +109,7 @@ def _reaching_memory(nodes: Sequence[Node], layout: Layout) -> list[Node]:
 
 def _fused(
     order: Sequence[Node],
-    calls: Mapping[Node, Call],
+    calls: Mapping[Node, LibraryCall],
     pieces: Sequence[Piece],
     effects: Collection[Node],
     fuser: Fuser,
@@ -128,11 +127,11 @@ def _fused(
 
 
 def _steps(
-    tasks: Sequence[Task], calls: Mapping[Node, Call], outputs: Sequence[View]
-) -> tuple[list[Kernel | Call], dict[Kernel, Sequence[str]]]:
+    tasks: Sequence[Task], calls: Mapping[Node, LibraryCall], outputs: Sequence[View]
+) -> tuple[list[Kernel | LibraryCall], dict[Kernel, Sequence[str]]]:
     """Goes backwards, so that a kernel knows which of its values anything later reads."""
     needed = {output.buffer for output in outputs}
-    steps: list[Kernel | Call] = []
+    steps: list[Kernel | LibraryCall] = []
     stops: dict[Kernel, Sequence[str]] = {}
     for task in reversed(tasks):
         if not isinstance(task.work, Group):

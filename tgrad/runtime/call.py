@@ -10,7 +10,7 @@ import torch
 from tgrad import compile, torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.history import is_derived, owns_memory
-from tgrad.frontend.outputs import Recipe
+from tgrad.frontend.outputs import OutputSpec
 from tgrad.frontend.trace import Trace, Write
 from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real, packed_type
@@ -45,44 +45,44 @@ class CompiledCall:
     def _runner(self) -> Callable[[Sequence[Any]], Any]:
         """Most calls need little of `inputs` and `finish`, and a small function would notice their cost."""
         trace, forward = self.trace, self.forward
-        prepares = trace.constants or trace.made_to_require_grad or trace.differentiated_inputs or trace.unplain_inputs
-        finishes = self._complex_results or any(r != Recipe(False, at) for at, r in enumerate(trace.recipes))
+        prepares = trace.constants or trace.made_to_require_grad or trace.differentiated_inputs or trace.unresolved_inputs
+        finishes = self._complex_results or any(r != OutputSpec(False, at) for at, r in enumerate(trace.output_specs))
         rewinds = self.is_random and trace.depends_on_values
         if prepares or finishes or rewinds or trace.writes or trace.backward_states:
             return self.__call__
         build, must_own_memory = trace.build, self._must_own_memory
         direct = forward.direct if torch.is_grad_enabled() else None  # the guard holds the mode to this
 
-        def run(outside: Sequence[Any]) -> Any:
+        def run(externals: Sequence[Any]) -> Any:
             for position in must_own_memory:
-                if not outside[position].untyped_storage().resizable():  # `owns_memory`, without its frame
-                    return self(outside)
-            return build(direct(*outside) if direct else forward([*outside]))
+                if not externals[position].untyped_storage().resizable():  # `owns_memory`, without its frame
+                    return self(externals)
+            return build(direct(*externals) if direct else forward([*externals]))
 
         return run
 
-    def __call__(self, outside: Sequence[Any], several_nodes: bool | None = None) -> Any:
+    def __call__(self, externals: Sequence[Any], several_nodes: bool | None = None) -> Any:
         if not self.may_write_in_place:
-            return self.finish(outside, self.results(outside, several_nodes))
+            return self.finish(externals, self.results(externals, several_nodes))
         with Transaction():
-            return self.finish(outside, self.results(outside, several_nodes))
+            return self.finish(externals, self.results(externals, several_nodes))
 
-    def results(self, outside: Sequence[Any], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
+    def results(self, externals: Sequence[Any], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
         """Runs the forward program, which writes to its inputs only inside a transaction."""
         for state in self.trace.backward_states:
-            state.fetch(outside)
+            state.fetch(externals)
         if not (self.is_random and self.trace.depends_on_values):
-            return self.forward(self.inputs(outside), several_nodes)
+            return self.forward(self.inputs(externals), several_nodes)
         # Random values must not depend on which traces were tried first, or a checkpoint would draw others.
         rewind = bookmark(self.trace.generators)
         try:
-            return self.forward(self.inputs(outside), several_nodes)
+            return self.forward(self.inputs(externals), several_nodes)
         except ValueChanged:
             rewind()
             raise
 
-    def _watch_backward_state(self, outside: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
-        checks = [state.watch(outside) for state in self.trace.backward_states]
+    def _watch_backward_state(self, externals: Sequence[Any], results: Sequence[torch.Tensor]) -> None:
+        checks = [state.watch(externals) for state in self.trace.backward_states]
 
         def check_state(_: object) -> None:
             for check in checks:
@@ -99,54 +99,54 @@ class CompiledCall:
                 return False
         return True
 
-    def inputs(self, outside: Sequence[Any]) -> list[torch.Tensor]:
+    def inputs(self, externals: Sequence[Any]) -> list[torch.Tensor]:
         """Raises Unsupported if these tensors are related in a way that the trace's were not."""
         trace = self.trace
-        inputs = [*outside[: self.input_count], *trace.constants]
+        inputs = [*externals[: self.input_count], *trace.constants]
         for position in self._must_own_memory:
             if not owns_memory(inputs[position]):
                 raise ValueChanged(
                     f"`{trace.graph.inputs[position].attrs.name}` now shares memory with another library"
                 )
         for position in trace.made_to_require_grad:
-            outside[position].requires_grad_()
+            externals[position].requires_grad_()
         if trace.writes or trace.differentiated_inputs:
             self.check_independence(inputs)
-        for position in trace.unplain_inputs:
+        for position in trace.unresolved_inputs:
             with torch.enable_grad():
                 inputs[position] = as_real(inputs[position])
         return inputs
 
     def finish(
-        self, outside: Sequence[Any], results: Sequence[torch.Tensor], writes: Sequence[Write] | None = None
+        self, externals: Sequence[Any], results: Sequence[torch.Tensor], writes: Sequence[Write] | None = None
     ) -> Any:
         """Makes `writes`, or by default all, and builds the return value."""
         trace = self.trace
-        self.write_back(outside, results, trace.writes if writes is None else writes)
+        self.write_back(externals, results, trace.writes if writes is None else writes)
         if trace.backward_states:
-            self._watch_backward_state(outside, results)
+            self._watch_backward_state(externals, results)
         if self._complex_results:
             results = list(results)
             for position in self._complex_results:
                 with torch.enable_grad():
                     results[position] = torch.view_as_complex(results[position])
-        return trace.build([recipe.make(outside, results) for recipe in trace.recipes])
+        return trace.build([spec.make(externals, results) for spec in trace.output_specs])
 
-    def write_back(self, outside: Sequence[Any], results: Sequence[torch.Tensor], writes: Sequence[Write]) -> None:
+    def write_back(self, externals: Sequence[Any], results: Sequence[torch.Tensor], writes: Sequence[Write]) -> None:
         targets, values = [], []
-        for position, result, openly, _ in writes:
-            target, value = outside[position], results[result]
+        for position, result, bumps_version, _ in writes:
+            target, value = externals[position], results[result]
             if target.is_complex():
                 value = torch.view_as_complex(value)
             if not (self.may_write_in_place and value.data_ptr() == target.data_ptr()):
-                targets.append(target if openly else target.data)
+                targets.append(target if bumps_version else target.data)
                 values.append(value)
-            elif openly:
+            elif bumps_version:
                 torch.autograd.graph.increment_version(target)
         if not targets:
             return
         with torch.no_grad():
-            if self.trace.unplain_inputs:  # which torch cannot write to in bulk
+            if self.trace.unresolved_inputs:  # which torch cannot write to in bulk
                 for target, value in zip(targets, values, strict=True):
                     target.copy_(value)
             else:  # in one call, so that an interrupt finds all of them written or none

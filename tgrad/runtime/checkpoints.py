@@ -44,15 +44,15 @@ class Record:
     def __init__(self) -> None:
         self.saved = Saved.BY_EAGER
 
-    def run(self, guard: Guard, call: CompiledCall, outside: Sequence[Any], arguments: Any) -> Any:
+    def run(self, guard: Guard, call: CompiledCall, externals: Sequence[Any], arguments: Any) -> Any:
         """Runs a compiled call, and notes all that is needed to run its program again."""
-        several_nodes = call.forward.needs_several_nodes(call.inputs(outside))
-        inputs = list(outside[: call.input_count])
+        several_nodes = call.forward.needs_several_nodes(call.inputs(externals))
+        inputs = list(externals[: call.input_count])
         for write in call.trace.writes if call.trace.depends_on_values else ():
             inputs[write.target] = _copy_of(inputs[write.target])  # the call may change a value that it checks
         with Transaction():
-            results = call.results(outside, several_nodes)
-            output = call.finish(outside, results)
+            results = call.results(externals, several_nodes)
+            output = call.finish(externals, results)
         self.saved, self.guard, self._call, self._several_nodes = Saved.BY_PROGRAM, guard, call, several_nodes
         positions = {id(x): position for position, x in enumerate(tensors_in(arguments))}
         self._sources = [positions[id(x)] if id(x) in positions else weakref.ref(x) for x in inputs]
@@ -63,16 +63,16 @@ class Record:
             node.metadata[_PROGRESS] = state
         return output
 
-    def run_again(self, outside: Sequence[Any]) -> Any:
+    def run_again(self, externals: Sequence[Any]) -> Any:
         """A checkpoint stops its replay at the last tensor that it needs. Eager has made only some writes by then."""
         call = self._call
         late = [write for write in call.trace.writes if write.follows_last_save]
         if len(late) == len(call.trace.writes):
-            return call(outside, self._several_nodes)
+            return call(externals, self._several_nodes)
         with packing_afterwards(), Transaction():
-            results = call.results(outside, self._several_nodes)
-            call.write_back(outside, results, [write for write in call.trace.writes if write not in late])
-        return call.finish(outside, results, late)
+            results = call.results(externals, self._several_nodes)
+            call.write_back(externals, results, [write for write in call.trace.writes if write not in late])
+        return call.finish(externals, results, late)
 
     def save_again(self, arguments: Any) -> bool:
         """Runs the program only for what it saves, on what the forward pass read. False if some of that has changed."""
@@ -119,7 +119,7 @@ def _unchanged(tensor: torch.Tensor) -> torch.Tensor:
     return tensor
 
 
-class _Region:
+class _CheckpointRegion:
     """The calls made under one unpack hook, in order, by their key."""
 
     def __init__(self, hook: Callable[..., Any]) -> None:
@@ -139,7 +139,7 @@ class _Region:
         return all(variables.get(name) is value for name, value in bound.items())
 
 
-_regions: dict[int, _Region] = {}  # by the id of their hook
+_regions: dict[int, _CheckpointRegion] = {}  # by the id of their hook
 _unpack_codes: weakref.WeakSet[CodeType] = weakref.WeakSet()
 
 
@@ -154,7 +154,7 @@ def record_for(fn: Any, arguments: Any) -> tuple[Record, bool]:
     for _, hook in torch_private.saved_tensor_hooks()[: 1 if earlier else None]:
         if hasattr(hook, "__code__"):
             if id(hook) not in _regions:
-                _regions[id(hook)] = _Region(hook)
+                _regions[id(hook)] = _CheckpointRegion(hook)
                 _unpack_codes.add(hook.__code__)
             if len(records := _regions[id(hook)].records[key]) < _KEPT_RECORDS:
                 records.append(record)

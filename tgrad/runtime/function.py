@@ -21,7 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.caught_errors import is_about_values
 from tgrad.frontend.guards import Origin, definition_of, file_origin
-from tgrad.frontend.trace import Tracer, active_tracer
+from tgrad.frontend.tracer import Tracer, active_tracer
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.undo import bookmark
 from tgrad.ir.calls import ValueChanged
@@ -122,9 +122,9 @@ class JitFunction(FunctionLike):
         entry = self._traces.latest
         if context is not None or entry is None:
             return self._dispatch(args, kwargs, context, None)
-        if (outside := entry.guard.check(fn, args, kwargs)) is None:
+        if (externals := entry.guard.check(fn, args, kwargs)) is None:
             return self._dispatch(args, kwargs, None, None, entry)
-        output = self._run(entry, outside, args, kwargs, None)
+        output = self._run(entry, externals, args, kwargs, None)
         if type(output) is _Miss:
             return self._dispatch(args, kwargs, None, None, entry, (output.reason,))
         return output
@@ -144,9 +144,9 @@ class JitFunction(FunctionLike):
         fn, traces = self.__wrapped__, self._traces
         known = traces.entries
         for entry in traces.candidates(args, kwargs):
-            if entry is not tried and (outside := entry.guard.check(fn, args, kwargs)) is not None:
+            if entry is not tried and (externals := entry.guard.check(fn, args, kwargs)) is not None:
                 traces.use(entry, args, kwargs)
-                output = self._run(entry, outside, args, kwargs, record)
+                output = self._run(entry, externals, args, kwargs, record)
                 if type(output) is not _Miss:
                     return output
                 value_misses += (output.reason,)
@@ -163,7 +163,7 @@ class JitFunction(FunctionLike):
                 self._tracing.release()
         return self._dispatch(args, kwargs, context, record)
 
-    def _run(self, entry: Entry, outside: Args, args: Args, kwargs: Kwargs, record: Record | None) -> Any:
+    def _run(self, entry: Entry, externals: Args, args: Args, kwargs: Kwargs, record: Record | None) -> Any:
         """Runs an entry whose guard has passed. Gives a _Miss if its program finds other values than it needs."""
         call = entry.call
         if isinstance(call, Unsupported):
@@ -172,7 +172,7 @@ class JitFunction(FunctionLike):
         if draws and draws.earlier not in (None, Drawn.IN_KERNELS):
             return self._replay_eagerly(args, kwargs)
         try:
-            output = record.run(entry.guard, call, outside, (args, kwargs)) if record else call.run(outside)
+            output = record.run(entry.guard, call, externals, (args, kwargs)) if record else call.run(externals)
         except ValueChanged as miss:
             return _Miss(str(miss))
         except Unsupported as cause:
@@ -188,7 +188,7 @@ class JitFunction(FunctionLike):
                 draws.done(Drawn.IN_KERNELS)
             self.stats.compiled_calls += 1
             return output
-        return self._recover(entry, call.trace.transcript, failure, outside, args, kwargs)
+        return self._recover(entry, call.trace.transcript, failure, externals, args, kwargs)
 
     def _replay(self, args: Args, kwargs: Kwargs, context: str | None, record: Record) -> Any:
         """Gives a checkpoint the tensors that the recorded call saved, whichever way this call has to run."""
@@ -197,12 +197,12 @@ class JitFunction(FunctionLike):
             return self._replay_eagerly(args, kwargs)
         change = "a value that it checks has changed"
         if record.saved is Saved.BY_PROGRAM:
-            if (outside := record.guard.check(fn, args, kwargs)) is None:
+            if (externals := record.guard.check(fn, args, kwargs)) is None:
                 change = ""
             elif context is None:
                 self.stats.compiled_calls += 1
                 try:
-                    return record.run_again(outside)
+                    return record.run_again(externals)
                 except ValueChanged:
                     self.stats.compiled_calls -= 1
         with packing_afterwards():
@@ -263,14 +263,14 @@ class JitFunction(FunctionLike):
 
     def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs, draws: CallDraws, record: Record | None) -> Any:
         """The traced run is undone first, so that a failure or an interrupt from here on finds nothing changed."""
-        expected, outside = tracer.rewind(), tracer.outside
-        guard = tracer.watcher.guard(outside)
+        expected, externals = tracer.rewind(), tracer.externals
+        guard = tracer.watcher.guard(externals)
         try:
             rescue = BackwardRescue(self.compiler, tracer.transcript)
             call = CompiledCall(tracer.trace, self.compiler, save_inputs=self.options.save_inputs, rescue=rescue)
             rewind = bookmark(tracer.trace.generators)
             with without_saved_tensor_hooks():  # they must not be given the tensors of a run that fails
-                results = checked_first_run(call, outside, expected)
+                results = checked_first_run(call, externals, expected)
         except ValueChanged as miss:
             cause = Unsupported(f"{miss} between the eager and the compiled run")
             # If rounding moved the value, the trace may serve later. A random branch would be taken too often.
@@ -287,14 +287,14 @@ class JitFunction(FunctionLike):
             self.stats.compiled_calls += 1
             draws.done(Drawn.IN_KERNELS)
             if record is None and not call.may_write_in_place:
-                return call.finish(outside, results)
+                return call.finish(externals, results)
             del results, expected
             rewind()
-            return record.run(guard, call, outside, (args, kwargs)) if record else call(outside)
+            return record.run(guard, call, externals, (args, kwargs)) if record else call(externals)
         return self._run_eagerly(cause, args, kwargs)
 
     def _recover(
-        self, entry: Entry, transcript: Transcript, cause: Unsupported, outside: Args, args: Args, kwargs: Kwargs
+        self, entry: Entry, transcript: Transcript, cause: Unsupported, externals: Args, args: Args, kwargs: Kwargs
     ) -> Any:
         """A program raised, before it wrote anything. Usually a value is bad, and eager has the error for it."""
         try:
@@ -303,7 +303,7 @@ class JitFunction(FunctionLike):
             self.stats.count_eager_call("it raised an error")
             raise
         if isinstance(cause, Bug):
-            write_script(cause, transcript, self.options.backend, outside)
+            write_script(cause, transcript, self.options.backend, externals)
         entry.call = cause
         self._note_eager_call(cause)
         return output

@@ -13,17 +13,17 @@ from tgrad import policy
 from tgrad.errors import Unsupported
 from tgrad.frontend.trace import Trace
 from tgrad.ir.calls import LIBRARY
-from tgrad.ir.printer import Names
+from tgrad.ir.printer import UniqueNames
 from tgrad.ir.strides import dense_strides
 from tgrad.kernels.kernel import Buffer, Kernel, extent
 from tgrad.kernels.renderer import BuiltKernel, Launch, Renderer
 from tgrad.kernels.triton.backend import TritonRenderer
-from tgrad.planner.plan import Call
+from tgrad.planner.plan import LibraryCall
 from tgrad.planner.schedule import Schedule, make_schedule
 from tgrad.runtime.executor import ScheduleWriter
 from tgrad.tools.explain.planning import Stage, plan_stages
-from tgrad.tools.export.formulas import Formulas, polynomial, same
 from tgrad.tools.export.kernels import FreeRenderer
+from tgrad.tools.export.size_formulas import SizeFormulas, polynomial, same
 
 _RESERVED = ("n", "device", "ctx", "torch", "triton", "tl", "min")
 
@@ -50,7 +50,7 @@ class _KernelsOnly(Renderer[_FileLaunch]):
 class _ReadableWriter(ScheduleWriter):
     def __init__(self, schedule: Schedule, taken: Collection[str]) -> None:
         super().__init__(schedule)
-        self.names = Names()
+        self.names = UniqueNames()
         for name in taken:
             self.names.new(name)
 
@@ -69,7 +69,7 @@ class _ReadableWriter(ScheduleWriter):
     def launch(self, launch: Launch, tensors: Sequence[str]) -> None:
         self.lines.append(launch.source.format(tensors=", ".join(tensors)))
 
-    def library_call(self, call: Call) -> None:
+    def library_call(self, call: LibraryCall) -> None:
         name = call.node.attrs.routine.name if call.node.op is LIBRARY else call.node.op.name
         if name == "random_seed":
             results = call.node.attrs.routine.results
@@ -109,13 +109,15 @@ def _forward(stages: Sequence[Stage], writer: _ReadableWriter, inputs: list[str]
 def _backward(stages: Sequence[Stage], writer: _ReadableWriter, inputs: list[str], outputs: list[str]) -> list[str]:
     forward = stages[0].forward
     assert forward is not None
-    count, outputs = len(forward.saved), writer.named([re.sub(r"^(\w+)\.detach\(\)$", r"\1", x) for x in outputs])
+    count = len(forward.saved)
+    outputs = writer.named([re.sub(r"^(\w+)\.detach\(\)$", r"\1", x) for x in outputs])
     given = iter(inputs[count:])
     cotangents = [
         next(given) if result.requires_grad else writer.names.new("unused") for result in forward.source.results
     ]
     lines = [f"def backward({', '.join(['ctx', *cotangents])}):", "n, device = ctx.n, ctx.device"]
-    lines += [f"{listed(inputs[:count])} = ctx.saved_tensors"] * (count > 0)
+    if count:
+        lines.append(f"{listed(inputs[:count])} = ctx.saved_tensors")
     for name, buffer in list(zip(inputs, stages[1].schedule.inputs, strict=True))[count:]:
         laid_out = f"new_empty_strided({name}.shape, {buffer.strides}).copy_({name})"
         lines.append(f"{name} = {name}.{'contiguous()' if buffer.strides == dense_strides(buffer.shape) else laid_out}")
@@ -140,12 +142,12 @@ class FunctionWriter:
         self.source = f"class {self.class_name}(torch.autograd.Function):\n" + "\n".join(methods)
 
     def _method(self, order: int) -> str:
-        formulas, names, stages = Formulas(self._sizes), Names(), [plan[order] for plan in self._plans]
+        formulas, names, stages = SizeFormulas(self._sizes), UniqueNames(), [plan[order] for plan in self._plans]
         renderer = FreeRenderer(self._device, formulas, names)
         same([[type(step) for step in stage.schedule.work] for stage in stages], "its plan")
-        steps: list[Sequence[Launch | Call]] = []  # each at every size
+        steps: list[Sequence[Launch | LibraryCall]] = []  # each at every size
         for versions in zip(*(stage.schedule.work for stage in stages), strict=True):
-            if isinstance(versions[0], Call):
+            if isinstance(versions[0], LibraryCall):
                 steps.append(versions)
                 continue
             for launch in renderer.render([version.kernel for version in versions], versions[0].name):
@@ -161,8 +163,11 @@ class FunctionWriter:
             lines = (_backward if order else _forward)(self._plans[at], writer, inputs, writer.write())
             variants.append("\n".join(lines))
         lines = formulas.text(variants).splitlines()
-        lines[1 + order : 1 + order] = [f"{name} = {formula}" for name, formula in formulas.definitions.items()]
-        decorators = ["@staticmethod", *["@torch.autograd.function.once_differentiable"] * order]
+        after_n = 2 if order else 1  # `forward` takes `n`, and `backward` reads it from `ctx` in its first statement
+        lines[after_n:after_n] = [f"{name} = {formula}" for name, formula in formulas.definitions.items()]
+        decorators = ["@staticmethod"]
+        if order:
+            decorators.append("@torch.autograd.function.once_differentiable")
         return "".join(f"    {line}\n" for line in [*decorators, lines[0], *(f"    {line}" for line in lines[1:])])
 
     def _limit(self, versions: Sequence[Kernel], overrun: int) -> None:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from tgrad.errors import Unsupported
 from tgrad.frontend.trace import Trace
-from tgrad.ir.printer import Names
+from tgrad.ir.printer import UniqueNames
 from tgrad.tools.calling import Invocation, state_of
 from tgrad.tools.export.function import FunctionWriter, listed
 from tgrad.tools.trees import leaves, tensor_leaves
@@ -82,7 +82,9 @@ def _spelled(value: Any) -> str:
         return value
     if isinstance(value, tuple | list):
         items = ", ".join(map(_spelled, value))
-        return f"[{items}]" if isinstance(value, list) else f"({items}{',' * (len(value) == 1)})"
+        if isinstance(value, list):
+            return f"[{items}]"
+        return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_spelled(key)}: {_spelled(item)}" for key, item in value.items()) + "}"
     if not _is_literal(value):
@@ -91,9 +93,9 @@ def _spelled(value: Any) -> str:
 
 
 def returned(trace: Trace, results: Sequence[str]) -> str:
-    if any(recipe.from_outside or recipe.steps or recipe.detach for recipe in trace.recipes):
+    if any(spec.is_external or spec.view_ops or spec.detach for spec in trace.output_specs):
         raise Unsupported("it returns one of its inputs, or a view that is not contiguous; return a copy instead")
-    return _spelled(trace.build([_Named(results[recipe.position]) for recipe in trace.recipes]))
+    return _spelled(trace.build([_Named(results[spec.position]) for spec in trace.output_specs]))
 
 
 def _signature(call: Invocation) -> str:
@@ -101,7 +103,9 @@ def _signature(call: Invocation) -> str:
     for name, value in reversed(parameters_of(call).items()):
         has_default = not isinstance(value, Tensor) and _is_literal(value) and all("=" in text for text in texts)
         texts.insert(0, f"{name}={value!r}" if has_default else name)
-    return ", ".join([*texts, *["*", state_name(call)] * bool(state_of(call.fn))])
+    if state_of(call.fn):
+        texts += ["*", state_name(call)]
+    return ", ".join(texts)
 
 
 def _refusal(condition: str, message: str) -> list[str]:
@@ -135,17 +139,17 @@ def public_function(
     name: str,
     call: Invocation,
     trace: Trace,
-    outside: Sequence[Any],
+    externals: Sequence[Any],
     free: Collection[str],
     function: FunctionWriter,
     smallest: int,
 ) -> str:
-    names, expressions = Names(), expressions_of(call)
+    names, expressions = UniqueNames(), expressions_of(call)
     for taken in (*parameters_of(call), state_name(call)):
         names.new(taken)
     n, device, inputs = names.new("n"), names.new("device"), names.new("inputs")
     by_id = {id(x): text for text, x in reversed(expressions.items())}
-    used = [by_id[id(x)] for x in outside]
+    used = [by_id[id(x)] for x in externals]
     first = next((text for text in expressions if text in free), used[0])
     lines = [line for text, value in parameters_of(call).items() for line in _argument_checks(text, value)]
     lines.append(f"{n}, {device} = {f'len({first})' if free else None}, {first}.device")
@@ -167,17 +171,16 @@ def public_function(
         message = f"`{text}` must be {x.dtype} of shape {shape_of(text, x)}"
         lines += _refusal(f"not torch.is_tensor({text}) or {differs}", message)
     lines.append(f"{inputs} = [")
-    for text, x in zip(used, outside, strict=True):
+    for text, x in zip(used, externals, strict=True):
         gradient = f"has_gradient={x.requires_grad and torch.is_grad_enabled()}"
         lines.append(f"    _checked({text!r}, {text}, {shape_of(text, x)}, {x.dtype}, {device}, {gradient}),")
     for constant in trace.constants:
         values = repr(constant.tolist()).replace("inf", "torch.inf").replace("nan", "torch.nan")
         lines.append(f"    torch.tensor({values}, dtype={constant.dtype}, device={device}),")
     results = [names.new("out") for _ in trace.results]
-    contexts = [
-        f"torch.cuda.device_of({first})",
-        *[f"torch.autocast({device}.type, enabled=False)"] * function.has_products,
-    ]
+    contexts = [f"torch.cuda.device_of({first})"]
+    if function.has_products:
+        contexts.append(f"torch.autocast({device}.type, enabled=False)")
     lines.append("]")
     if trace.writes:
         memories = names.new("memories")
@@ -190,6 +193,8 @@ def public_function(
     results = [
         f"torch.view_as_complex({y})" if r.is_complex else y for y, r in zip(results, trace.results, strict=True)
     ]
-    lines += [f"{used[at]}.{'detach()' if openly else 'data'}.copy_({results[y]})" for at, y, openly in trace.writes]
+    for write in trace.writes:
+        untracked = "detach()" if write.bumps_version else "data"
+        lines.append(f"{used[write.target]}.{untracked}.copy_({results[write.result]})")
     lines.append(f"return {returned(trace, results)}")
     return f"def {name}({_signature(call)}):\n" + "".join(f"    {line}\n" for line in lines)
