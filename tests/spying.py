@@ -1,10 +1,12 @@
 """Finds out which library calls a jitted function makes."""
 
+import dataclasses
+
 import tgrad
 from tests.support import gradients, moved
+from tgrad import compile
 from tgrad._jit import jit_function_of
 from tgrad.ir.calls import LIBRARY, MATMUL
-from tgrad.rewrites.simplify import simplify
 
 
 def spy_on_calls(jitted):
@@ -13,7 +15,7 @@ def spy_on_calls(jitted):
     build = compiler.build
 
     def spy(job):
-        nodes = simplify(job.graph, compiler.policy).nodes
+        nodes = compile.rewrite(job, dataclasses.replace(compiler.policy, by_size=False)).nodes
         names.extend(x.attrs.routine.name if x.op is LIBRARY else "matmul" for x in nodes if x.op in (LIBRARY, MATMUL))
         return build(job)
 

@@ -263,7 +263,7 @@ def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
-    return bool(tensor._backward_hooks)
+    return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
 # Saved tensors and checkpoints

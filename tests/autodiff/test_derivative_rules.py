@@ -14,6 +14,7 @@ from tgrad.frontend.library import LibraryRoutine
 from tgrad.ir.markers import copy
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.strides import dense_strides
+from tgrad.ir.updates import update
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.bridge import compiled_graph
 
@@ -42,6 +43,7 @@ def library_call(a, b):
 
 
 PRIMITIVE_USES = {
+    "update": lambda a, b: update(ir.concat([ir.narrow(b, 0, 0, 1), ir.narrow(a, 0, 1, 1)], 0), a, [b], None),
     **{name: getattr(operator, name) for name in ("add", "sub", "mul")},
     **{name: getattr(ir, name) for name in ("fmod", "maximum", "minimum", "atan2", "hypot")},
     **{

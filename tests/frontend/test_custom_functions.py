@@ -397,13 +397,45 @@ def test_each_owner_of_a_shared_trace_is_checked_for_itself():
     assert (tgrad.stats(fn).traces, tgrad.stats(fn).compiled_calls) == (1, 2)
 
 
-@pytest.mark.parametrize("change", [lambda o: o.strength.fill_(5), lambda o: setattr(o, "strength", o.strength * 5)])
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda o: o.strength.fill_(5),
+        lambda o: setattr(o, "strength", o.strength * 5),
+        lambda o: setattr(o.strength, "data", o.strength * 5),
+    ],
+)
 def test_tensor_that_backward_reads_and_is_changed_after_the_forward_pass_is_named(change):
     owner = types.SimpleNamespace(strength=torch.tensor(2.0))
     y = tgrad.jit(lambda x: Scaled.apply(x, owner), backend="interpreter", strict=True)(data(3))
     change(owner)
     with pytest.raises(RuntimeError, match="a tensor that it did not save was replaced or changed in place"):
         y.sum().backward()
+
+
+def test_ordinary_changes_to_a_module_that_backward_reads_raise_no_alarm():
+    class Layer(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.norm, self.gain = torch.nn.BatchNorm1d(3).double(), torch.nn.Parameter(data(3))
+            self.register_buffer("strength", torch.ones(3, dtype=torch.float64))
+
+        def forward(self, x):
+            return Scaled.apply(self.norm(x), self) * self.gain
+
+    def averaged(layer, x):
+        layer.strength.lerp_(x.detach().abs().mean(0), 0.1)
+        return layer(x)
+
+    def story(jit):
+        layer, x = Layer(), data(4, 3)
+        first = grad(jit(averaged)(layer, x), x)
+        fn = jit(layer)
+        outputs = [fn(x), fn(x * 2)]
+        layer.requires_grad_(False)
+        return first, grad(outputs, x)
+
+    assert_same_story(story)
 
 
 def test_tensor_that_backward_reads_is_read_when_it_runs():

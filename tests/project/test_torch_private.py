@@ -23,7 +23,10 @@ class Function(torch.autograd.Function):
 
 # The source does not say what type an argument has, so attributes of instances are listed, each with an example.
 ON_INSTANCES = {
-    "Tensor": (leaf, ["_version", "_is_zerotensor", "_backward_hooks", "_make_wrapper_subclass"]),
+    "Tensor": (
+        leaf,
+        ["_version", "_is_zerotensor", "_backward_hooks", "_post_accumulate_grad_hooks", "_make_wrapper_subclass"],
+    ),
     "Generator": (torch.Generator, ["_cdata"]),
     "Module": (torch.nn.Module, ["_parameters", "_buffers", "_modules"]),
     "OpOverload": (lambda: torch.ops.aten.add.Tensor, ["_schema", "_op_dk"]),

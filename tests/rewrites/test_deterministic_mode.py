@@ -8,9 +8,9 @@ import torch.nn.functional as F
 
 import tgrad
 from tests.support import assert_like_eager, leaf
-from tgrad import ir
+from tgrad import compile, ir, policy
+from tgrad.autodiff.differentiable import Differentiable, Result
 from tgrad.ir.indexing import SCATTER
-from tgrad.rewrites.simplify import simplify
 
 SCATTERS = {
     "subscript": lambda x, i: x[i].sin(),
@@ -59,10 +59,11 @@ def test_a_graph_is_the_same_in_either_mode_until_a_program_is_built():
     x = ir.placeholder_like("x", like, tracked=True)
     with deterministic():
         scattered = ir.scatter(x, ir.cast(x, torch.int32), x, 0, "sum")
-    graph = ir.Graph([x], [scattered])
-    assert scattered.op is simplify(graph).outputs[0].op is SCATTER
+    source = Differentiable(ir.Graph([x], [scattered]), [(1,)], [Result(scattered, (1,))])
+    job = compile.without_saving(source, policy.DEFAULT)
+    assert scattered.op is compile.rewrite(job, policy.DEFAULT).outputs[0].op is SCATTER
     with deterministic():
-        assert all(node.op is not SCATTER for node in simplify(graph).nodes)
+        assert all(node.op is not SCATTER for node in compile.rewrite(job, policy.DEFAULT).nodes)
 
 
 def test_a_bad_index_still_raises(backend):

@@ -48,7 +48,23 @@ def writes_its_own_index(x, v, i):
     x.index_copy_(0, i, v)
 
 
+def fills_an_earlier_copy(x, v, i):
+    copy = x.clone()
+    x[2] = v[0]
+    for row in range(3):
+        copy[row + 3] = v[1]
+    return copy
+
+
+def writes_one_input_from_another(x, v, i):
+    x[0] = v[1]
+    x[1] = 5
+    v[1] = 7
+
+
 WRITES = {
+    "fills_an_earlier_copy": fills_an_earlier_copy,
+    "writes_one_input_from_another": writes_one_input_from_another,
     "slice": lambda x, v, i: assign(x, slice(2, 4), v),
     "number": lambda x, v, i: assign(x, (slice(None), 1), 7),
     "step": lambda x, v, i: assign(x, slice(None, None, 5), v),

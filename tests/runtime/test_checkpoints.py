@@ -2,6 +2,7 @@
 
 import contextlib
 import types
+import warnings
 
 import pytest
 import torch
@@ -213,12 +214,89 @@ def test_table_that_is_replaced_before_the_replay(wrap):
     assert_same_story(story)
 
 
-def test_replay_whose_argument_has_changed_its_shape_names_the_change():
-    fn, rows = strictly(torch.sin), [4]
-    y = non_reentrant(lambda x: fn(x[: rows[0]]), data(4))
-    rows[0] = 3
-    with pytest.raises(RuntimeError, match=r"cannot replay `sin`, because .*shape changed"):
+def test_replay_whose_argument_has_changed_its_strides_names_the_change():
+    fn, step = strictly(torch.sin), [1]
+    y = non_reentrant(lambda x: fn(x[:: step[0]][:2]), data(4))
+    step[0] = 2
+    with pytest.raises(RuntimeError, match=r"cannot replay `sin`, because .*stride\(\) changed"):
         y.sum().backward()
+
+
+@every_checkpoint
+def test_traces_that_miss_on_a_value_leave_the_generator_alone(wrap):
+    fn = strictly(lambda x, gain: F.dropout(x) * gain.item())
+    for gain in (1.0, 2.0, 1.0, 3.0, 2.0):
+        assert_masks_line_up(lambda x, gain=gain: wrap(lambda x: fn(x, torch.tensor(gain)), x))
+    assert tgrad.stats(fn).eager_calls == 0
+
+
+class SetUpByData(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.shift = nn.Parameter(torch.zeros(3, dtype=torch.float64))
+        self.register_buffer("is_ready", torch.tensor(False))
+
+    def forward(self, x):
+        if not self.is_ready:
+            with torch.no_grad():
+                self.shift.copy_(-x.mean(0))
+                self.is_ready.fill_(True)
+        return (x + self.shift).sin()
+
+
+class CountsAfterItsLastSave(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm = nn.BatchNorm1d(3).double()
+        self.register_buffer("load", torch.zeros(3, dtype=torch.float64))
+
+    def forward(self, x):
+        shares = self.norm(x).softmax(-1)
+        self.load += shares.detach().sum(0)
+        return x + shares
+
+
+@pytest.mark.parametrize(
+    "make", [SetUpByData, CountsAfterItsLastSave, lambda: nn.BatchNorm1d(3, momentum=None).double()]
+)
+def test_blocks_that_write_to_their_own_state(make):
+    def story(jit):
+        block = make()
+        jitted, found = jit(block), []
+        for _ in range(3):
+            x = data(5, 3)
+            found.append(grad(non_reentrant(jitted, x), (x, *block.parameters())))
+        return found, dict(block.named_buffers())
+
+    assert_same_story(story)
+
+
+def test_call_that_saves_nothing_in_the_forward_pass_alone():
+    def story(jit):
+        fn, tables = jit(lambda x: x.sin().exp()), []
+
+        def block(x):
+            if not tables:
+                with torch.no_grad():
+                    tables.append(fn(x))
+            return fn(x * tables[0])
+
+        x = data(4)
+        return grad(non_reentrant(block, x), x)
+
+    assert_same_story(story)
+
+
+def test_checkpoints_inside_a_reentrant_one_keep_their_masks():
+    inner = strictly(lambda x: non_reentrant(F.dropout, x * 1))
+    for _ in range(2):
+        assert_masks_line_up(lambda x: reentrant(inner, x))
+    assert tgrad.stats(inner).compiled_calls == 4
+    eager = tgrad.jit(lambda x: reentrant(F.dropout, x * 1), backend="interpreter")
+    with pytest.warns(tgrad.EagerFallbackWarning), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "None of the inputs have requires_grad")
+        for _ in range(3):
+            assert_masks_line_up(lambda x: reentrant(eager, x))
 
 
 def test_replay_updates_buffers_as_eagers_does():

@@ -132,6 +132,29 @@ def test_hooks_of_each_head_at_higher_orders(used):
     assert_same_story(story)
 
 
+def test_hook_after_accumulation_is_not_called_for_an_unused_head():
+    def story(jit):
+        x, a, b, calls = data(3), data(3), data(3), []
+        for head in (a, b):
+            head.register_post_accumulate_grad_hook(lambda p: calls.append(p.grad.clone()))
+        jit(two_heads)(x, a, b)[0].sum().backward()
+        return calls
+
+    assert_same_story(story)
+
+
+def test_heads_that_share_a_linear_library_backward_compile():
+    class Convolved(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x * 2)
+        backward = staticmethod(lambda ctx, g: F.conv1d(g, torch.ones(1, 1, 3, dtype=g.dtype), padding=1))
+
+    def story(jit):
+        x, a, b = inputs = [data(1, 1, 9) for _ in range(3)]
+        return grad(jit(lambda x, a, b: two_heads(Convolved.apply(x), a, b))(x, a, b * 2), inputs)
+
+    assert_same_story(story)
+
+
 def test_heads_that_share_a_clipping_backward_run_eagerly_if_they_need_several_nodes():
     class Clipped(Counted):
         backward = staticmethod(lambda ctx, g: g.clamp(-0.1, 0.1))

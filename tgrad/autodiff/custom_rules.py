@@ -50,7 +50,9 @@ def _is_linear_step(node: Node, linear: Collection[Node], dependent: Collection[
         return is_linear_in(*range(len(node.inputs)))
     if node.op is CUSTOM_RESULT:
         return node.inputs[0].inputs[node.attrs.position] in linear
-    if name == "update":
+    if name == "library":
+        return any(map(is_linear_in, getattr(node.attrs.routine, "linear_in", ())))
+    if name in ("update", "result"):
         return node.inputs[0] in linear
     if name in ("mul", "matmul"):
         return is_linear_in(0, 2) or is_linear_in(1, 2)

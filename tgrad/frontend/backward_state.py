@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import contextlib
+import operator
 import types
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -21,22 +22,27 @@ class BackwardState(NamedTuple):
     guard: Guard
     roots: Sequence[int]  # positions among the call's externals
 
-    def watch(self, externals: Sequence[Any]) -> Callable[[], None]:
-        """A check for the backward pass of this call. It raises if the state has changed since."""
+    def fetch(self, externals: Sequence[Any] | Mapping[int, Any]) -> Sequence[torch.Tensor]:
+        """Raises ValueChanged if the state is not what it was in tracing."""
         roots = tuple(externals[position] for position in self.roots)
-        tensors = self.guard.check(self.function, roots, {})
-        if tensors is None:
+        if (tensors := self.guard.check(self.function, roots, {})) is None:
             raise ValueChanged(self.guard.why_not(self.function, roots, {}))
-        versions = list(map(torch_private.version, tensors))
+        return tensors
+
+    def watch(self, externals: Sequence[Any]) -> Callable[[], None]:
+        """A check for the backward pass of a call that has just ended. It raises if the state has changed since."""
+        roots, tensors = {position: externals[position] for position in self.roots}, self.fetch(externals)
+        marks = list(map(_mark, tensors))
 
         def check() -> None:
-            found = self.guard.check(self.function, roots, {})
-            if found is None:
-                change = self.guard.why_not(self.function, roots, {})
-            elif list(map(id, found)) != list(map(id, tensors)) or list(map(torch_private.version, found)) != versions:
-                change = "a tensor that it did not save was replaced or changed in place"
+            try:
+                found = self.fetch(roots)
+            except ValueChanged as miss:
+                change = str(miss)
             else:
-                return
+                if all(map(operator.is_, found, tensors)) and list(map(_mark, found)) == marks:
+                    return
+                change = "a tensor that it did not save was replaced or changed in place"
             name = self.function.__name__
             raise RuntimeError(
                 f"{name}.backward was compiled for the state that the forward pass found, but {change}. Make that "
@@ -44,6 +50,11 @@ class BackwardState(NamedTuple):
             )
 
         return check
+
+
+def _mark(tensor: torch.Tensor) -> tuple[int | None, int]:
+    """Changes with a write, and with an assignment to `.data`."""
+    return torch_private.version(tensor), tensor.data_ptr()
 
 
 def earlier_objects(holders: Sequence[Any], existed: Callable[[Any], bool]) -> list[Any]:

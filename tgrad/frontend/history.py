@@ -46,6 +46,12 @@ def saved_inputs(outputs: Sequence[torch.Tensor], inputs: Sequence[torch.Tensor]
     return {position for position, x in enumerate(inputs) if torch_private.storage_id(x) in storages}
 
 
+def last_save(outputs: Sequence[torch.Tensor], since: int) -> int:
+    """The sequence number of the last node that saves a tensor, or -1."""
+    numbers = {torch_private.sequence_number(node): node for node in nodes_behind(outputs, since)}
+    return max((at for at, node in numbers.items() if at >= since and list(torch_private.saved_by(node))), default=-1)
+
+
 def is_trusted(x: torch.Tensor, arguments: Sequence[torch.Tensor]) -> bool:
     """Whether the backward pass may read an input where eager's does not. Autograd reports most writes to it.
 

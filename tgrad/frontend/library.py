@@ -62,6 +62,7 @@ class LibraryRoutine:
     known_operands: Mapping[int, torch.Tensor] = field(default_factory=dict)
     generators: Sequence[Generator] = ()  # those that it may draw from
     op_call: OpCall | None = None
+    linear_in: Sequence[int] = ()  # operands in each of which it is known to be linear
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.function(*tensors)
@@ -242,8 +243,16 @@ def routine_for(
         known_operands=known,
         generators=generators_of(args, kwargs) if is_random else (),
         op_call=OpCall(op, slotted[0], slotted[1], alignments, list(_paths_to_tensors(output))) if is_direct else None,
+        linear_in=_linear_operands(op, len(operands)),
     )
     return routine, operands, results
+
+
+def _linear_operands(op: Op, count: int) -> Sequence[int]:
+    name = schemas.name_of(op) if op.namespace == "aten" else ""
+    if name == "convolution" and count == 2:
+        return 0, 1
+    return (0,) if name.endswith("_backward") or name.startswith("_fft_") else ()  # a backward op, in its cotangent
 
 
 def _paths_to_tensors(output: Any) -> Iterator[str]:

@@ -23,6 +23,7 @@ class Write(NamedTuple):
     target: int
     result: int
     bumps_version: bool
+    follows_last_save: bool  # in eager, so that a checkpoint's replay may stop short of it
 
 
 @dataclass(eq=False)

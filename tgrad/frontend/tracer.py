@@ -87,6 +87,7 @@ class Tracer:
         self.externals: list[Any] = []  # the pre-existing objects that the program needs
         self._leaves: list[Any] = []
         self._inputs: dict[Node, Cell] = {}
+        self._first_writes: dict[int, int] = {}  # by the input's id, autograd's sequence number at that time
         self._differentiated: list[torch.Tensor] = []
         self._arguments = list(schemas.tensors_in((args, kwargs)))
         self._constant_arguments = [x for x in self._arguments if not x.requires_grad]
@@ -217,10 +218,14 @@ class Tracer:
             if (source := self.recorder.memory.alias(tensor).cell.source) is not None:
                 if recorded and is_declared and (tensor.is_floating_point() or tensor.is_complex()):
                     raise Unsupported(f"it changes `{self.watcher.name_of(source)}` in place, and with it its history")
+                now = torch_private.next_autograd_sequence_number()
+                self._first_writes.setdefault(id(source), now - 1 if recorded else now)  # its own node exists already
                 window = self.recorder.memory.window(tensor) if args and tensor is args[0] else None
                 self.undo.before_write(source, window and written_part(window, op, args))
         if schemas.is_random(op, args, kwargs):
             self.undo.before_draw(args, kwargs)
+            if self._functions.is_in_reentrant_checkpoint:  # if its replay ran eagerly, it would draw other numbers
+                raise Unsupported("it draws random numbers inside a reentrant checkpoint")
             self._check_generators(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
 
     def _check_generators(self, generators: Iterable[torch.Generator]) -> None:
@@ -275,12 +280,15 @@ class Tracer:
     def _add_written_inputs(self, results: list[Result]) -> list[Write]:
         """Appends the new value of each input that the call wrote to."""
         sources = self.inputs
+        outputs = list(schemas.tensors_in(self._leaves))
+        last_save = history.last_save(outputs, self._first_autograd_node) if self._first_writes else -1
         writes = []
         for position, (node, cell) in enumerate(self._inputs.items()):
             if sources[position].requires_grad != node.tracked:
                 raise Unsupported(f"it changes whether `{node.attrs.name}` requires grad")
             if cell.written:
-                writes.append(Write(position, len(results), cell.bumped_version))
+                is_late = self._first_writes.get(id(sources[position]), -1) > last_save
+                writes.append(Write(position, len(results), cell.bumped_version, is_late))
                 strides = dense_strides(node.shape, cell.type.strides)
                 results.append(Result(ir.stop_gradient(cell.value), strides, cell.is_complex, written_input=position))
         return writes
@@ -289,9 +297,10 @@ class Tracer:
         """What the custom backwards read, and the ids of the tensors among that."""
         self._functions.backwards.check_unchanged()
         states, read = {}, set[int]()
-        for function, roots, reader in self._functions.backwards.readers:
-            tensors = [x for x in reader.tensors() if self.watcher.knows(x) and self.recorder.memory.knows(x)]
-            guard, places = reader.guard(tensors, with_modes=False), tuple(map(self._external_position, roots))
+        for function, roots, watcher, storages in self._functions.backwards.readers:
+            known = [x for x in watcher.tensors() if self.watcher.knows(x) and self.recorder.memory.knows(x)]
+            tensors = [x for x in known if torch_private.storage_id(x) in storages]
+            guard, places = watcher.guard(tensors, with_modes=False), tuple(map(self._external_position, roots))
             states[function, guard.source, places] = BackwardState(function, guard, places)
             read.update(map(id, tensors))
         return list(states.values()), read

@@ -45,7 +45,9 @@ class CompiledCall:
     def _runner(self) -> Callable[[Sequence[Any]], Any]:
         """Most calls need little of `inputs` and `finish`, and a small function would notice their cost."""
         trace, forward = self.trace, self.forward
-        prepares = trace.constants or trace.made_to_require_grad or trace.differentiated_inputs or trace.unresolved_inputs
+        prepares = (
+            trace.constants or trace.made_to_require_grad or trace.differentiated_inputs or trace.unresolved_inputs
+        )
         finishes = self._complex_results or any(r != OutputSpec(False, at) for at, r in enumerate(trace.output_specs))
         rewinds = self.is_random and trace.depends_on_values
         if prepares or finishes or rewinds or trace.writes or trace.backward_states:

@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -110,14 +110,22 @@ def _is_once_differentiable(backward: Any) -> bool:
     return is_marker(inspect.unwrap(backward, stop=is_marker))
 
 
+class Reader(NamedTuple):
+    """What one recorded backward read."""
+
+    function: type
+    roots: list[Any]  # the objects from before the call that its `ctx` leads to
+    watcher: Watcher
+    storages: set[int]
+
+
 class BackwardRecorder:
     def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
         self._recorder, self._watcher = recorder, watcher
         self._depth = 0  # how many backwards are being recorded, one inside another
         self._asked_for_grad_mode = 0  # how many times they have
         self._snapshots: list[tuple[str, StateSnapshot]] = []
-        self.readers: list[tuple[type, list[Any], Watcher]] = []
-        """Each Function, the earlier objects that its `ctx` leads to, and the watcher of what its backward read."""
+        self.readers: list[Reader] = []
 
     def check_unchanged(self) -> None:
         """At the end of the call, each backward must still find what it found when it was recorded."""
@@ -223,9 +231,9 @@ class BackwardRecorder:
                 torch.set_grad_enabled(differentiable),
                 torch_private.without_autocast(),
                 recorder.memory.read_only(),
-                ForbidSideEffects(),
+                ForbidSideEffects(reader.storages),
             ):
-                found = sys.call_tracing(_watched, (reader, application.context.apply, *seeds))
+                found = sys.call_tracing(_watched, (reader.watcher, application.context.apply, *seeds))
         except Exception as error:
             if isinstance(error, TypeError | AttributeError) and any(seed is None for seed in seeds):
                 raise
@@ -241,14 +249,13 @@ class BackwardRecorder:
         self._snapshots.append((name, snapshot))
         return found
 
-    def _reader(self, application: Application) -> Watcher:
+    def _reader(self, application: Application) -> Reader:
         """A watcher for the backward alone, since the forward's state may well change between the two passes."""
         function = application.function
         roots = earlier_objects([*contents(application.context), *contents(function.backward)], self._watcher.knows)
         outer_hook: Any = sys.getprofile()
-        reader = Watcher(function, tuple(roots), {}, on_frame=outer_hook)
-        self.readers.append((function, roots, reader))
-        return reader
+        self.readers.append(Reader(function, roots, Watcher(function, tuple(roots), {}, on_frame=outer_hook), set()))
+        return self.readers[-1]
 
     def _fitted(self, gradient: torch.Tensor, operand: Node, dtype: torch.dtype) -> Node:
         """Autograd converts a gradient to its argument's dtype, and sums it to that argument's shape."""

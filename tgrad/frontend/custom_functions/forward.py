@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch.autograd.function import FunctionCtx
+from torch.utils.checkpoint import CheckpointFunction
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
@@ -55,6 +56,10 @@ class CustomFunctionTracer:
                 finished = self._stack.pop()
                 if finished.operands and event == "c_return" and self._watcher.problem is None:
                     self._recorder.attempt(self._leave, finished)
+
+    @property
+    def is_in_reentrant_checkpoint(self) -> bool:
+        return any(application.function is CheckpointFunction for application in self._stack)
 
     def before_detach(self, tensor: torch.Tensor) -> None:
         """Autograd saves an output by detaching it, after `forward` has returned."""

@@ -21,8 +21,10 @@ _ACCUMULATORS = 2**63  # and above, as sequence numbers
 class ForbidSideEffects(torch_private.DispatchMode):
     """Stops a draw from a generator, and a backward pass through older history or into a `.grad`, before it happens."""
 
-    def __init__(self) -> None:
+    def __init__(self, storages: set[int]) -> None:
+        """`storages` gains those that ops are given."""
         super().__init__()  # type: ignore[no-untyped-call]
+        self._storages = storages
         self._outer = torch_private.running_autograd_sequence_number()
         self._first = torch_private.next_autograd_sequence_number()
 
@@ -32,6 +34,8 @@ class ForbidSideEffects(torch_private.DispatchMode):
             raise RuntimeError("it runs a backward pass of its own")
         if schemas.is_random(op, args, kwargs or {}):
             raise RuntimeError("it draws random numbers")
+        tensors = filter(torch_private.has_bytes, schemas.tensors_in((args, kwargs)))
+        self._storages.update(map(torch_private.storage_id, tensors))
         return op(*args, **(kwargs or {}))
 
 

@@ -185,7 +185,7 @@ def public_function(
     if trace.writes:
         memories = names.new("memories")
         lines.append(f"{memories} = [x.untyped_storage().data_ptr() for x in {_spelled([*map(_Named, used)])}]")
-        for at, _, _ in trace.writes:
+        for at, _, _, _ in trace.writes:
             message = f"`{used[at]}` is written to, so it must share no memory with another input"
             lines += _refusal(f"{memories}.count({memories}[{at}]) > 1", message)
     lines.append(f"with {', '.join(contexts)}:")
