@@ -1,4 +1,8 @@
-"""Matches the names that code mentions with the attributes that objects have, whichever turns up first."""
+"""Guards the attributes that code reads, and the absence of those that would hide them.
+
+A read from a known object concerns that object and its classes. A read from an unknown one concerns every object that
+has an attribute of that name. A read and the path to its object may turn up in either order.
+"""
 
 from __future__ import annotations
 
@@ -13,8 +17,10 @@ import torch
 
 from tgrad.frontend.guards import kinds
 from tgrad.frontend.guards.bytecode import Chain, Origin, file_origin, module_origin
-from tgrad.frontend.guards.guard import Node, Script, Step
-from tgrad.frontend.guards.values import MISSING, TRACKED_BY_OWNER, peek, same
+from tgrad.frontend.guards.script import Found, Reached, Script
+from tgrad.frontend.guards.containers import CONTAINERS, Containers
+from tgrad.frontend.guards.lookup import class_member
+from tgrad.frontend.guards.values import IMMUTABLE_TYPE, MISSING, TRACKED_BY_OWNER, peek, same
 
 _BOOKKEEPING = ("__", "_abc_")  # how the names start that Python keeps in classes and modules
 _MODULE_TABLES = frozenset(vars(torch.nn.Module()))
@@ -48,6 +54,8 @@ class Namespace:
     ignored: frozenset[str] = frozenset()  # tgrad's own, on a function that it wraps
     before: dict[str, Any] = field(init=False)
     followed: set[str] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)  # looked up in this very namespace, present or not
+    kind: type | None = None  # of the instance
     names: set[str] | None = None  # which names apply to it; a module that is only some code's globals has none
     is_open: bool = False  # all of its attributes matter
 
@@ -57,14 +65,22 @@ class Namespace:
 
 
 class Attributes:
-    """Leaves each attribute that matters in `found`, as (expression, value, name), for its value to be guarded."""
+    """Leaves each attribute that matters in `found`, for its value to be guarded."""
 
-    def __init__(self, script: Script, problems: list[str]) -> None:
-        self.found: deque[tuple[str, Any, str]] = deque()
+    def __init__(self, script: Script, found: deque[Found], containers: Containers, problems: list[str]) -> None:
         self.entered: set[int] = set()  # the ids of the code that has run
         self._script = script
+        self._found = found
+        self._containers = containers
         self._problems = problems
-        self._names: set[str] = set()
+        self._names: set[str] = set()  # read from unknown objects
+        self._maybe_absent: set[str] = set()  # those of them that an object may have lacked
+        self._called: set[str] = set()  # methods called on unknown objects
+        self._tensor_names: set[str] = set()  # read from unknown tensors
+        self._method_names: set[str] = set()  # which C code may have looked up on any class
+        self._early_reads: defaultdict[int, set[str]] = defaultdict(set)  # by the id of an object not yet reached
+        self._early_opens: set[int] = set()
+        self._dicts: dict[int, Namespace] = {}  # by the id of the live dict
         self._user_names: set[str] = set()
         self._spaces: dict[int, Namespace] = {}  # by the id of the owner, or of a module's dict
         self._waiting: defaultdict[str, list[Namespace]] = defaultdict(list)
@@ -73,23 +89,26 @@ class Attributes:
         self._empty_tables: list[tuple[dict[Any, Any], str]] = []
         self._class_members: set[int] = set()
         self._native_names: set[str] = set()
-        self._unnamed: defaultdict[str, list[Node]] = defaultdict(list)  # by a native attribute of theirs
-        self._native: dict[tuple[Node, str], object] = {}  # those that are followed, as they were
+        self._unnamed: defaultdict[str, list[Reached]] = defaultdict(list)  # by a native attribute of theirs
+        self._native: dict[tuple[Reached, str], object] = {}  # those that are followed, as they were
         self._all_open = False
 
     def add_instance(self, obj: object, live: dict[str, Any], source: str, name: str, ignored: frozenset[str]) -> None:
         if live:
             self._script.assign(var := f"d{len(self._spaces)}", source, name)
             source = var
-        space = self._spaces[id(obj)] = Namespace(live, f"{name}.", source, ignored=ignored)
+        space = self._spaces[id(obj)] = Namespace(live, f"{name}.", source, ignored=ignored, kind=type(obj))
+        self._dicts[id(live)] = space
         self._subscribe(space, self._names)
+        self._catch_up(space, id(obj), id(live))
 
-    def add_native(self, node: Node) -> None:
+    def add_native(self, node: Reached) -> None:
         """The attributes that an object keeps outside any `__dict__` matter once code names them."""
         for key in kinds.native_attributes(node.obj):
             self._unnamed[key].append(node)
-            is_open = self._all_open and key not in TRACKED_BY_OWNER
-            if is_open or (key in self._native_names and self._may_differ(node)):
+            is_open = (self._all_open and key not in TRACKED_BY_OWNER) or id(node.obj) in self._early_opens
+            is_read = key in self._early_reads.get(id(node.obj), ())
+            if is_open or is_read or (key in self._native_names and self._may_differ(node)):
                 self._follow_native(node, key)
 
     def read_native(self, obj: object, key: str) -> None:
@@ -108,6 +127,9 @@ class Attributes:
         self._spaces[id(kind)] = space
         self._class_members.update(map(id, space.before.values()))
         self._subscribe(space, self._names)
+        self._catch_up(space, id(kind))
+        for name in sorted(self._method_names.intersection(space.before)):
+            self._follow_if_run(space, name)
         for name, member in () if is_library else space.before.items():
             if name.startswith("__") and (callable(member) or type(member) is classmethod):
                 self._follow_if_run(space, name)  # Python calls special methods without any code naming them
@@ -116,36 +138,116 @@ class Attributes:
         # Library code reaches other library modules by plain chains, which `add_global` follows.
         space = self._module(vars(module))
         self._subscribe(space, self._user_names if space.is_library else self._names)
+        self._catch_up(space, id(vars(module)))
+
+    def read(self, obj: Any, name: str, origin: Origin, whole: bool) -> None:
+        """Code looks up `name` on `obj`. With `whole`, what it does with the value cannot be followed."""
+        kind = type(obj)
+        if issubclass(kind, ModuleType):
+            space = self._module(vars(obj))
+            if not space.is_library:
+                self._read_in(space, name, whole)
+            elif origin is not Origin.STDLIB and name in space.before:
+                self._follow_global(space, name, origin is Origin.USER, whole)
+        elif issubclass(kind, type):
+            self.read_on_classes(obj.__mro__, name, whole)
+        else:
+            self.read_own(obj, name, whole)
+            if name in self._unnamed:
+                self.read_native(obj, name)
+        self.read_on_classes(kind.__mro__, name, whole)
+
+    def read_own(self, obj: object, name: str, whole: bool) -> None:
+        if (space := self._spaces.get(id(obj))) is None:
+            self._early_reads[id(obj)].add(name)
+        else:
+            self._read_in(space, name, whole)
+
+    def read_on_classes(self, classes: Iterable[type], name: str, whole: bool) -> None:
+        for each in classes:
+            if not each.__flags__ & IMMUTABLE_TYPE:
+                self.read_own(each, name, whole)
+            if name in each.__dict__:
+                break
+
+    def read_in_dict(self, table: Any, key: object) -> bool:
+        """Code looks up `key` in a dict. Returns whether that was a read of an attribute, through `__dict__`."""
+        if (space := self._dicts.get(id(table))) is None:
+            return False
+        if type(key) is not str or space.is_library:
+            self.open_dict(table)
+            return False
+        self._read_in(space, key, whole=False)
+        return True
+
+    def open_dict(self, table: object) -> None:
+        """Code may read all of a container, which may be some object's `__dict__`."""
+        if (space := self._dicts.get(id(table))) is not None and not space.is_library:
+            self._open(space)
+
+    def read_anywhere(self, name: str, by_user: bool, is_called: bool = False) -> None:
+        """Code reads an attribute of an unknown object, and would raise if it were absent."""
+        if not is_called:
+            if name in TRACKED_BY_OWNER and by_user:
+                self.read_native(MISSING, name)
+            return self._add_names({name}, by_user)
+        if name not in self._called:
+            self._called.add(name)
+            self.read_native(MISSING, name)
+            for space in (*self._waiting.get(name, ()), *self._libraries):
+                self._follow_if_callable(space, name)
+
+    def read_on_tensors(self, name: str) -> None:
+        if name not in self._tensor_names:
+            self._tensor_names.add(name)
+            self.read_on_classes(torch.nn.Parameter.__mro__, name, whole=True)
+            for space in self._waiting.get(name, ()):
+                if _is_tensor(space):
+                    self._follow(space, name)
+
+    def add_method_name(self, name: str) -> None:
+        """C code may have looked up this method, on the class of any object."""
+        if name not in self._method_names:
+            self._method_names.add(name)
+            for space in (*self._waiting.get(name, ()), *self._libraries):
+                if _is_class(space) and name in space.before:
+                    self._follow_if_run(space, name)
 
     def add_names(self, names: Iterable[str], by_user: bool) -> None:
+        """Code may read these attributes of any object, or find them absent."""
         names = set(names)
+        self._maybe_absent |= names - _IGNORED_NAMES
+        self._add_names(names, by_user)
+
+    def _add_names(self, names: set[str], by_user: bool) -> None:
         for name in sorted(names - self._native_names - TRACKED_BY_OWNER):
             self.read_native(MISSING, name)
         for name in sorted(names - (self._user_names if by_user else self._names) - _IGNORED_NAMES):
             self._names.add(name)
             if by_user:
                 self._user_names.add(name)
-            for space in (*self._waiting.pop(name, ()), *self._libraries):
+            for space in (*self._waiting.get(name, ()), *self._libraries):
                 if name in space.before and name in (space.names or ()):
                     self._follow_named(space, name)
 
-    def add_global(self, scope: dict[str, Any], builtins: dict[str, Any], chain: Chain, by_user: bool) -> None:
+    def read_global(
+        self, scope: dict[str, Any], builtins: dict[str, Any], name: str, by_user: bool, whole: bool = False
+    ) -> object:
         space = self._module(scope)
-        if chain[0] not in space.before:
+        if name not in space.before:
             if space.is_library:
-                return
-            self._follow(space, chain[0])
+                return MISSING
+            self._read_in(space, name, whole)
             space = self._module(builtins)
-        for name in chain:
-            if name not in space.before:
-                break
-            self._follow(space, name)
-            value = space.before[name]
-            if by_user and space.is_library and type(value) in _MUTABLE_CONTAINERS and value is not sys.modules:
-                self.found.append((f"{space.var}[{name!r}]", value, space.prefix + name))  # such as sys.argv
+        return self._follow_global(space, name, by_user, whole)
+
+    def add_chain(self, scope: dict[str, Any], builtins: dict[str, Any], chain: Chain, by_user: bool) -> None:
+        """A global and the attributes after it, as far as they lead through modules."""
+        value = self.read_global(scope, builtins, chain[0], by_user, whole=True)
+        for name in chain[1:]:
             if not issubclass(type(value), ModuleType):
                 break
-            space = self._module(vars(value))
+            value = self._follow_global(self._module(vars(value)), name, by_user, whole=True)
 
     def enter(self, code_id: int) -> None:
         self.entered.add(code_id)
@@ -161,6 +263,7 @@ class Attributes:
             owner = vars(obj) if issubclass(type(obj), ModuleType) else obj
             classes = obj.__mro__ if issubclass(type(obj), type) else type(obj).__mro__
             spaces = [self._spaces[id(each)] for each in (owner, *classes) if id(each) in self._spaces]
+            self._early_opens.update(map(id, (owner, *classes)))
         for space in spaces:
             if not space.is_library or space.names is self._user_names:
                 self._open(space)
@@ -176,36 +279,41 @@ class Attributes:
                 if issubclass(type(space.live[name]), ModuleType):
                     space.before[name] = space.live[name]
                     self._offer(space, [name])
+                    if name in space.read:
+                        self._follow(space, name)
 
     def test_absent_names(self, script: Script) -> None:
         """Adds the tests that no attribute has appeared which the code would see."""
-        absent_given: dict[tuple[frozenset[str], bool], frozenset[str]] = {}
-        class_names = self._names | _OPTIONAL_METHODS
+        inherited: dict[type, set[str]] = {}  # the names read from unknown objects that each class provides
+        unowned = self._names | self._called
         for space in self._spaces.values():
             name = space.prefix.rstrip(".") or "the module"
-            is_class = type(space.live) is MappingProxyType and not space.is_library
             if space.is_open and not space.is_library:
                 keys = tuple(space.live if space.is_shared else space.before)
                 script.compare(f"tuple({space.var})", "==", keys, f"the attributes of {name}")
-            elif space.names is self._names and (self._names or is_class):
-                names = class_names if is_class else self._names
-                present = frozenset(space.before.keys() & names)
-                if (present, is_class) not in absent_given:
-                    absent_given[present, is_class] = frozenset(names - present)
-                absent = script.constant(absent_given[present, is_class])
-                # Either form loops over its argument, so the smaller side goes there.
-                if space.is_shared and len(space.before) > len(self._names):
-                    test = f"{script.constant(space.live.keys())}.isdisjoint({absent})"
-                else:
-                    test = f"{absent}.isdisjoint({space.var})"
-                added = f"tuple(sorted({absent}.intersection({space.var})))"
-                script.steps.append(Step(test, True, f"the set of attributes added to {name}", added, ()))
+                continue
+            names = set(space.read)
+            if space.is_shared and not _is_class(space):
+                for key in sorted(names - space.before.keys()):
+                    script.test(f"{key!r} not in {space.var}", space.prefix + key, "is now defined")
+                names.clear()
+            if space.kind is not None:
+                if space.kind not in inherited:
+                    candidates = unowned | self._tensor_names if _is_tensor(space) else unowned
+                    classes = space.kind.__mro__
+                    inherited[space.kind] = {each for each in candidates if class_member(classes, each) is not MISSING}
+                names |= inherited[space.kind] | self._maybe_absent
+            elif space.names is self._names:
+                names |= unowned
+                if _is_class(space):
+                    names |= self._method_names if space.is_library else self._method_names | _OPTIONAL_METHODS
+            script.test_absent(space.var, names - space.before.keys() - _IGNORED_NAMES, space.live, name)
 
     def changed(self) -> str | None:
         """The name of something that is not as it was before the call."""
         for space in self._spaces.values():
             if space.is_shared:
-                named = space.live if space.is_open else space.live.keys() & (space.names or set())
+                named = space.live if space.is_open else space.live.keys() & (space.read | (space.names or set()))
                 keys = space.followed | {key for key in named if not key.startswith(_BOOKKEEPING)}
             else:
                 keys = (space.before.keys() | space.live.keys()) - space.ignored
@@ -223,7 +331,7 @@ class Attributes:
             origin = file_origin(file) if isinstance(file, str) else module_origin(name)
             prefix = "" if origin is Origin.USER else f"{name}."
             space = Namespace(live, prefix, self._script.constant(live), True, origin is not Origin.USER)
-            self._spaces[id(live)] = space
+            self._spaces[id(live)] = self._dicts[id(live)] = space
         return self._spaces[id(live)]
 
     def _subscribe(self, space: Namespace, names: set[str]) -> None:
@@ -231,8 +339,42 @@ class Attributes:
         if space.is_library:
             self._libraries.append(space)
         self._offer(space, sorted(space.names.intersection(space.before)) if space.is_library else space.before)
+        for name in sorted(self._called.intersection(space.before)):
+            self._follow_if_callable(space, name)
+        for name in sorted(self._tensor_names.intersection(space.before)) if _is_tensor(space) else ():
+            self._follow(space, name)
         if self._all_open and not space.is_library:
             self._open(space)
+
+    def _catch_up(self, space: Namespace, *owners: int) -> None:
+        """Applies the reads from before a path led to the object."""
+        for owner in owners:
+            for name in sorted(self._early_reads.get(owner, ())):
+                self._read_in(space, name, whole=True)
+            if owner in self._early_opens and not space.is_library:
+                self._open(space)
+
+    def _read_in(self, space: Namespace, name: str, whole: bool) -> None:
+        if name not in _IGNORED_NAMES or name in ("__module__", "__doc__"):
+            space.read.add(name)
+            if name in space.before:
+                self._follow(space, name, whole)
+
+    def _follow_global(self, space: Namespace, name: str, by_user: bool, whole: bool) -> object:
+        if name not in space.before:
+            return MISSING
+        value = space.before[name]
+        self._follow(space, name, whole)
+        is_mutable = space.is_library and type(value) in _MUTABLE_CONTAINERS and value is not sys.modules
+        if by_user and is_mutable and name not in space.read:  # such as sys.argv
+            space.read.add(name)
+            self._found.append(Found(f"{space.var}[{name!r}]", value, space.prefix + name, whole))
+        return value
+
+    def _follow_if_callable(self, space: Namespace, name: str) -> None:
+        """What cannot be called was not the method of that name: a list named `log` has no part in `x.log()`."""
+        if name in space.before and (callable(member := space.before[name]) or hasattr(type(member), "__get__")):
+            self._follow_named(space, name)
 
     def _offer(self, space: Namespace, keys: Iterable[str]) -> None:
         names, waiting = space.names or (), self._waiting
@@ -249,7 +391,7 @@ class Attributes:
                 if type(key) is str and not (space.is_shared and key.startswith(_BOOKKEEPING)):
                     self._follow_if_run(space, key)
 
-    def _may_differ(self, node: Node) -> bool:
+    def _may_differ(self, node: Reached) -> bool:
         """False for a method or a top-level function: its code, which is guarded, tells it from every other."""
         if type(node.obj) is not FunctionType:
             return True
@@ -257,11 +399,11 @@ class Attributes:
         is_method = id(node.obj) in self._class_members or code.co_name.startswith("__")
         return "<" in code.co_qualname and not is_method
 
-    def _follow_native(self, node: Node, key: str) -> None:
+    def _follow_native(self, node: Reached, key: str) -> None:
         if (node, key) not in self._native:
             self._native[node, key] = value = peek(node.obj, key)
             source = f"peek({node.var}, {key!r})" if value is MISSING else f"{node.var}.{key}"
-            self.found.append((source, value, f"{node.name}.{key}"))
+            self._found.append(Found(source, value, f"{node.name}.{key}"))
 
     def _follow_named(self, space: Namespace, key: str) -> None:
         if key == "__init__":  # every class has one, and `super().__init__` names them all
@@ -276,14 +418,14 @@ class Attributes:
         else:
             self._follow(space, key)
 
-    def _follow(self, space: Namespace, key: str) -> None:
+    def _follow(self, space: Namespace, key: str, whole: bool = True) -> None:
+        value = space.before[key]
+        if whole and type(value) in CONTAINERS:
+            self._containers.read_whole(value)
         if key in space.followed:
             return None
         space.followed.add(key)
         source, name = f"{space.var}[{key!r}]", space.prefix + key
-        if key not in space.before:
-            return self._script.test(f"{key!r} not in {space.var}", name, "is now defined")
-        value = space.before[key]
         if key in _MODULE_TABLES and type(value) in (dict, OrderedDict) and not value:
             # Most of a model's guard would be these, so they get the shortest test.
             self._empty_tables.append((value, name))
@@ -292,4 +434,12 @@ class Attributes:
             if space.prefix == "numpy.random.":
                 self._problems.append(f"it uses {name}")
             return self._script.compare(source, "is", value, name)
-        self.found.append((source, value, name))
+        self._found.append(Found(source, value, name, whole))
+
+
+def _is_class(space: Namespace) -> bool:
+    return type(space.live) is MappingProxyType
+
+
+def _is_tensor(space: Namespace) -> bool:
+    return space.kind is not None and issubclass(space.kind, torch.Tensor)

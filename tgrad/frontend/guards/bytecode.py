@@ -79,9 +79,11 @@ class Names:
 
     attributes: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)  # constants that could be the names of attributes
+    read_by_c: set[str] = field(default_factory=set)  # the attributes in patterns, and in strings like "{0.name}"
     globals: list[Chain] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)  # relative ones keep their dots
     opened: list[Chain | None] = field(default_factory=list)  # objects read as a whole; None for "any object"
+    reads_any_attribute: bool = False  # through C code that takes the name as data
     assigns_data: int | None = None  # the line of a `tensor.data = ...`
 
 
@@ -107,17 +109,16 @@ def instructions(code: CodeType) -> list[dis.Instruction]:
 
 def _strings(constant: Any) -> list[str]:
     if isinstance(constant, tuple | frozenset):
-        return [name for item in constant for name in _strings(item)]
-    if not isinstance(constant, str):
-        return []
-    if constant.isidentifier():
-        return [constant]
-    return [name for field in re.findall(r"{\w*\.([\w.]+)", constant) for name in field.split(".")]  # "{0.name}"
+        return [text for item in constant for text in _strings(item)]
+    return [constant] if isinstance(constant, str) else []
 
 
 @functools.lru_cache(maxsize=4096)
 def names_in(code: CodeType) -> Names:
-    names = Names(strings=set(_strings(code.co_consts)))
+    strings = _strings(code.co_consts)
+    names = Names(strings=set(filter(str.isidentifier, strings)))
+    for path in re.findall(r"{\w*\.([\w.]+)", " ".join(strings)):
+        names.read_by_c.update(path.split("."))
     ops = instructions(code)
     assigned = {op.argval for op in ops if op.opname in ("STORE_FAST", "STORE_DEREF")}
     chain: Chain = ()
@@ -141,15 +142,17 @@ def names_in(code: CodeType) -> Names:
         elif op.opname in (*_LOAD_GLOBAL, "STORE_GLOBAL", "DELETE_GLOBAL"):
             names.globals.append((name,))
             if name in ("getattr", "hasattr", "vars") and "NULL" not in op.argrepr:
-                names.opened.append(None)  # handed to `map` or `reduce`, whose calls no hook sees
+                names.reads_any_attribute = True  # handed to `map` or `reduce`, whose calls no hook sees
         elif op.opname == "IMPORT_NAME":
             names.imports.append("." * ops[index - 2].argval + name)
         elif op.opname == "MATCH_CLASS" and op.arg:
-            names.opened.append(None)
+            names.reads_any_attribute = True
+        elif op.opname == "MATCH_CLASS":
+            names.read_by_c.update(ops[index - 1].argval)  # `case Box(gain=1)`
         chain = (name,) if op.opname in LOAD_VARIABLE else ()
         is_global = op.opname in _LOAD_GLOBAL
     if "__getattribute__" in names.attributes:
         names.opened.append(code.co_varnames[:1] if code.co_name.startswith("__getattr") else None)
     if not {"attrgetter", "methodcaller"}.isdisjoint(code.co_names):
-        names.opened.append(None)
+        names.reads_any_attribute = True
     return names

@@ -6,7 +6,7 @@ import functools
 import gc
 from typing import Any
 
-from tgrad.frontend.guards.guard import Node, Script
+from tgrad.frontend.guards.script import Reached, Script
 
 CACHED_FUNCTION = type(functools.cache(len))
 _TESTED_ENTRIES = 8  # a small result, such as 0, may be the same object after the cache is filled again
@@ -26,7 +26,7 @@ def results_of(cache: Any) -> list[Any]:
     return [held for held in gc.get_referents(cache) if id(held) not in others]
 
 
-def test_not_cleared(script: Script, cache: Node) -> None:
+def test_not_cleared(script: Script, cache: Reached) -> None:
     """Its newest entries must still be there, unless it is full and later misses may have pushed them out."""
     table, info = table_of(cache.obj), cache.obj.cache_info()
     if table:

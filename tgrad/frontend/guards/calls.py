@@ -48,7 +48,7 @@ def autocast_getters(devices: Iterable[str]) -> Getters:
 SETTINGS = MODES | autocast_getters(AUTOCAST_DEVICES) | ATTENTION
 
 
-class Call(enum.Enum):
+class Effect(enum.Enum):
     PURE = enum.auto()
     IMPURE = enum.auto()
     LOOKUP = enum.auto()  # reads attributes that the code need not name
@@ -85,7 +85,7 @@ def is_pure_package(module: object) -> bool:
     return _PURE_PACKAGES.fullmatch(str(module).partition(".")[0]) is not None
 
 
-def classify(function: Any) -> tuple[Call, str]:
+def classify(function: Any) -> tuple[Effect, str]:
     """What calling a builtin function or method means for a trace, and the function's name for messages."""
     owner = getattr(function, "__self__", None)
     module = getattr(function, "__module__", None)
@@ -96,7 +96,7 @@ def classify(function: Any) -> tuple[Call, str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def _classify(module: str | None, kind: type | None, name: str) -> tuple[Call, str]:
+def _classify(module: str | None, kind: type | None, name: str) -> tuple[Effect, str]:
     if kind is not None:
         # A method belongs to the class that defines it in C, whichever subclass it is called on.
         bases = (*reversed(kind.__mro__), *reversed(type(kind).__mro__))
@@ -110,21 +110,21 @@ def _classify(module: str | None, kind: type | None, name: str) -> tuple[Call, s
         label = path.removeprefix("builtins.")
 
     if path in ("_thread.get_ident", "sys.getrecursionlimit"):
-        return Call.GETTER, label
+        return Effect.GETTER, label
     if _HARMLESS.fullmatch(path):
-        return Call.PURE, label
+        return Effect.PURE, label
     if _IMPURE.fullmatch(path) or not is_pure_package(module):
-        return Call.IMPURE, label
+        return Effect.IMPURE, label
     if label in ("id", "hash"):
-        return Call.ADDRESS, label
+        return Effect.ADDRESS, label
     if label in _LOOKUPS or name in ("__reduce_ex__", "__getstate__"):
-        return Call.LOOKUP, label
+        return Effect.LOOKUP, label
     if kind is not None or not path.startswith("torch."):
-        return Call.PURE, label
+        return Effect.PURE, label
     if "autocast" in name:
-        return Call.AUTOCAST, label
+        return Effect.AUTOCAST, label
     if "sdp" in name or "attention" in name or "transformer" in name:
-        return Call.ATTENTION, label
+        return Effect.ATTENTION, label
     if re.match(r"_?set_", name):
-        return Call.PURE if _SCOPED_SETTERS.fullmatch(name) else Call.IMPURE, label
-    return Call.GETTER if re.match(r"_?(cuda_|accelerator_)?(get|is)", name) else Call.PURE, label
+        return Effect.PURE if _SCOPED_SETTERS.fullmatch(name) else Effect.IMPURE, label
+    return Effect.GETTER if re.match(r"_?(cuda_|accelerator_)?(get|is)", name) else Effect.PURE, label

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
-from tgrad.frontend.guards.guard import Node, Script
+from tgrad.frontend.guards.script import Reached, Script
 
 _HASH_SHIFT = 4  # an object's default hash is its address without the low bits
 # Wide enough for every heap address and its hash, and far above the numbers in a model's settings.
@@ -53,7 +53,7 @@ def ids_in_key(key: Any, depth: int = 4) -> Iterator[int]:
         yield from ids_in_key(part, depth - 1)
 
 
-def test_addresses(script: Script, nodes: Sequence[Node], pinned: set[int]) -> None:
+def test_addresses(script: Script, nodes: Sequence[Reached], pinned: set[int]) -> None:
     """Pinned objects must stay the same, and so must the objects at the addresses that the call could look up.
 
     The tests compare ids, which keeps no object alive.

@@ -1,9 +1,8 @@
 """The objects that a call can get at, and the test that each must pass on a later call.
 
-Python code gets from one object to the next by naming an attribute, or by looking into a container. So containers
-are followed whole, and an attribute is followed once any code that runs mentions its name. Names arrive as frames
-are entered, before the frame can act, which makes the shallow copy taken of each object a picture from before the
-call. Every step along a path appends a line to the guard.
+Python code gets from one object to the next by reading an attribute or an item. Each read is reported here before it
+happens, which makes the shallow copy taken of each object a picture from before the call. Every step along a path
+appends a line to the guard.
 """
 
 from __future__ import annotations
@@ -12,7 +11,6 @@ import functools
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -34,13 +32,11 @@ from tgrad.frontend.guards import caches, identity, kinds, values
 from tgrad.frontend.guards.attributes import Attributes
 from tgrad.frontend.guards.bytecode import Origin, file_origin, instructions, module_origin
 from tgrad.frontend.guards.caches import CACHED_FUNCTION
-from tgrad.frontend.guards.calls import Call, classify
-from tgrad.frontend.guards.guard import Node, Script, unsupported_kind
+from tgrad.frontend.guards.calls import Effect, classify
+from tgrad.frontend.guards.containers import CONTAINERS, Containers, is_member_table
+from tgrad.frontend.guards.script import Found, Reached, Script, Snapshot, unsupported_kind
 from tgrad.frontend.guards.values import MISSING, is_value, reader, same
 
-MAX_ITEMS = 10_000  # in a container of things other than plain values
-
-_MEMBER_DICTS = tuple(f".{table}" for table in values.MEMBER_TABLES)
 # Code does not ask whether two of these are one object.
 _COMPARED_BY_PARTS = (
     *(tuple, slice, weakref.ref, property, staticmethod, classmethod),
@@ -52,23 +48,27 @@ _TENSOR_METADATA = "(@.shape, @.stride(), @.dtype, @.requires_grad)"
 class Reach:
     def __init__(self) -> None:
         self.script = Script()
-        self.nodes: dict[int, Node] = {}
-        self.tensors: list[Node] = []
+        self.nodes: dict[int, Reached] = {}
+        self.tensors: list[Reached] = []
         self.cached_code: set[int] = set()  # of functions under lru_cache
         self.problems: list[str] = []  # why the call cannot be guarded
         self.pinned: set[int] = set()  # the ids of objects that no equal one can stand in for
-        self.attributes = Attributes(self.script, self.problems)
-        self._caches: list[Node] = []  # the user's functions under lru_cache
+        self._found: deque[Found] = deque()
+        self._snapshots: list[Snapshot] = []
+        self.containers = Containers(self.script, self._found, self._snapshots, self.problems)
+        self.attributes = Attributes(self.script, self._found, self.containers, self.problems)
+        self._caches: list[Reached] = []  # the user's functions under lru_cache
         self._tensor_facts: set[str] = set()
-        self._not_entered: defaultdict[int, list[Node]] = defaultdict(list)
-        self._seen: list[tuple[Any, str, Any, str]] = []  # object, expression, what it gave, name
-        self._lookalikes: defaultdict[object, list[Node]] = defaultdict(list)
-        self._queue: deque[Node] = deque()
+        self._not_entered: defaultdict[int, list[Reached]] = defaultdict(list)
+        self._lookalikes: defaultdict[object, list[Reached]] = defaultdict(list)
+        self._queue: deque[Reached] = deque()
 
     # Ways in. Each leaves work in the queue for `settle`.
 
-    def add(self, source: str, obj: Any, name: str) -> None:
+    def add(self, source: str, obj: Any, name: str, whole: bool = True) -> None:
         """Guard that the expression `source` gives something like `obj`."""
+        if whole and type(obj) in CONTAINERS:
+            self.containers.read_whole(obj)
         if is_value(obj):
             return self.script.test_value(source, obj, name)
         if kinds.has_identity(obj):
@@ -80,11 +80,13 @@ class Reach:
         if var != source:
             self.script.assign(var, source, name)
         self.script.compare(f"type({var})", "is", type(obj), f"type({name})")
-        self._discover(Node(obj, name, var))
+        self._discover(Reached(obj, name, var))
 
     def add_constant(self, obj: Any, name: str) -> None:
+        if type(obj) in CONTAINERS:
+            self.containers.read_whole(obj)
         if id(obj) not in self.nodes:
-            self._discover(Node(obj, name, self.script.constant(obj)))
+            self._discover(Reached(obj, name, self.script.constant(obj)))
         elif (node := self.nodes[id(obj)]).var not in self.script.constants:
             self.script.compare(node.var, "is", obj, node.name)
 
@@ -93,7 +95,15 @@ class Reach:
         if args:
             self.script.assign("".join(f"a{index}, " for index in range(len(args))).rstrip(), "args", "args")
         for index, arg in enumerate(args):
-            self.add(f"a{index}", arg, names[index])
+            self.add(f"a{index}", arg, names[index], whole=False)
+
+    def add_keywords(self, kwargs: dict[str, Any]) -> None:
+        if kwargs:
+            self.script.compare("(*kwargs,)", "==", tuple(kwargs), "the keys of kwargs")
+        else:
+            self.script.test_length("kwargs", 0, "kwargs")
+        for name, arg in kwargs.items():
+            self.add(f"kwargs[{name!r}]", arg, name, whole=False)
 
     def add_result(self, result: Any, name: str) -> None:
         """Guard the state of something that an lru_cache may hand out."""
@@ -128,9 +138,9 @@ class Reach:
         return id(code) in self.cached_code
 
     def settle(self) -> None:
-        while self.attributes.found or self._queue:
-            if self.attributes.found:
-                self.add(*self.attributes.found.popleft())
+        while self._found or self._queue:
+            if self._found:
+                self.add(*self._found.popleft())
             else:
                 self._look_inside(self._queue.popleft())
 
@@ -138,12 +148,12 @@ class Reach:
 
     def finished_script(self) -> Script:
         """The script so far, plus the tests that need every name and object to be known."""
-        script = Script(self.script.steps, self.script.constants)
+        script = Script(self.script.lines, self.script.constants)
         self.attributes.test_absent_names(script)
         cached = {
             each for node in self._caches for key in caches.table_of(node.obj) for each in identity.ids_in_key(key)
         }
-        variable = [node for node in self.nodes.values() if node.var not in script.constants and node.var != "kwargs"]
+        variable = [node for node in self.nodes.values() if node.var not in script.constants]
         identity.test_addresses(script, variable, self.pinned | cached)
         for node in self._caches:
             caches.test_not_cleared(script, node)
@@ -157,16 +167,16 @@ class Reach:
 
     def changed(self) -> str | None:
         """The name of something that is not as it was before the call."""
-        differences = (name for obj, read, old, name in self._seen if not same(reader(read)(obj), old))
+        differences = (name for obj, read, old, name in self._snapshots if not same(reader(read)(obj), old))
         return self.attributes.changed() or next(differences, None)
 
     # Looking inside objects.
 
-    def _discover(self, node: Node) -> None:
+    def _discover(self, node: Reached) -> None:
         self.nodes[id(node.obj)] = node
         self._queue.append(node)
 
-    def _look_inside(self, node: Node) -> None:
+    def _look_inside(self, node: Reached) -> None:
         obj, kind = node.obj, type(node.obj)
         if issubclass(kind, type):
             return self._class(obj)
@@ -196,28 +206,28 @@ class Reach:
             self._field(node, f"slot(@, {name!r})", f"{node.name}.{name}")
         if base is functools.partial and type(obj.func) in (BuiltinFunctionType, MethodDescriptorType):
             verdict, label = classify(obj.func)  # no hook sees a call from C to C
-            if verdict is Call.IMPURE:
+            if verdict is Effect.IMPURE:
                 self.problems.append(f"it can reach `{node.name}`, which calls {label}()")
         if issubclass(base, values.MAPPINGS + values.SEQUENCES):
-            self._container(node, next(each for each in values.MAPPINGS + values.SEQUENCES if issubclass(base, each)))
-        if base not in _COMPARED_BY_PARTS and node.var != "kwargs" and not node.name.endswith(_MEMBER_DICTS):
+            self.containers.add(node)
+        if base not in _COMPARED_BY_PARTS and not is_member_table(node):
             self._lookalikes[kind].append(node)
         if issubclass(kind, torch.nn.Module):
-            self.attributes.add_names(["__call__"], by_user=False)
+            self.attributes.add_method_name("__call__")
         if not (kind.__module__ == "collections" and base is kind):  # a module's many hook dicts have no attributes
             self._instance(node)
 
-    def _field(self, node: Node, expression: str, name: str) -> None:
+    def _field(self, node: Reached, expression: str, name: str) -> None:
         value = reader(expression)(node.obj)
-        self._seen.append((node.obj, expression, value, name))
+        self._snapshots.append(Snapshot(node.obj, expression, value, name))
         self.add(expression.replace("@", node.var), value, name)
 
-    def _tensor(self, node: Node) -> None:
+    def _tensor(self, node: Reached) -> None:
         self.script.test_tensor(node.var, node.obj, node.name)
         if (kind := unsupported_kind(node.obj)) is not None:
             return self.problems.append(f"`{node.name}` is {kind}")
         metadata = reader(_TENSOR_METADATA)(node.obj)
-        self._seen.append((node.obj, _TENSOR_METADATA, metadata, f"the shape or requires_grad of {node.name}"))
+        self._snapshots.append(Snapshot(node.obj, _TENSOR_METADATA, metadata, f"the shape or requires_grad of {node.name}"))
         self._lookalikes[type(node.obj), metadata].append(node)
         self.tensors.append(node)
         for fact in sorted(self._tensor_facts):
@@ -225,51 +235,7 @@ class Reach:
         self.add_constant(type(node.obj), "Tensor")
         self._instance(node)
 
-    def _container(self, node: Node, base: type) -> None:
-        # A subclass may redefine iteration, so it is read through its base.
-        own = type(node.obj) is base
-        of_base = f"type(@).__mro__[{type(node.obj).__mro__.index(base)}]"
-        keys = "@" if own else f"{of_base}.__iter__(@)"
-        if own and not node.obj:
-            self._seen.append((node.obj, "len(@)", 0, node.name))
-            return self.script.test_length(node.var, 0, node.name)
-        if base not in values.MAPPINGS:
-            self._items(node, keys, node.name, lambda index: f"{node.name}[{index}]")
-            return None
-        found = self._items(node, keys, f"the keys of {node.name}", lambda index: f"list({node.name})[{index}]")
-
-        def name_of(index: int) -> str:
-            if node.var == "kwargs":
-                return str(found[index])
-            if node.name.endswith(_MEMBER_DICTS):
-                return f"{node.name.rpartition('.')[0]}.{found[index]}"
-            return f"{node.name}[{values.describe(found[index])}]"
-
-        self._items(node, "@.values()" if own else f"{of_base}.values(@)", node.name, name_of, counted=True)
-
-    def _items(
-        self, node: Node, expression: str, name: str, name_of: Callable[[int], str], counted: bool = False
-    ) -> tuple[Any, ...]:
-        whole = f"(*{expression},)"
-        items: tuple[Any, ...] = reader(whole)(node.obj)
-        self._seen.append((node.obj, whole, items, node.name))
-        source = whole.replace("@", node.var)
-        if not counted and all(type(item) is str for item in items):
-            self.script.compare(source, "==", items, name)
-        elif len(items) > 8 and is_value(items):
-            self.script.test_value(source, items, name)
-        elif len(items) > MAX_ITEMS:
-            self.problems.append(f"it can reach `{node.name}`, which has too many items to check on every call")
-        elif items:
-            if not counted:
-                self.script.test_length(node.var if expression == "@" else source, len(items), node.name)
-            targets = [f"v{len(self.script.steps)}_{index}" for index in range(len(items))]
-            self.script.assign(", ".join(targets) + ",", expression.replace("@", node.var), name)
-            for index, item in enumerate(items):
-                self.add(targets[index], item, name_of(index))
-        return items
-
-    def _function(self, node: Node) -> None:
+    def _function(self, node: Reached) -> None:
         code = node.obj.__code__
         origin = file_origin(code.co_filename)
         if origin is not Origin.USER and kinds.has_identity(node.obj):
@@ -284,21 +250,23 @@ class Reach:
             return self._closure(node)
         self._not_entered[id(code)].append(node)
 
-    def _closure(self, node: Node) -> None:
+    def _closure(self, node: Reached) -> None:
         function, code = node.obj, node.obj.__code__
         self.script.compare(f"{node.var}.__globals__", "is", function.__globals__, f"the globals of {node.name}")
         if function.__defaults__:  # without any, the traced call passed every argument, and so will this one
             self._field(node, "@.__defaults__", f"{node.name}.__defaults__")
         if function.__kwdefaults__:
             self._field(node, "@.__kwdefaults__", f"{node.name}.__kwdefaults__")
+        is_watched = file_origin(code.co_filename) is not Origin.TGRAD
         for index, name in enumerate(code.co_freevars):
             cell: CellType = function.__closure__[index]
             value = values.contents(cell)
-            self._seen.append((cell, "contents(@)", value, name))
+            self._snapshots.append(Snapshot(cell, "contents(@)", value, name))
             source = f"{node.var}.__closure__[{index}]"
-            self.add(f"contents({source})" if value is MISSING else f"{source}.cell_contents", value, name)
+            source = f"contents({source})" if value is MISSING else f"{source}.cell_contents"
+            self.add(source, value, name, whole=not is_watched)
 
-    def _cached_results(self, node: Node) -> None:
+    def _cached_results(self, node: Reached) -> None:
         """An lru_cache hands out objects without running any code, and they can change afterwards."""
         self.cached_code.add(id(getattr(node.obj.__wrapped__, "__code__", None)))
         if module_origin(getattr(node.obj, "__module__", None)) is Origin.USER:
@@ -306,7 +274,7 @@ class Reach:
         for result in caches.results_of(node.obj):
             self.add_result(result, f"{node.name}()")
 
-    def _instance(self, node: Node, ignored: frozenset[str] = frozenset()) -> None:
+    def _instance(self, node: Reached, ignored: frozenset[str] = frozenset()) -> None:
         kind = type(node.obj)
         if kind.__dictoffset__ or issubclass(kind, threading.local):
             read = "slot(@, '__dict__')" if type(kind.__getattribute__) is FunctionType else "@.__dict__"

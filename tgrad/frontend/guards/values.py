@@ -29,11 +29,12 @@ class _Missing:
 
 
 MISSING = _Missing()
+MAX_ITEMS = 10_000  # in a container that is guarded whole and holds more than plain values
 
 IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # in a type's __flags__
 
 SINGLETONS = {type(None), bool, type(...), type(NotImplemented), _Missing, torch.dtype, torch.layout}
-_SCALARS = SINGLETONS | {int, float, complex, str, bytes, range, torch.device, torch.memory_format, torch.Size}
+SCALARS = SINGLETONS | {int, float, complex, str, bytes, range, torch.device, torch.memory_format, torch.Size}
 
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 SEQUENCES: tuple[type, ...] = (tuple, list, set, frozenset, deque, *_VIEWS)
@@ -46,7 +47,7 @@ FUNCTION_ATTRIBUTES = (
 )
 # Names so common that they are guarded only on the object that code reads them from, where that can be told.
 TRACKED_BY_OWNER = frozenset({*FUNCTION_ATTRIBUTES, "base"})
-MEMBER_TABLES = ("_modules", "_parameters", "_buffers")  # where a torch module looks for attributes
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")  # where a torch module looks for attributes, in order
 
 # What builtin objects hold outside any __dict__, as expressions in which @ is the object.
 FIELDS: dict[type, tuple[str, ...]] = {
@@ -87,7 +88,7 @@ def is_value(obj: Any) -> bool:
     kind = type(obj)
     if kind is tuple:
         return all(map(is_value, obj))
-    return kind in _SCALARS or issubclass(kind, np.number | np.bool_ | np.dtype)
+    return kind in SCALARS or issubclass(kind, np.number | np.bool_ | np.dtype)
 
 
 def holds_tensors(obj: Any) -> bool:
@@ -206,7 +207,7 @@ def printed_by_c(obj: Any, depth: int = 4) -> Iterator[object]:
     if kind in (types.SimpleNamespace, types.FunctionType):
         yield obj
     held = vars(obj) if kind is types.SimpleNamespace else obj
-    if depth and type(held) in (dict, list, tuple):
+    if depth and type(held) in (dict, list, tuple) and len(held) <= MAX_ITEMS:
         for item in held.values() if type(held) is dict else held:
             if type(item) is not types.FunctionType:  # tables of functions are searched, and seldom printed
                 yield from printed_by_c(item, depth - 1)

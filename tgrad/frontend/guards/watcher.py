@@ -21,14 +21,17 @@ from tgrad.errors import Unsupported
 from tgrad.frontend.guards import calls, identity
 from tgrad.frontend.guards.bytecode import Names, Origin, file_origin, names_in, user_line
 from tgrad.frontend.guards.callables import argument_names, definition_of
-from tgrad.frontend.guards.calls import Call
-from tgrad.frontend.guards.guard import Guard, Script
+from tgrad.frontend.guards.calls import Effect
+from tgrad.frontend.guards.guard import Guard
+from tgrad.frontend.guards.script import Script
+from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
+from tgrad.frontend.guards.reads import TORCH_RESULT, Reads
+from tgrad.frontend.guards.lookup import MODULE_GETATTR, has_ordinary_lookup, has_python_lookup
+from tgrad.frontend.guards.shadow import Instruction, LostTrack, ShadowFrame, can_follow, decode, shadow_of
 from tgrad.frontend.guards.reach import Reach
 from tgrad.frontend.guards.uses import Operand, call_arguments, is_only_a_key, uses_in
 from tgrad.frontend.guards.values import MISSING, TRACKED_BY_OWNER, holds_tensors, is_value, printed_by_c, resolve
 from tgrad.torch_private import NOT_IN_ANY_AUTOCAST, is_any_autocast_enabled
-
-Hook = Callable[[FrameType, str, Any], None]
 
 # Python functions whose effects a trace would lose.
 _REFUSED = {
@@ -77,7 +80,10 @@ class Watcher:
         self._unwatched: FrameType | None = None  # a frame to ignore until it returns, with all that it calls
         self._filling: FrameType | None = None  # of a function under lru_cache, whose body the next call will not run
         self._filled: str | None = None  # the name of one that may have set something up
-        self._entered: dict[tuple[int, int], tuple[CodeType, Names]] = {}
+        self._entered: dict[tuple[int, int], tuple[CodeType, dict[int, Instruction] | None]] = {}
+        self._scanned: set[tuple[int, int]] = set()  # the code that has run without being followed
+        self._lost_track = False
+        self._hooks = Hooks()
         self._imports: set[str] = set()  # modules that user code asks for, until they are loaded
         self._state = {name: get() for name, get in calls.SETTINGS.items()}
         self._any_autocast = is_any_autocast_enabled()
@@ -91,22 +97,26 @@ class Watcher:
         self._argument_tests = _test_arguments(args, kwargs, names)
         self._reach = reach = Reach()
         reach.add_arguments(args, names)
-        reach.add("kwargs", dict(kwargs), "kwargs")
+        reach.add_keywords(kwargs)
         reach.add("fn", fn, fn.__name__ if type(fn) is FunctionType else "self")
+        self._settle()
+        self._reads = Reads(reach)
+        self._reads.call(fn, args, list(kwargs.values()), Origin.USER)
         self._settle()
 
     def watching(self) -> AbstractContextManager[None]:
         """Watches the code that runs in this thread. May be entered more than once."""
-        return _Profiling(self._hook, self._refuse)
+        return Installed(self._hooks, self._hook, self._refuse)
 
     def stop(self) -> None:
         """Lets the rest of a call that cannot be compiled run at full speed."""
         self._is_stopped = True
         sys.setprofile(None)
+        self._hooks.release_trace_hook()
 
     def reach(self, obj: object) -> None:
         """Guards the state of an object that the call uses without a path from `fn` or its arguments."""
-        with _Profiling(None, self._refuse):
+        with Installed(self._hooks, None, self._refuse):
             self._reach.add_constant(obj, getattr(obj, "__name__", type(obj).__name__))
             self._settle()
 
@@ -137,6 +147,8 @@ class Watcher:
             changed = f"`{path}`"
         if changed is None and self._filled is not None:
             changed = f"the cache of `{self._filled}`"
+        if changed is None and self._lost_track:
+            return Unsupported("another thread or a debugger disturbed its trace", definition_of(self._fn))
         return None if changed is None else Unsupported(f"it changes {changed}", definition_of(self._fn))
 
     def guard(self, wanted: Sequence[object], *, with_modes: bool = True) -> Guard:
@@ -156,7 +168,7 @@ class Watcher:
 
     def argument_guard(self) -> Guard:
         """A guard on torch's modes and the arguments' types and tensor metadata alone."""
-        script = Script(self._argument_tests.steps, self._argument_tests.constants)
+        script = Script(self._argument_tests.lines, self._argument_tests.constants)
         self._test_modes(script)
         return Guard(script, [])
 
@@ -198,22 +210,41 @@ class Watcher:
             elif event == "return":
                 self._on_return(frame, arg)
             self._settle()
-        except Unsupported as problem:
-            self._refuse(problem.cause, problem.where)
         except Exception as error:  # raised here, it would surface in the user's code
-            self._refuse(f"tgrad could not follow its Python state ({type(error).__name__}: {error})")
+            self._on_error(error)
         finally:
             self._frame = None
+
+    def _on_error(self, error: Exception) -> None:
+        if isinstance(error, LostTrack):
+            self._lost_track = Hooks.is_unreliable = True
+        elif isinstance(error, Unsupported):
+            self._refuse(error.cause, error.where)
+        else:
+            self._refuse(f"tgrad could not follow its Python state ({type(error).__name__}: {error})")
 
     def _on_call(self, frame: FrameType) -> None:
         code = frame.f_code
         origin = file_origin(code.co_filename)
-        if origin is Origin.TGRAD or self._skips(frame):
+        if origin is Origin.TGRAD:
             return
+        if self._skips(frame):
+            return self._reads.escape(frame.f_locals.values() if code.co_flags & inspect.CO_OPTIMIZED else ())
         key = (id(code), id(frame.f_globals))
         if key not in self._entered:
-            self._entered[key] = (code, names_in(code))
-            self._on_new_code(frame, origin, self._entered[key][1])
+            self._entered[key] = (code, decode(code) if can_follow(code) else None)
+            self._on_new_code(frame, origin, names_in(code))
+            self._settle()
+        if code.co_name == "__getattr__" and code.co_argcount == 2:
+            self._on_getattr(frame, origin)
+        program = self._entered[key][1]
+        if code is MODULE_GETATTR.__code__:
+            pass
+        elif program is not None and self._hooks.show_instructions():
+            ShadowFrame(frame, program, origin, self._reads, self._on_error)
+        else:
+            self._assume_all_runs(frame, origin, is_first=key not in self._scanned)
+            self._scanned.add(key)
         if code is _READS_SIGNATURE:
             self._reach.settle()
             for attribute in ("__defaults__", "__kwdefaults__"):
@@ -222,9 +253,33 @@ class Watcher:
             if self._filling is None and self._reach.is_cached(frame):
                 self._filling = frame
             self._follow_uses(frame)
-            for opened in self._entered[key][1].opened:
-                self._reach.settle()
-                self._reach.attributes.open(resolve(opened, frame))
+
+    def _on_getattr(self, frame: FrameType, origin: Origin) -> None:
+        """`__getattr__` runs because an attribute is absent, whoever asked for it."""
+        owner, name = map(frame.f_locals.get, frame.f_code.co_varnames[:2])
+        if type(name) is str:
+            self._reach.attributes.read(owner, name, origin, whole=False)
+            if frame.f_code is MODULE_GETATTR.__code__ and isinstance(owner, torch.nn.Module):
+                self._reads.module_member(owner, name)
+
+    def _assume_all_runs(self, frame: FrameType, origin: Origin, is_first: bool) -> None:
+        """Guards all that a frame could read, when its instructions cannot be followed."""
+        code, attributes = frame.f_code, self._reach.attributes
+        names, by_user = names_in(code), origin is Origin.USER
+        if is_first:
+            attributes.add_names(names.attributes, by_user)
+            attributes.add_names(names.strings, by_user=False)
+            for chain in () if origin is Origin.STDLIB else names.globals:
+                attributes.add_chain(frame.f_globals, frame.f_builtins, chain, by_user)
+            if not {"f_locals", "cell_contents"}.isdisjoint(names.attributes):
+                self._reach.containers.read_all()
+        self._reach.settle()
+        if self._reach.containers.partial:
+            self._reads.escape(list(frame.f_locals.values()))
+        for opened in names.opened if by_user else ():
+            attributes.open(resolve(opened, frame))
+        for owner, attribute in uses_in(code).asked_for_names if by_user else ():
+            attributes.read_native(resolve(owner, frame), attribute)
 
     def _on_return(self, frame: FrameType, result: Any) -> None:
         code = frame.f_code
@@ -241,9 +296,6 @@ class Watcher:
             for obj in printed_by_c(resolve(chain, frame)):
                 self._reach.settle()
                 self._reach.attributes.open(obj)
-        for owner, attribute in uses.asked_for_names:
-            self._reach.settle()
-            self._reach.attributes.read_native(resolve(owner, frame), attribute)
         for builtin, chain in uses.called_from_c:
             self._on_handed_over(builtin, resolve(chain, frame))
         for key in uses.module_keys:
@@ -257,8 +309,8 @@ class Watcher:
         """No hook sees a call from C to C."""
         if type(function) in (BuiltinFunctionType, MethodDescriptorType):
             verdict, label = calls.classify(function)
-            is_ordered_by_address = verdict is Call.ADDRESS and builtin != "map"
-            if verdict is Call.IMPURE or is_ordered_by_address:
+            is_ordered_by_address = verdict is Effect.ADDRESS and builtin != "map"
+            if verdict is Effect.IMPURE or is_ordered_by_address:
                 self._refuse(f"it hands {label}() to {builtin}(), whose calls tgrad cannot see")
 
     def _on_cached_result(self, frame: FrameType, result: Any) -> None:
@@ -275,18 +327,20 @@ class Watcher:
         if id(code) in _REFUSED:
             self._refuse(_REFUSED[id(code)])
         reach.enter(code)
-        reach.attributes.add_names(names.attributes, by_user=origin is Origin.USER)
-        special_method = {code.co_name} if code.co_name.startswith("__") else set()
-        reach.attributes.add_names(names.strings | special_method, by_user=False)
+        for name in sorted(names.read_by_c):
+            reach.attributes.read_anywhere(name, by_user=False)
+        caller = shadow_of(frame.f_back)
+        if code.co_name.startswith("__") or caller is None or not caller.awaits(code):
+            reach.attributes.add_method_name(code.co_name)
         if origin is Origin.STDLIB:
             return
-        for chain in names.globals:
-            reach.attributes.add_global(frame.f_globals, frame.f_builtins, chain, by_user=origin is Origin.USER)
         if origin is Origin.TORCH:
             if not code.co_filename.startswith(_AUTOGRAD_FILES):
                 reach.add_tensor_facts(names.attributes & {"grad"})
             return
 
+        if names.reads_any_attribute:
+            reach.attributes.open(MISSING)
         reach.add_tensor_facts(names.attributes | uses_in(code).tensor_facts)
         if "datetime64" in code.co_names and not names.strings.isdisjoint(("now", "today")):
             self._refuse("it reads the clock through numpy.datetime64")
@@ -303,7 +357,7 @@ class Watcher:
 
     def _on_tensor_method(self, method: Any) -> None:
         """`Tensor.tolist` may be handed to `map`, whose calls no hook sees."""
-        if type(method) is MethodDescriptorType and (found := calls.classify(method))[0] is Call.IMPURE:
+        if type(method) is MethodDescriptorType and (found := calls.classify(method))[0] is Effect.IMPURE:
             self._refuse(f"it calls {found[1]}(), which tgrad cannot follow")
 
     def _skips(self, frame: FrameType) -> bool:
@@ -336,7 +390,7 @@ class Watcher:
 
     def _on_c_call(self, frame: FrameType, function: Any) -> None:
         verdict, label = calls.classify(function)
-        if verdict is Call.PURE:
+        if verdict is Effect.PURE:
             return
         caller = frame
         while file_origin(caller.f_code.co_filename) is Origin.STDLIB and caller.f_back is not None:
@@ -344,16 +398,16 @@ class Watcher:
         is_ours = file_origin(caller.f_code.co_filename) is Origin.TGRAD
         if is_ours and function.__name__ != getattr(self._fn, "__name__", None):
             return
-        if verdict is Call.LOOKUP:
+        if verdict is Effect.LOOKUP:
             self._on_lookup(frame, function)
-        elif verdict is Call.ADDRESS:
+        elif verdict is Effect.ADDRESS:
             self._on_address(frame, function)
-        elif verdict is Call.GETTER:
+        elif verdict is Effect.GETTER:
             if function not in calls.MODES.values():
                 self._getters[f"{label}()"] = function
-        elif verdict is Call.AUTOCAST:
+        elif verdict is Effect.AUTOCAST:
             self._on_autocast(frame, function.__name__)
-        elif verdict is Call.ATTENTION:
+        elif verdict is Effect.ATTENTION:
             self._getters |= calls.ATTENTION
         elif not (_is_checkpointing(caller) or (function is print and self._filling is not None)):
             self._refuse(f"it calls {label}(), which tgrad cannot follow")
@@ -365,8 +419,7 @@ class Watcher:
             return
         if function is id and is_only_a_key(code, frame.f_lasti):
             return
-        argument, *_ = (*call_arguments(code, frame.f_lasti), None)
-        obj = _value_of(argument, frame)
+        obj, *_ = (*_arguments(frame), MISSING)
         if obj is MISSING:
             self._refuse(f"it computes with the {function.__name__}() of an object that tgrad cannot identify")
         self._reach.pinned.update([id(obj)] if function is id else identity.ids_in_key(obj))
@@ -374,8 +427,7 @@ class Watcher:
     def _on_autocast(self, frame: FrameType, name: str) -> None:
         self._autocast_devices |= calls.USUAL_DEVICES | set(name.split("_"))  # as in `is_autocast_xla_enabled`
         if name in ("is_autocast_enabled", "get_autocast_dtype"):
-            for argument in call_arguments(frame.f_code, frame.f_lasti):
-                device = _value_of(argument, frame)
+            for device in _arguments(frame):
                 self._autocast_devices |= {device} if type(device) is str else calls.AUTOCAST_DEVICES
 
     def _on_lookup(self, frame: FrameType, function: Any) -> None:
@@ -385,8 +437,7 @@ class Watcher:
         if function is globals:
             return self._reach.attributes.open(frame.f_globals)
         by_user = file_origin(frame.f_code.co_filename) is Origin.USER
-        target, key, *_ = (*call_arguments(frame.f_code, frame.f_lasti), None, None)
-        obj, name = _value_of(target, frame), _value_of(key, frame)
+        obj, name, *_ = (*_arguments(frame), MISSING, MISSING)
         if type(name) is str and name != "__dict__":
             if by_user:
                 self._reach.add_tensor_facts({name})
@@ -394,30 +445,23 @@ class Watcher:
                     self._reach.attributes.read_native(obj, name)
                 if function is setattr and name == "data":
                     self._refuse("it assigns to Tensor.data")
-            return self._reach.attributes.add_names([name], by_user)
-        if obj is not MISSING or by_user:
+            if has_ordinary_lookup(obj):
+                origin = file_origin(frame.f_code.co_filename)
+                self._reach.attributes.read(obj, name, origin, whole=function is getattr)
+            elif not has_python_lookup(obj) or function not in (getattr, hasattr):
+                self._reach.attributes.add_names([name], by_user)
+        elif obj is not MISSING:
             self._reach.attributes.open(obj)
+        else:
+            self._reads.any_attribute(frame, MISSING)
 
 
-class _Profiling:
-    """Installs a profile hook for a while. A class, since contextlib's frames would be watched."""
-
-    def __init__(self, hook: Hook | None, refuse: Callable[[str], None]) -> None:
-        self._hook = hook
-        self._refuse = refuse
-        self._outer: list[Any] = []
-
-    def __enter__(self) -> None:
-        self._outer.append(sys.getprofile())
-        sys.setprofile(self._hook)
-
-    def __exit__(self, *exception: object) -> None:
-        hook, outer = sys.getprofile(), self._outer.pop()
-        sys.setprofile(outer if callable(outer) else None)
-        if hook is not self._hook:
-            self._refuse("it replaces the profile hook that tgrad watches it with")
-        if not callable(outer) and hasattr(outer, "enable"):
-            outer.enable()  # before Python 3.12, cProfile's hook is a C function that only it can install
+def _arguments(frame: FrameType) -> list[Any]:
+    """The arguments of the call that a frame is making, with MISSING for those that are unknown."""
+    shadow = shadow_of(frame)
+    if shadow is not None and (known := shadow.arguments_of_call()) is not None:
+        return [MISSING if each is TORCH_RESULT else each for each in known]
+    return [_value_of(operand, frame) for operand in call_arguments(frame.f_code, frame.f_lasti)]
 
 
 def _value_of(operand: Operand, frame: FrameType) -> object:

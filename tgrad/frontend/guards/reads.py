@@ -1,0 +1,231 @@
+"""What an operation on known or unknown operands reads, and what it gives. MISSING stands for an unknown value."""
+
+from __future__ import annotations
+
+import inspect
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodWrapperType, WrapperDescriptorType
+from typing import Any
+
+import torch
+
+from tgrad.frontend.guards import lookup
+from tgrad.frontend.guards.bytecode import Origin, file_origin, names_in
+from tgrad.frontend.guards.containers import CONTAINERS, DICTS, is_key
+from tgrad.frontend.guards.lookup import ResultOf, class_member
+from tgrad.frontend.guards.reach import Reach
+from tgrad.frontend.guards.values import MEMBER_TABLES, MISSING, SCALARS
+
+
+class _TorchResult:
+    """An unknown value that torch computed from tensors. If it is from before the call, it is a tensor."""
+
+
+TORCH_RESULT = _TorchResult()
+TENSORS = frozenset({torch.Tensor, torch.nn.Parameter, _TorchResult})
+
+_TENSOR_METHOD = _TorchResult()  # a method of TORCH_RESULT
+_EXPOSE_VARIABLES = ("f_locals", "cell_contents")
+_CONVERSIONS = (str, int, repr, abs, min, max, len)  # often used to compute keys
+_LOOKUPS = (getattr, hasattr, setattr, delattr)  # the profile hook sees to these
+_MAY_ESCAPE = CONTAINERS | {BuiltinFunctionType, MethodWrapperType, WrapperDescriptorType}
+
+
+class Reads:
+    """Each method guards what one operation is about to read.
+
+    A container is guarded item by item for as long as every reference to it is known. When one escapes, to C code or
+    into another object, the container is guarded whole.
+    """
+
+    def __init__(self, reach: Reach) -> None:
+        self._reach = reach
+        self._attributes = reach.attributes
+        self._containers = reach.containers
+        self._globals: set[tuple[int, str]] = set()
+
+    def escape(self, operands: Iterable[Any]) -> None:
+        for operand in operands:
+            kind = type(operand)
+            if kind not in _MAY_ESCAPE:
+                continue
+            if kind in CONTAINERS:
+                self._containers.read_whole(operand)
+                self._attributes.open_dict(operand)
+            elif operand.__name__ == "__getattribute__":
+                self._attributes.open(getattr(operand, "__self__", MISSING))
+            elif kind is not WrapperDescriptorType:
+                self.escape([operand.__self__])
+            self._reach.settle()
+
+    def global_variable(self, frame: FrameType, name: str, origin: Origin) -> Any:
+        scope = frame.f_globals
+        if origin is not Origin.STDLIB and (id(scope), name) not in self._globals:
+            self._globals.add((id(scope), name))
+            self._attributes.read_global(scope, frame.f_builtins, name, by_user=origin is Origin.USER)
+            self._reach.settle()
+        return scope[name] if name in scope else frame.f_builtins.get(name, MISSING)
+
+    def attribute(self, frame: FrameType, owner: Any, name: str, origin: Origin, is_called: bool = False) -> Any:
+        kind = type(owner)
+        if name in _EXPOSE_VARIABLES:
+            self._containers.read_all()
+        if kind in CONTAINERS and not (name == "get" and kind in DICTS):
+            self.escape([owner])
+        getattribute = MISSING if owner is MISSING else class_member(kind.__mro__, "__getattribute__")
+        if kind is _TorchResult:
+            self._attributes.read_on_tensors(name)
+            is_method = type(class_member(torch.Tensor.__mro__, name)) is type(torch.Tensor.add)
+            value = _TENSOR_METHOD if is_method else MISSING
+        elif kind is super and owner.__self_class__ is not None:
+            value = lookup.super_attribute(owner, name)
+            self._attributes.read_on_classes(lookup.classes_after(owner), name, whole=value is MISSING)
+        elif type(getattribute) is FunctionType:
+            return ResultOf(getattribute.__code__)
+        elif getattribute in lookup.ORDINARY_LOOKUPS:
+            value = self._ordinary_attribute(owner, name, origin)
+        else:
+            value = MISSING
+            self._attributes.read_anywhere(name, by_user=origin is Origin.USER, is_called=is_called)
+        if value is MISSING and name in ("__dict__", "__getattribute__"):
+            self.any_attribute(frame, MISSING if kind in (super, _TorchResult) else owner)
+        self._reach.settle()
+        return value
+
+    def any_attribute(self, frame: FrameType, owner: Any) -> None:
+        """A read under an unknown name. Torch and the standard library are taken to spell such names out."""
+        if file_origin(frame.f_code.co_filename) is Origin.USER:
+            self._attributes.open(owner)
+        else:
+            self._attributes.add_names(names_in(frame.f_code).strings, by_user=False)
+
+    def write_attribute(self, owner: Any, name: str, origin: Origin) -> None:
+        """The old value is noted, so that the change is noticed."""
+        if type(owner) is _TorchResult or not lookup.has_ordinary_lookup(owner):
+            self._attributes.read_anywhere(name, by_user=origin is Origin.USER)
+        else:
+            self._attributes.read(owner, name, origin, whole=False)
+        self._reach.settle()
+
+    def attributes_anywhere(self, names: Iterable[str], origin: Origin) -> None:
+        """Code may have read these attributes of any object, or found them absent."""
+        self._attributes.add_names(names, by_user=origin is Origin.USER)
+        self._reach.settle()
+
+    def module_member(self, module: torch.nn.Module, name: str) -> None:
+        """The reads of `Module.__getattr__`, which runs too often to follow instruction by instruction."""
+        for table_name in MEMBER_TABLES:
+            self._attributes.read_own(module, table_name, whole=False)
+            self._reach.settle()
+            table = vars(module).get(table_name)
+            if type(table) is not dict:
+                self.escape([table])
+            elif (member := self._containers.read_item(table, name)) is not MISSING:
+                self._reach.settle()
+                return self.escape([member])
+
+    def item(self, container: Any, key: Any) -> Any:
+        kind = type(container)
+        self.escape([key])
+        if kind in CONTAINERS:
+            if kind is defaultdict and not (is_key(key) and key in container):
+                self.escape([container])  # the lookup inserts the key
+            return self._item(container, key)
+        if kind is str and type(key) in (int, slice):
+            return evaluate(str.__getitem__, [container, key])
+        method = MISSING if container is MISSING else class_member(kind.__mro__, "__getitem__")
+        return ResultOf(method.__code__) if type(method) is FunctionType else MISSING
+
+    def membership(self, container: Any, key: Any) -> None:
+        self.escape([key])
+        if type(container) in CONTAINERS and not self._attributes.read_in_dict(container, key):
+            self._containers.read_membership(container, key)
+            self._reach.settle()
+
+    def truth(self, operand: Any) -> None:
+        if type(operand) in CONTAINERS:
+            self._attributes.open_dict(operand)
+            self._containers.read_truth(operand)
+            self._reach.settle()
+
+    def call(self, callee: Any, positional: Sequence[Any], keywords: Sequence[Any], origin: Origin) -> Any:
+        function, bound = lookup.python_function(callee)
+        if function is not None and file_origin(function.__code__.co_filename) is not Origin.TGRAD:
+            # The callee's own frame is followed, but not the tuple and dict that take its extra arguments.
+            code = function.__code__
+            self.escape(positional[max(code.co_argcount - bound, 0) :])
+            if code.co_flags & inspect.CO_VARKEYWORDS:
+                self.escape(keywords)
+            return ResultOf(code)
+        self.escape(keywords)
+        if keywords or not positional:
+            return self._opaque_call(callee, [*positional, *keywords], is_complete=not keywords)
+        return self._builtin_call(callee, positional, origin)
+
+    def _builtin_call(self, callee: Any, arguments: Sequence[Any], origin: Origin) -> Any:
+        first, *rest = arguments
+        kind = type(callee)
+        if callee is len and type(first) in CONTAINERS:
+            self._attributes.open_dict(first)
+            self._containers.read_length(first)
+            self._reach.settle()
+            return len(first)
+        if callee is type and not rest:
+            return MISSING if first is MISSING or type(first) is _TorchResult else type(first)
+        if callee is isinstance:
+            self.escape(rest)
+            return MISSING
+        if kind is BuiltinFunctionType and callee.__name__ == "get" and type(callee.__self__) in DICTS:
+            self.escape(arguments)
+            return self._item(callee.__self__, first)
+        if kind in (MethodWrapperType, WrapperDescriptorType) and callee.__name__ == "__getattribute__":
+            owner, name = (callee.__self__, first) if kind is MethodWrapperType else (first, arguments[-1])
+            is_ordinary = vars(callee.__objclass__)["__getattribute__"] in lookup.ORDINARY_LOOKUPS
+            if is_ordinary and owner is not MISSING and type(owner) is not _TorchResult and type(name) is str:
+                self.escape([owner])
+                value = self._ordinary_attribute(owner, name, origin)
+                self._reach.settle()
+                return value
+        return self._opaque_call(callee, arguments, is_complete=True)
+
+    def _opaque_call(self, callee: Any, arguments: Sequence[Any], is_complete: bool) -> Any:
+        self.escape([callee, *arguments])
+        owner = callee.__self__ if type(callee) is BuiltinFunctionType else MISSING
+        if callee is _TENSOR_METHOD or type(owner) in TENSORS:
+            return TORCH_RESULT
+        if type(owner) is str or any(callee is each for each in _CONVERSIONS):
+            is_plain = is_complete and all(type(argument) in SCALARS for argument in arguments)
+            return evaluate(callee, arguments) if is_plain else MISSING
+        if type(owner) not in CONTAINERS and not any(callee is each for each in _LOOKUPS):
+            for argument in arguments:
+                if type(argument) is str and argument.isidentifier():  # C code may look up an attribute by it
+                    self._attributes.read_anywhere(argument, by_user=False)
+                    self._reach.settle()
+        return MISSING
+
+    def _item(self, container: Any, key: Any) -> Any:
+        if self._attributes.read_in_dict(container, key):
+            value = container.get(key, MISSING)
+        else:
+            value = self._containers.read_item(container, key)
+        self._reach.settle()
+        return value
+
+    def _ordinary_attribute(self, owner: Any, name: str, origin: Origin) -> Any:
+        value = lookup.ordinary_attribute(owner, name)
+        self._attributes.read(owner, name, origin, whole=value is MISSING)
+        classes = type(owner).__mro__
+        if value is MISSING and class_member(classes, "__getattr__") is lookup.MODULE_GETATTR:
+            return lookup.module_member(owner, name) if class_member(classes, name) is MISSING else MISSING
+        return value
+
+
+def evaluate(function: Any, operands: Sequence[Any]) -> Any:
+    """The result of a pure function of plain values. Any error is left for the real operation to raise."""
+    if any(operand is MISSING for operand in operands):
+        return MISSING
+    try:
+        return function(*operands)
+    except Exception:
+        return MISSING

@@ -1,0 +1,135 @@
+"""The lines of a guard, as they are collected."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+
+from tgrad.frontend.guards.values import HELPERS, SINGLETONS
+
+_FEW_NAMES = 12  # up to here, a test for each is quicker than one call for all
+
+
+@dataclass(eq=False)
+class Reached:
+    """An object that the call can reach."""
+
+    obj: Any
+    name: str
+    var: str  # the variable or constant that holds it in the guard
+
+
+class Found(NamedTuple):
+    """A value that is yet to be guarded."""
+
+    source: str  # the expression that gives it in the guard
+    obj: Any
+    name: str
+    whole: bool = True  # if not, each use of it will be reported, and a container is guarded only as far as those go
+
+
+class Snapshot(NamedTuple):
+    """What an expression in @ gave for an object before the call could change that."""
+
+    obj: Any
+    expression: str
+    value: Any
+    name: str
+
+
+class Line(NamedTuple):
+    """One line of a guard. It misses if it raises, or if it is a test and comes out false."""
+
+    code: str
+    is_test: bool
+    name: str  # of the thing tested, as the user would write it
+    now: str = ""  # an expression for what the thing is now
+    was: object = None  # what it was; without `now`, the rest of the message
+
+
+class Script:
+    """The lines of a guard so far, and the constants that they use."""
+
+    def __init__(self, lines: Sequence[Line] = (), constants: dict[str, Any] = HELPERS) -> None:
+        self.lines = list(lines)
+        self.constants = dict(constants)
+        self._names: dict[int, str] = {}
+        self._name_sets: dict[frozenset[str], frozenset[str]] = {}
+
+    def constant(self, obj: object) -> str:
+        if obj is None or type(obj) is bool:
+            return repr(obj)
+        if id(obj) not in self._names:
+            self._names[id(obj)] = name = f"c{len(self.constants)}"
+            self.constants[name] = obj
+        return self._names[id(obj)]
+
+    def assign(self, target: str, source: str, name: str) -> None:
+        self.lines.append(Line(f"{target} = {source}", False, name, was="is gone"))
+
+    def test(self, condition: str, name: str, complaint: str) -> None:
+        self.lines.append(Line(condition, True, name, was=complaint))
+
+    def compare(self, source: str, operator: str, expected: object, name: str) -> None:
+        self.lines.append(Line(f"{source} {operator} {self.constant(expected)}", True, name, source, expected))
+
+    def test_value(self, source: str, expected: object, name: str) -> None:
+        if type(expected) in SINGLETONS:
+            return self.compare(source, "is", expected, name)
+        old = self.constant(expected)
+        self.lines.append(Line(f"(t := {source}) is {old} or same(t, {old})", True, name, source, expected))
+
+    def test_length(self, source: str, length: int, name: str) -> None:
+        code = f"len({source}) == {length}" if length else f"not {source}"
+        self.lines.append(Line(code, True, f"len({name})", f"len({source})", length))
+
+    def test_absent(self, var: str, names: set[str], table: Any, name: str) -> None:
+        """Tests that a namespace, which is now `table`, has gained none of these attributes."""
+        if not names:
+            return
+        absent = self.constant(self._name_sets.setdefault(frozenset(names), frozenset(names)))
+        if not table:
+            test = f"not {var} or {absent}.isdisjoint({var})"
+        elif len(names) <= min(len(table) // 2, _FEW_NAMES):
+            test = " and ".join(f"{each!r} not in {var}" for each in sorted(names))
+        elif len(names) < len(table):  # `isdisjoint` loops over its argument
+            test = f"{var}.keys().isdisjoint({absent})"
+        else:
+            test = f"{absent}.isdisjoint({var})"
+        added = f"tuple(sorted({absent}.intersection({var})))"
+        self.lines.append(Line(test, True, f"the set of attributes added to {name}", added, ()))
+
+    def test_tensor(self, var: str, tensor: torch.Tensor, name: str) -> None:
+        """Tests for all that a kernel assumes of a tensor whose type is already known."""
+        is_unusual = unsupported_kind(tensor) is not None
+        # In the other layouts, stride() raises or gives zeros beyond the first dimension.
+        if is_unusual or tensor.dim() < 2 or 0 in tensor.stride():
+            self.compare(f"{var}.layout", "is", tensor.layout, f"{name}.layout")
+        if is_unusual:
+            return self.compare(f"{var}.dtype", "is", tensor.dtype, f"{name}.dtype")
+        self.compare(f"{var}.shape", "==", tuple(tensor.shape), f"{name}.shape")
+        self.compare(f"{var}.dtype", "is", tensor.dtype, f"{name}.dtype")
+        self.compare(f"{var}.stride()", "==", tensor.stride(), f"{name}.stride()")
+        if tensor.is_cpu:  # quicker than making a device object
+            self.lines.append(Line(f"{var}.is_cpu", True, f"{name}.device", f"{var}.device", tensor.device))
+        else:
+            self.compare(f"{var}.device", "==", tensor.device, f"{name}.device")
+        if tensor.is_floating_point() or tensor.is_complex():
+            self.compare(f"{var}.requires_grad", "is", tensor.requires_grad, f"{name}.requires_grad")
+            # The negative bit comes from `z.conj().imag`, which no contiguous parameter can be.
+            if type(tensor) is not torch.nn.Parameter or tensor.numel() < 2 or not tensor.is_contiguous():
+                self.compare(f"{var}.is_neg()", "is", tensor.is_neg(), f"{name}.is_neg()")
+        if tensor.is_complex():
+            self.compare(f"{var}.is_conj()", "is", tensor.is_conj(), f"{name}.is_conj()")
+
+
+def unsupported_kind(tensor: torch.Tensor) -> str | None:
+    """What kind of tensor this is, unless it is an ordinary one."""
+    if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        return f"a tensor subclass ({type(tensor).__name__})"
+    if tensor.is_nested or tensor.is_quantized:
+        return "a nested tensor" if tensor.is_nested else "a quantized tensor"
+    return None if tensor.layout is torch.strided else f"a tensor with layout {tensor.layout}"
