@@ -145,8 +145,8 @@ def test_a_change_is_seen(name):
 
 def test_a_memory_mapped_array(tmp_path):
     mapped = np.memmap(tmp_path / "gains", "f4", "w+", shape=2)
-    with pytest.raises(tgrad.NotCompilable, match="mmap"):
-        jit(lambda x: x + float(mapped[0]))(X)
+    elsewhere = np.memmap(tmp_path / "gains", "f4", "r+", shape=2)
+    assert_follows(lambda: float(mapped[0]), lambda: elsewhere.fill(3))
 
 
 @pytest.mark.parametrize("maxsize", [None, 8])

@@ -86,6 +86,7 @@ GAINS = {
     "one id": equal_to_an_id,
     "arithmetic on id": lambda a, b: lambda p: id(p) % 1009,
     "id through a variable": through_a_variable,
+    "id of an item": lambda a, b: lambda p: id((p, 1)[0]) % 1009,
     "order of ids": lambda a, b: lambda p: 2.0 if id(p) > min(id(a), id(b)) else 3.0,
     "hash": keyed_by(hash),
     "arithmetic on hash": lambda a, b: lambda p: hash(p) % 1009,
@@ -165,7 +166,7 @@ def test_a_returned_address_is_this_calls(report):
     ("gain", "cause"),
     [
         (lambda things: sorted(things, key=id).index(things[0]), r"id\(\) to sorted\(\)"),
-        (lambda things: id(things[0]) % 1009, r"computes with the id\(\)"),
+        (lambda things: id(next(iter(things))) % 1009, r"computes with the id\(\)"),
     ],
 )
 def test_an_address_that_cannot_be_followed_is_refused(gain, cause):

@@ -6,6 +6,7 @@ has an attribute of that name. A read and the path to its object may turn up in 
 
 from __future__ import annotations
 
+import gc
 import sys
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Iterable
@@ -28,6 +29,7 @@ _MODULE_TABLES = frozenset(vars(torch.nn.Module()))
 _IGNORED_NAMES = {"__dict__", "__module__", "__doc__", "_non_persistent_buffers_set"} | {
     name for name in _MODULE_TABLES if name.endswith(("_with_kwargs", "_always_called"))
 }
+_NEVER_HIDDEN = _IGNORED_NAMES | {"__class__"}
 _OPERATORS = "add sub mul matmul truediv floordiv mod divmod pow lshift rshift and or xor"
 _PROTOCOLS = (
     "new init del call get set delete getattr getattribute setattr delattr dir eq ne lt le gt ge hash bool str repr "
@@ -79,6 +81,7 @@ class Attributes:
         self._tensor_names: set[str] = set()  # read from unknown tensors
         self._method_names: set[str] = set()  # which C code may have looked up on any class
         self._early_reads: defaultdict[int, set[str]] = defaultdict(set)  # by the id of an object not yet reached
+        self._class_reads: dict[tuple[int, str, bool], type] = {}  # done already; holding a class keeps its id valid
         self._early_opens: set[int] = set()
         self._dicts: dict[int, Namespace] = {}  # by the id of the live dict
         self._user_names: set[str] = set()
@@ -87,6 +90,7 @@ class Attributes:
         self._libraries: list[Namespace] = []  # few and large, so quicker to ask than to index
         self._methods: defaultdict[int, list[tuple[Namespace, str]]] = defaultdict(list)  # by the id of their code
         self._empty_tables: list[tuple[dict[Any, Any], str]] = []
+        self._classes: list[type] = []
         self._class_members: set[int] = set()
         self._native_names: set[str] = set()
         self._unnamed: defaultdict[str, list[Reached]] = defaultdict(list)  # by a native attribute of theirs
@@ -123,8 +127,10 @@ class Attributes:
 
     def add_class(self, kind: type, is_library: bool) -> None:
         live = vars(kind)
-        space = Namespace(live, f"{kind.__name__}.", self._script.constant(live), True, is_library)
+        (table,) = gc.get_referents(live)  # the dict behind the proxy, which a guard reads faster
+        space = Namespace(live, f"{kind.__name__}.", self._script.constant(table), True, is_library)
         self._spaces[id(kind)] = space
+        self._classes.append(kind)
         self._class_members.update(map(id, space.before.values()))
         self._subscribe(space, self._names)
         self._catch_up(space, id(kind))
@@ -155,7 +161,9 @@ class Attributes:
             self.read_own(obj, name, whole)
             if name in self._unnamed:
                 self.read_native(obj, name)
-        self.read_on_classes(kind.__mro__, name, whole)
+        if (id(kind), name, whole) not in self._class_reads:
+            self._class_reads[id(kind), name, whole] = kind
+            self.read_on_classes(kind.__mro__, name, whole)
 
     def read_own(self, obj: object, name: str, whole: bool) -> None:
         if (space := self._spaces.get(id(obj))) is None:
@@ -284,30 +292,47 @@ class Attributes:
 
     def test_absent_names(self, script: Script) -> None:
         """Adds the tests that no attribute has appeared which the code would see."""
-        inherited: dict[type, set[str]] = {}  # the names read from unknown objects that each class provides
         unowned = self._names | self._called
+        hiding = self._names_that_hide(unowned | self._method_names)
+        inherited: dict[type, set[str]] = {}  # those of the names that each class provides to its instances
+        own_classes = [space for space in self._spaces.values() if _is_class(space) and not space.is_library]
+        if own_classes:  # each must lack many special methods, and comparing their names as they are is quicker
+            tables = ", ".join(f"*{space.var}" for space in own_classes)
+            keys = script.constant([key for space in own_classes for key in space.before])
+            script.assign("same_members", f"[{tables}] == {keys}", "a class")
         for space in self._spaces.values():
             name = space.prefix.rstrip(".") or "the module"
             if space.is_open and not space.is_library:
-                keys = tuple(space.live if space.is_shared else space.before)
-                script.compare(f"tuple({space.var})", "==", keys, f"the attributes of {name}")
+                present = tuple(space.live if space.is_shared else space.before)
+                script.compare(f"tuple({space.var})", "==", present, f"the attributes of {name}")
                 continue
-            names = set(space.read)
-            if space.is_shared and not _is_class(space):
-                for key in sorted(names - space.before.keys()):
-                    script.test(f"{key!r} not in {space.var}", space.prefix + key, "is now defined")
-                names.clear()
+            names, unless = space.read | self._maybe_absent, ""
             if space.kind is not None:
                 if space.kind not in inherited:
                     candidates = unowned | self._tensor_names if _is_tensor(space) else unowned
                     classes = space.kind.__mro__
                     inherited[space.kind] = {each for each in candidates if class_member(classes, each) is not MISSING}
-                names |= inherited[space.kind] | self._maybe_absent
-            elif space.names is self._names:
-                names |= unowned
-                if _is_class(space):
-                    names |= self._method_names if space.is_library else self._method_names | _OPTIONAL_METHODS
-            script.test_absent(space.var, names - space.before.keys() - _IGNORED_NAMES, space.live, name)
+                names |= inherited[space.kind]
+            elif not _is_class(space):
+                for key in sorted(space.read - space.before.keys()):
+                    script.test(f"{key!r} not in {space.var}", space.prefix + key, "is now defined")
+                names = unowned if space.names is self._names else set()
+            elif space.is_library:
+                names |= hiding[id(space)]
+            else:
+                names, unless = names | hiding[id(space)] | _OPTIONAL_METHODS, "same_members"
+            script.test_absent(space.var, names - space.before.keys() - _NEVER_HIDDEN, space.live, name, unless)
+
+    def _names_that_hide(self, names: set[str]) -> defaultdict[int, set[str]]:
+        """By the id of a class's namespace, those of `names` that it would hide in a later class if it gained them."""
+        hiding: defaultdict[int, set[str]] = defaultdict(set)
+        for kind in self._classes:
+            provided: set[str] = set()
+            for base in reversed(kind.__mro__):
+                if id(base) in self._spaces:
+                    hiding[id(self._spaces[id(base)])] |= provided
+                provided |= names.intersection(vars(base))
+        return hiding
 
     def changed(self) -> str | None:
         """The name of something that is not as it was before the call."""
@@ -413,8 +438,9 @@ class Attributes:
     def _follow_if_run(self, space: Namespace, key: str) -> None:
         """Like `_follow`, but of a class's many methods only those that run are guarded."""
         member = space.before[key]
-        if space.is_shared and type(member) is FunctionType and id(member.__code__) not in self.entered:
-            self._methods[id(member.__code__)].append((space, key))
+        function = member.__func__ if type(member) in (classmethod, staticmethod) else member
+        if space.is_shared and type(function) is FunctionType and id(function.__code__) not in self.entered:
+            self._methods[id(function.__code__)].append((space, key))
         else:
             self._follow(space, key)
 
@@ -434,7 +460,7 @@ class Attributes:
             if space.prefix == "numpy.random.":
                 self._problems.append(f"it uses {name}")
             return self._script.compare(source, "is", value, name)
-        self._found.append(Found(source, value, name, whole))
+        self._found.append(Found(source, value, name, whole, is_lasting=_is_class(space)))
 
 
 def _is_class(space: Namespace) -> bool:

@@ -28,13 +28,15 @@ def is_member_table(container: Reached) -> bool:
 def is_key(key: Any) -> bool:
     """Whether a guard can repeat a lookup of `key` by keeping it as a constant."""
     kind = type(key)
+    if key is MISSING:
+        return False
     if kind is tuple:
         return len(key) <= _FEW_VALUES and all(map(is_key, key))
     if kind in (int, str):
         return not identity.addresses_in([key])  # with another object, the call would look up another address
     if kind in SCALARS or is_value(key):
         return bool(key == key)  # a NaN is found only by identity
-    return kind is type or issubclass(kind, enum.Enum)
+    return (issubclass(kind, type) and kind.__hash__ is type.__hash__) or issubclass(kind, enum.Enum)
 
 
 class Containers:
@@ -84,7 +86,7 @@ class Containers:
             self.read_whole(obj)
         elif container := self._first_read(obj, "membership", key):
             operator, complaint = ("in", "is gone") if key in obj else ("not in", "was added")
-            test = f"{self._script.constant(key)} {operator} {container.var}"
+            test = f"{self._script.literal(key)} {operator} {container.var}"
             self._script.test(test, _item_name(container, key), complaint)
 
     def read_item(self, obj: Any, key: Any) -> Any:
@@ -104,7 +106,7 @@ class Containers:
             self.read_whole(obj)
             return MISSING
         if container := self._first_read(obj, "item", key):
-            constant = self._script.constant(key)
+            constant = self._script.literal(key)
             # A subscript would insert the key into a defaultdict that has lost it.
             access = f".get({constant}, MISSING)" if kind is defaultdict else f"[{constant}]"
             self._found.append(Found(container.var + access, obj[key], _item_name(container, key), whole=False))

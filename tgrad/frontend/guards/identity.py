@@ -7,15 +7,17 @@ says more than that only if code computes with it, or if it meets one that was s
 from __future__ import annotations
 
 import re
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from types import MethodType
 from typing import Any
 
-from tgrad.frontend.guards.script import Reached, Script
+from tgrad.frontend.guards.script import Reached, Script, is_constant, names_in_code, rename
 
 _HASH_SHIFT = 4  # an object's default hash is its address without the low bits
 # Wide enough for every heap address and its hash, and far above the numbers in a model's settings.
 _PLAUSIBLE = range(id(object()) >> (_HASH_SHIFT + 1), id(object()) << 1)
+_LONGEST_PATH = 12  # from an object to a tensor in it, in assignments
 _DIGITS = re.compile(r"[0-9a-fA-F]{9,}")
 
 
@@ -68,3 +70,46 @@ def test_addresses(script: Script, nodes: Sequence[Reached], pinned: set[int]) -
     if stored and others:
         test = f"{script.constant(stored)}.isdisjoint(({''.join(others)}))"
         script.test(test, "one of its objects", "is now one whose id is stored")
+
+
+def test_distinct(script: Script, groups: Iterable[Sequence[Reached]], tensors: Sequence[Reached]) -> None:
+    """Objects that would pass each other's tests must not become one object.
+
+    All tensors are known to be distinct. So are objects from which one and the same path leads to a tensor.
+    """
+    paths = _paths_to(tensors, script)
+    for group in groups:
+        if len(group) < 2 or all(is_constant(each.var) for each in group):
+            continue
+        if set.intersection(*(paths[each.var] for each in group)):
+            continue
+        kind = type(group[0].obj)
+        if len(group) == 2:
+            test = f"{group[0].var} is not {group[1].var}"
+        else:
+            is_own_key = kind.__hash__ is object.__hash__ and kind.__eq__ is object.__eq__
+            keys = ", ".join(each.var if is_own_key else f"id({each.var})" for each in group)
+            test = f"len({{{keys}}}) == {len(group)}"
+        names = ", ".join(each.name for each in group[:4]) + (", ..." if len(group) > 4 else "")
+        script.test(test, names, "are no longer distinct objects")
+
+
+def _paths_to(tensors: Sequence[Reached], script: Script) -> defaultdict[str, set[tuple[object, ...]]]:
+    """For each variable, the chains of assignments that lead from it to a tensor."""
+    parents: dict[str, tuple[str, object]] = {}
+    for line in script.lines:
+        if not line.is_test:
+            targets, source = line.code.split(" = ", 1)
+            for parent in names_in_code(source)[:1]:
+                expression = rename(source, {parent: "@"})
+                for position, target in enumerate(names_in_code(targets)):
+                    parents[target] = (parent, (expression, position if "," in targets else None))
+    paths: defaultdict[str, set[tuple[object, ...]]] = defaultdict(set)
+    for tensor in tensors:
+        variable = tensor.var
+        path: tuple[object, ...] = ()
+        while variable in parents and len(path) < _LONGEST_PATH:
+            variable, step = parents[variable]
+            path = (step, *path)
+            paths[variable].add(path)
+    return paths

@@ -39,17 +39,18 @@ class ResultOf(NamedTuple):
 
 def class_member(classes: tuple[type, ...], name: str) -> Any:
     for each in classes:
-        if name in (members := each.__dict__):
+        members = each.__dict__
+        if name in members:
             return members[name]
     return MISSING
 
 
 def has_ordinary_lookup(obj: Any) -> bool:
-    return obj is not MISSING and class_member(type(obj).__mro__, "__getattribute__") in ORDINARY_LOOKUPS
+    return obj is not MISSING and type(obj).__getattribute__ in ORDINARY_LOOKUPS
 
 
 def has_python_lookup(obj: Any) -> bool:
-    return type(class_member(type(obj).__mro__, "__getattribute__")) is FunctionType
+    return type(type(obj).__getattribute__) is FunctionType
 
 
 def classes_after(proxy: Any) -> tuple[type, ...]:

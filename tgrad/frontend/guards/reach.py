@@ -65,13 +65,13 @@ class Reach:
 
     # Ways in. Each leaves work in the queue for `settle`.
 
-    def add(self, source: str, obj: Any, name: str, whole: bool = True) -> None:
+    def add(self, source: str, obj: Any, name: str, whole: bool = True, is_lasting: bool = False) -> None:
         """Guard that the expression `source` gives something like `obj`."""
         if whole and type(obj) in CONTAINERS:
             self.containers.read_whole(obj)
         if is_value(obj):
             return self.script.test_value(source, obj, name)
-        if kinds.has_identity(obj):
+        if kinds.has_identity(obj) or _is_defined_once(obj, is_lasting):
             self.script.compare(source, "is", obj, name)
             return self.add_constant(obj, name)
         if (first := self.nodes.get(id(obj))) is not None:
@@ -79,8 +79,10 @@ class Reach:
         var = source if source.isidentifier() else f"v{len(self.nodes)}"
         if var != source:
             self.script.assign(var, source, name)
-        self.script.compare(f"type({var})", "is", type(obj), f"type({name})")
-        self._discover(Reached(obj, name, var))
+        reached = Reached(obj, name, var)
+        if not (type(obj) is dict and is_member_table(reached)):  # the guard repeats the very lookups of a module
+            self.script.compare(f"type({var})", "is", type(obj), f"type({name})")
+        self._discover(reached)
 
     def add_constant(self, obj: Any, name: str) -> None:
         if type(obj) in CONTAINERS:
@@ -157,12 +159,7 @@ class Reach:
         identity.test_addresses(script, variable, self.pinned | cached)
         for node in self._caches:
             caches.test_not_cleared(script, node)
-        for group in self._lookalikes.values():
-            if len(group) > 1 and any(node.var not in script.constants for node in group):
-                ids = ", ".join(f"id({node.var})" for node in group)
-                test = f"{group[0].var} is not {group[1].var}" if len(group) == 2 else f"len({{{ids}}}) == {len(group)}"
-                names = ", ".join(node.name for node in group[:4]) + ", ..." * (len(group) > 4)
-                script.test(test, names, "are no longer distinct objects")
+        identity.test_distinct(script, self._lookalikes.values(), self.tensors)
         return script
 
     def changed(self) -> str | None:
@@ -252,7 +249,9 @@ class Reach:
 
     def _closure(self, node: Reached) -> None:
         function, code = node.obj, node.obj.__code__
-        self.script.compare(f"{node.var}.__globals__", "is", function.__globals__, f"the globals of {node.name}")
+        is_constant = node.var in self.script.constants  # then its globals and its cells stay the same too
+        if not is_constant:
+            self.script.compare(f"{node.var}.__globals__", "is", function.__globals__, f"the globals of {node.name}")
         if function.__defaults__:  # without any, the traced call passed every argument, and so will this one
             self._field(node, "@.__defaults__", f"{node.name}.__defaults__")
         if function.__kwdefaults__:
@@ -262,9 +261,9 @@ class Reach:
             cell: CellType = function.__closure__[index]
             value = values.contents(cell)
             self._snapshots.append(Snapshot(cell, "contents(@)", value, name))
-            source = f"{node.var}.__closure__[{index}]"
+            source = self.script.constant(cell) if is_constant else f"{node.var}.__closure__[{index}]"
             source = f"contents({source})" if value is MISSING else f"{source}.cell_contents"
-            self.add(source, value, name, whole=not is_watched)
+            self.add(source, value, name, whole=not is_watched, is_lasting=is_constant)
 
     def _cached_results(self, node: Reached) -> None:
         """An lru_cache hands out objects without running any code, and they can change afterwards."""
@@ -289,6 +288,14 @@ class Reach:
             self.attributes.add_class(kind, is_library=origin is not Origin.USER)
         for base in (*kind.__mro__[1:], type(kind)):
             self.add_constant(base, base.__name__)
+
+
+def _is_defined_once(obj: Any, is_lasting: bool) -> bool:
+    """Whether it is a function that is not made anew from call to call. Comparing its identity saves several tests."""
+    if type(obj) is not FunctionType:
+        return False
+    is_decorated = is_lasting and "<" not in obj.__qualname__
+    return is_decorated or "<" not in obj.__code__.co_qualname
 
 
 def _assigned_by(kind: type) -> frozenset[str]:

@@ -73,7 +73,7 @@ class Reads:
             self._containers.read_all()
         if kind in CONTAINERS and not (name == "get" and kind in DICTS):
             self.escape([owner])
-        getattribute = MISSING if owner is MISSING else class_member(kind.__mro__, "__getattribute__")
+        getattribute = MISSING if owner is MISSING else kind.__getattribute__
         if kind is _TorchResult:
             self._attributes.read_on_tensors(name)
             is_method = type(class_member(torch.Tensor.__mro__, name)) is type(torch.Tensor.add)
@@ -132,6 +132,8 @@ class Reads:
             if kind is defaultdict and not (is_key(key) and key in container):
                 self.escape([container])  # the lookup inserts the key
             return self._item(container, key)
+        if kind in TENSORS:
+            return TORCH_RESULT
         if kind is str and type(key) in (int, slice):
             return evaluate(str.__getitem__, [container, key])
         method = MISSING if container is MISSING else class_member(kind.__mro__, "__getitem__")
@@ -192,7 +194,7 @@ class Reads:
     def _opaque_call(self, callee: Any, arguments: Sequence[Any], is_complete: bool) -> Any:
         self.escape([callee, *arguments])
         owner = callee.__self__ if type(callee) is BuiltinFunctionType else MISSING
-        if callee is _TENSOR_METHOD or type(owner) in TENSORS:
+        if callee is _TENSOR_METHOD or type(owner) in TENSORS or _is_torch_operator(callee):
             return TORCH_RESULT
         if type(owner) is str or any(callee is each for each in _CONVERSIONS):
             is_plain = is_complete and all(type(argument) in SCALARS for argument in arguments)
@@ -219,6 +221,11 @@ class Reads:
         if value is MISSING and class_member(classes, "__getattr__") is lookup.MODULE_GETATTR:
             return lookup.module_member(owner, name) if class_member(classes, name) is MISSING else MISSING
         return value
+
+
+def _is_torch_operator(callee: Any) -> bool:
+    """Whether it is a function such as `torch.cat`, which is also an ATen op."""
+    return type(callee) is BuiltinFunctionType and callee.__qualname__.startswith("_VariableFunctionsClass.")
 
 
 def evaluate(function: Any, operands: Sequence[Any]) -> Any:

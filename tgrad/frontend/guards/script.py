@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -10,6 +11,10 @@ import torch
 
 from tgrad.frontend.guards.values import HELPERS, SINGLETONS
 
+# The names that a guard makes up: a0 for an argument, c0 for a constant, d0 for a `__dict__`, v0 for any other value.
+# Strings and attributes are matched only to pass over them.
+_NAME = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\.\w+|\b([acdv]\d+(?:_\d+)?)\b""")
+_SHORT_LITERAL = 40
 _FEW_NAMES = 12  # up to here, a test for each is quicker than one call for all
 
 
@@ -29,6 +34,7 @@ class Found(NamedTuple):
     obj: Any
     name: str
     whole: bool = True  # if not, each use of it will be reported, and a container is guarded only as far as those go
+    is_lasting: bool = False  # held by something that seldom changes: a class, or the closure of its method
 
 
 class Snapshot(NamedTuple):
@@ -50,6 +56,19 @@ class Line(NamedTuple):
     was: object = None  # what it was; without `now`, the rest of the message
 
 
+def names_in_code(code: str) -> list[str]:
+    """The variables and constants in some lines of a guard."""
+    return list(filter(None, _NAME.findall(code)))
+
+
+def rename(code: str, names: dict[str, str]) -> str:
+    return _NAME.sub(lambda match: names.get(match[0], match[0]), code)
+
+
+def is_constant(name: str) -> bool:
+    return name.startswith("c")
+
+
 class Script:
     """The lines of a guard so far, and the constants that they use."""
 
@@ -67,6 +86,12 @@ class Script:
             self.constants[name] = obj
         return self._names[id(obj)]
 
+    def literal(self, obj: object) -> str:
+        """Like `constant`, for a value that is compared by equality. Python loads a literal faster than a name."""
+        is_sizes = type(obj) is tuple and len(obj) <= _FEW_NAMES and all(type(item) is int for item in obj)
+        is_short = type(obj) in (int, str) and len(repr(obj)) < _SHORT_LITERAL
+        return repr(obj) if is_sizes or is_short else self.constant(obj)
+
     def assign(self, target: str, source: str, name: str) -> None:
         self.lines.append(Line(f"{target} = {source}", False, name, was="is gone"))
 
@@ -74,7 +99,8 @@ class Script:
         self.lines.append(Line(condition, True, name, was=complaint))
 
     def compare(self, source: str, operator: str, expected: object, name: str) -> None:
-        self.lines.append(Line(f"{source} {operator} {self.constant(expected)}", True, name, source, expected))
+        right = self.literal(expected) if operator == "==" else self.constant(expected)
+        self.lines.append(Line(f"{source} {operator} {right}", True, name, source, expected))
 
     def test_value(self, source: str, expected: object, name: str) -> None:
         if type(expected) in SINGLETONS:
@@ -86,7 +112,7 @@ class Script:
         code = f"len({source}) == {length}" if length else f"not {source}"
         self.lines.append(Line(code, True, f"len({name})", f"len({source})", length))
 
-    def test_absent(self, var: str, names: set[str], table: Any, name: str) -> None:
+    def test_absent(self, var: str, names: set[str], table: Any, name: str, unless: str = "") -> None:
         """Tests that a namespace, which is now `table`, has gained none of these attributes."""
         if not names:
             return
@@ -99,20 +125,27 @@ class Script:
             test = f"{var}.keys().isdisjoint({absent})"
         else:
             test = f"{absent}.isdisjoint({var})"
+        if unless:
+            test = f"{unless} or {test}"
         added = f"tuple(sorted({absent}.intersection({var})))"
         self.lines.append(Line(test, True, f"the set of attributes added to {name}", added, ()))
 
     def test_tensor(self, var: str, tensor: torch.Tensor, name: str) -> None:
         """Tests for all that a kernel assumes of a tensor whose type is already known."""
         is_unusual = unsupported_kind(tensor) is not None
+        # Without a dimension of size 1, the shape of a contiguous tensor fixes its strides.
+        is_dense = not is_unusual and tensor.is_contiguous() and min(tensor.shape, default=0) > 1
+        is_dense_parameter = is_dense and type(tensor) is torch.nn.Parameter
         # In the other layouts, stride() raises or gives zeros beyond the first dimension.
-        if is_unusual or tensor.dim() < 2 or 0 in tensor.stride():
+        if is_unusual or (not is_dense_parameter and (tensor.dim() < 2 or 0 in tensor.stride())):
             self.compare(f"{var}.layout", "is", tensor.layout, f"{name}.layout")
         if is_unusual:
             return self.compare(f"{var}.dtype", "is", tensor.dtype, f"{name}.dtype")
         self.compare(f"{var}.shape", "==", tuple(tensor.shape), f"{name}.shape")
         self.compare(f"{var}.dtype", "is", tensor.dtype, f"{name}.dtype")
-        self.compare(f"{var}.stride()", "==", tensor.stride(), f"{name}.stride()")
+        strides = f"{var}.stride()"
+        test = f"is_contiguous({var})" if is_dense_parameter else f"stride({var}) == {tensor.stride()}"
+        self.lines.append(Line(test, True, f"{name}.stride()", strides, tensor.stride()))
         if tensor.is_cpu:  # quicker than making a device object
             self.lines.append(Line(f"{var}.is_cpu", True, f"{name}.device", f"{var}.device", tensor.device))
         else:
@@ -121,7 +154,7 @@ class Script:
             self.compare(f"{var}.requires_grad", "is", tensor.requires_grad, f"{name}.requires_grad")
             # The negative bit comes from `z.conj().imag`, which no contiguous parameter can be.
             if type(tensor) is not torch.nn.Parameter or tensor.numel() < 2 or not tensor.is_contiguous():
-                self.compare(f"{var}.is_neg()", "is", tensor.is_neg(), f"{name}.is_neg()")
+                self.compare(f"is_neg({var})", "is", tensor.is_neg(), f"{name}.is_neg()")
         if tensor.is_complex():
             self.compare(f"{var}.is_conj()", "is", tensor.is_conj(), f"{name}.is_conj()")
 

@@ -142,6 +142,7 @@ def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
 HELPERS: dict[str, Any] = {
     "MISSING": MISSING,
     **{helper.__name__: helper for helper in (same, contents, slot, peek, grad_of, gradient_hooks)},
+    **{name: getattr(torch.Tensor, name) for name in ("stride", "is_contiguous", "is_neg")},  # quicker than methods
 }
 
 

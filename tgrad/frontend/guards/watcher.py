@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import torch.utils.checkpoint
+import torch.utils.weak
 
 from tgrad.errors import Unsupported
 from tgrad.frontend.guards import calls, identity
@@ -209,6 +210,8 @@ class Watcher:
                 self._on_c_call(frame, arg)
             elif event == "return":
                 self._on_return(frame, arg)
+            else:
+                return
             self._settle()
         except Exception as error:  # raised here, it would surface in the user's code
             self._on_error(error)
@@ -389,14 +392,14 @@ class Watcher:
                 self._reach.add_constant(sys.modules.get(module), module)
 
     def _on_c_call(self, frame: FrameType, function: Any) -> None:
-        verdict, label = calls.classify(function)
-        if verdict is Effect.PURE:
-            return
         caller = frame
         while file_origin(caller.f_code.co_filename) is Origin.STDLIB and caller.f_back is not None:
             caller = caller.f_back
         is_ours = file_origin(caller.f_code.co_filename) is Origin.TGRAD
         if is_ours and function.__name__ != getattr(self._fn, "__name__", None):
+            return
+        verdict, label = calls.classify(function)
+        if verdict is Effect.PURE:
             return
         if verdict is Effect.LOOKUP:
             self._on_lookup(frame, function)
@@ -469,7 +472,7 @@ def _value_of(operand: Operand, frame: FrameType) -> object:
 
 
 def _is_machinery(code: CodeType) -> bool:
-    if id(code) in _LAZY_LOOKUPS:
+    if id(code) in _LAZY_LOOKUPS or (code.co_name == "remove" and code.co_filename == torch.utils.weak.__file__):
         return True
     return code.co_name in _UNWATCHED_FUNCTIONS or code.co_filename.startswith(_UNWATCHED_FILES)
 
