@@ -9,11 +9,12 @@ import argparse
 import contextlib
 import json
 import os
+import statistics
 import subprocess
 import sys
 import time
 import timeit
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -84,19 +85,26 @@ def serve() -> None:
 
 
 def measure(checkouts: list[Path], names: list[str]) -> dict[str, list[dict[str, float]]]:
-    """For each case, the quickest round of each checkout."""
+    """For each case, the results of each checkout, with the quickest and the median round."""
     with contextlib.ExitStack() as stack:
         workers = []
         for checkout in checkouts:
             environment = {**os.environ, "PYTHONPATH": str(checkout)}
             command = [sys.executable, "-P", __file__, "--serve"]
-            worker = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment)
+            worker = subprocess.Popen(
+                command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+            )
             workers.append(stack.enter_context(worker))
         results = {}
         for name in names:
             rounds = [[_ask(worker, name) for worker in workers] for _ in range(ROUNDS)]
-            results[name] = [min(column, key=lambda each: each["check"]) for column in zip(*rounds, strict=True)]
+            results[name] = [_summary(column) for column in zip(*rounds, strict=True)]
         return results
+
+
+def _summary(rounds: Sequence[dict[str, float]]) -> dict[str, float]:
+    times = [each["check"] for each in rounds]
+    return {**rounds[0], "best": min(times), "median": statistics.median(times)}
 
 
 def _ask(worker: subprocess.Popen[str], name: str) -> dict[str, float]:
@@ -108,7 +116,7 @@ def _ask(worker: subprocess.Popen[str], name: str) -> dict[str, float]:
 
 
 def _columns(result: dict[str, float]) -> str:
-    return f"{result['lines']:8,} {result['check'] * 1e6:12,.2f} {result['trace']:9.3f}"
+    return f"{result['lines']:8,} {result['best'] * 1e6:10,.2f} {result['median'] * 1e6:10,.2f} {result['trace']:9.3f}"
 
 
 def main() -> None:
@@ -127,11 +135,13 @@ def main() -> None:
             parser.error(f"{options.against} has no folder named tgrad")
         checkouts.append(options.against.resolve())
     results = measure(checkouts, options.cases or list(CASES))
-    heading = f"{'lines':>8} {'check, us':>12} {'trace, s':>9}"
-    print(f"{'':14}{heading}" + (f"  | against {heading}  ratio of checks" if options.against else ""))
+    heading = f"{'lines':>8} {'best, us':>10} {'median, us':>10} {'trace, s':>9}"
+    print(f"{'':24}{heading}")
     for name, (own, *others) in results.items():
-        against = "".join(f"  |         {_columns(other)}  {own['check'] / other['check']:.3g}" for other in others)
-        print(f"{name:14}{_columns(own)}{against}")
+        print(f"{name:24}{_columns(own)}")
+        for other in others:
+            ratios = " ".join(f"{own[key] / other[key]:10.3g}" for key in ("best", "median"))
+            print(f"{'  the other checkout':24}{_columns(other)}\n{'  ratio':33}{ratios}")
 
 
 if __name__ == "__main__":

@@ -14,7 +14,7 @@ import torch
 from torch import nn
 
 import tgrad
-from tgrad.frontend.guards import Watcher
+from tgrad.frontend.guards import Watcher, shadow
 from tgrad.frontend.guards.hooks import Hooks
 from tgrad.frontend.guards.values import MAX_ITEMS
 
@@ -155,7 +155,9 @@ def test_slices_sets_and_absent_keys():
     assert_precise(lambda: table.get("b", 0), lambda: table.update(c=1), lambda: table.update(b=1))
 
 
-@pytest.mark.parametrize(("make", "key"), [(nn.ModuleList, 1), (lambda xs: nn.ModuleDict(zip("abc", xs, strict=True)), "b")])
+@pytest.mark.parametrize(
+    ("make", "key"), [(nn.ModuleList, 1), (lambda xs: nn.ModuleDict(zip("abc", xs, strict=True)), "b")]
+)
 def test_only_the_modules_called_matter(make, key):
     layers = [nn.LeakyReLU(0.5) for _ in range(3)]
     container = make(layers)
@@ -220,6 +222,22 @@ def test_similar_objects_are_tested_in_a_loop_and_must_stay_distinct():
     ]:
         change(other := copy.deepcopy(net))
         assert guard.check(other, (X,), {}) is None
+
+
+@pytest.mark.parametrize("limit", range(0, 30, 3))
+def test_a_long_frame_is_guarded_from_its_code(limit, monkeypatch):
+    monkeypatch.setattr(shadow, "MAX_INSTRUCTIONS", limit)
+    box = Box(table={"w1": 1, "w2": 2})
+    jitted = jit(lambda x: x + in_a_loop(box.alias) * box.table["w1"])
+    for box.table["w2"] in (2, 5):
+        torch.testing.assert_close(jitted(X), X + 1 + box.table["w2"])
+    assert tgrad.stats(jitted).compiled_calls == 2
+
+
+def test_a_dict_that_is_also_the_attributes_of_an_object():
+    box = Box(a=1, b=2)
+    state = {"table": vars(box)}
+    assert_precise(lambda: box.b + state["table"]["a"], lambda: None, lambda: state.update(table={"a": 5}))
 
 
 def test_a_trace_function_keeps_its_events_and_the_guard_is_right():
@@ -306,7 +324,18 @@ ATTRIBUTE_READS = (
     *("@.$", "@.$", "@.$", "getattr(@, #)", "getattr(@, #, 0)", "getattr(@, [#][0])", "vars(@)[#]", "@.__dict__[#]"),
     *("@.__dict__.get(#)", "object.__getattribute__(@, #)", "operator.attrgetter(#)(@)", "type(@).$", "@.alias"),
 )
-ENDINGS = ("@", "@", "freeze(@)", "len(@)", "not @", "'a' in @", "1 in @", "hasattr(@, 'a')", "@ == [1, 2]", "@ is None")
+ENDINGS = (
+    "@",
+    "@",
+    "freeze(@)",
+    "len(@)",
+    "not @",
+    "'a' in @",
+    "1 in @",
+    "hasattr(@, 'a')",
+    "@ == [1, 2]",
+    "@ is None",
+)
 KEYS = ("a", "b", "table")
 
 
@@ -405,7 +434,9 @@ def test_random_reads_never_leave_a_guard_stale(shows_instructions):
 @pytest.mark.parametrize("detour", [each for each in DETOURS if each not in ("copy.copy(@)", "matched(@)")])
 def test_a_change_to_a_container_is_noticed_by_any_route(detour):
     scope = {"Box": Box, "ONE": 1, "box": Box(log=[1, 2])}
-    exec(compile(f"{PRELUDE}\nfn = lambda: (box.log[0], {detour.replace('@', 'box.log')}.append(3))", "f", "exec"), scope)
+    exec(
+        compile(f"{PRELUDE}\nfn = lambda: (box.log[0], {detour.replace('@', 'box.log')}.append(3))", "f", "exec"), scope
+    )
     watcher = Watcher(scope["fn"], (), {})
     with watcher.watching():
         scope["fn"]()

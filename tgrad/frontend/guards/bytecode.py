@@ -29,7 +29,7 @@ _LOAD_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 LOAD_VARIABLE = (*_LOAD_GLOBAL, "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
 
 
-class Origin(enum.Enum):
+class Author(enum.Enum):
     USER = enum.auto()  # third-party packages too
     TORCH = enum.auto()
     STDLIB = enum.auto()  # numpy too
@@ -37,23 +37,23 @@ class Origin(enum.Enum):
 
 
 @functools.cache
-def file_origin(file: str) -> Origin:
+def file_author(file: str) -> Author:
     if file.startswith(_TGRAD):
-        return Origin.TGRAD
+        return Author.TGRAD
     if file.startswith(_TORCH):
-        return Origin.USER if file.startswith(_TORCH + "testing") else Origin.TORCH
+        return Author.USER if file.startswith(_TORCH + "testing") else Author.TORCH
     installed = "site-packages" in file or "dist-packages" in file
     if file.startswith(("<frozen ", _NUMPY)) or (file.startswith(_STDLIB) and not installed):
-        return Origin.STDLIB
-    return Origin.USER
+        return Author.STDLIB
+    return Author.USER
 
 
-def module_origin(name: object) -> Origin:
+def module_author(name: object) -> Author:
     package = str(name).partition(".")[0]
     file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
     if isinstance(file, str):
-        return file_origin(file)
-    return Origin.STDLIB if package in sys.stdlib_module_names else Origin.USER
+        return file_author(file)
+    return Author.STDLIB if package in sys.stdlib_module_names else Author.USER
 
 
 def user_line(frame: FrameType | None = None) -> str:
@@ -62,10 +62,10 @@ def user_line(frame: FrameType | None = None) -> str:
     layer = None
     while frame is not None:
         file = frame.f_code.co_filename
-        origin = file_origin(file)
-        if origin is Origin.USER:
+        author = file_author(file)
+        if author is Author.USER:
             return f"{file}:{frame.f_lineno}"
-        if origin is Origin.TGRAD and layer is not None:
+        if author is Author.TGRAD and layer is not None:
             break  # a torch.nn module was jitted as it is: its line says more than the caller's
         if layer is None and file.startswith(_TORCH + "nn"):
             layer = f"{file}:{frame.f_lineno}"
@@ -74,7 +74,7 @@ def user_line(frame: FrameType | None = None) -> str:
 
 
 @dataclass
-class Names:
+class Mentions:
     """What one code object mentions, on any of its branches."""
 
     attributes: set[str] = field(default_factory=set)
@@ -114,9 +114,9 @@ def _strings(constant: Any) -> list[str]:
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
+def mentions_in(code: CodeType) -> Mentions:
     strings = _strings(code.co_consts)
-    names = Names(strings=set(filter(str.isidentifier, strings)))
+    names = Mentions(strings=set(filter(str.isidentifier, strings)))
     for path in re.findall(r"{\w*\.([\w.]+)", " ".join(strings)):
         names.read_by_c.update(path.split("."))
     ops = instructions(code)

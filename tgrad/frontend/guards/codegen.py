@@ -35,7 +35,7 @@ def function_body(lines: Sequence[Line], results: Sequence[str]) -> list[str]:
     """Statements that return None if a test fails, and otherwise the `results`."""
     root, relations = _blocks(lines)
     needed_later = {*results, *(name for line in relations for name in names_in_code(line.code))}
-    statements = []
+    statements: list[str] = []
     pending = [root]
     while pending:
         block = pending.pop()

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tgrad.frontend.guards import identity, values
-from tgrad.frontend.guards.script import Found, Reached, Script, Snapshot
+from tgrad.frontend.guards.script import Found, Reached, Reading, Script
 from tgrad.frontend.guards.values import MAX_ITEMS, MISSING, SCALARS, describe, is_value, reader
 
 _FEW_VALUES = 8  # up to here each gets a test of its own, so that a miss can name it
@@ -42,10 +42,10 @@ def is_key(key: Any) -> bool:
 class Containers:
     """A container starts out with only its type guarded. Each read adds to that, before the read happens."""
 
-    def __init__(self, script: Script, found: deque[Found], snapshots: list[Snapshot], problems: list[str]) -> None:
+    def __init__(self, script: Script, found: deque[Found], readings: list[Reading], problems: list[str]) -> None:
         self._script = script
         self._found = found
-        self._snapshots = snapshots
+        self._readings = readings
         self._problems = problems
         self.partial: dict[int, Reached] = {}  # by id, those that are not guarded whole
         self._whole: set[int] = set()  # the ids of those that must be, also of those that no path has led to yet
@@ -137,7 +137,7 @@ class Containers:
         base = next(each for each in values.MAPPINGS + values.SEQUENCES if issubclass(native, each))
         is_exact = type(obj) is base
         if is_exact and not obj:
-            self._snapshots.append(Snapshot(obj, "len(@)", 0, name))
+            self._readings.append(Reading(obj, "len(@)", 0, name))
             return self._script.test_length(container.var, 0, name)
         # A subclass may redefine iteration, so it is read through its base.
         of_base = f"type(@).__mro__[{type(obj).__mro__.index(base)}]"
@@ -154,7 +154,7 @@ class Containers:
     ) -> tuple[Any, ...]:
         as_tuple = f"(*{expression},)"
         items: tuple[Any, ...] = reader(as_tuple)(container.obj)
-        self._snapshots.append(Snapshot(container.obj, as_tuple, items, container.name))
+        self._readings.append(Reading(container.obj, as_tuple, items, container.name))
         source, script = as_tuple.replace("@", container.var), self._script
         if not is_counted and all(type(item) is str for item in items):
             script.compare(source, "==", items, name)

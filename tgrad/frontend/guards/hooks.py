@@ -7,7 +7,7 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-Hook = Callable[[FrameType, str, Any], None]
+Hook = Callable[[FrameType, Any, Any], object]
 
 
 class Hooks:

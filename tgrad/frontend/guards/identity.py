@@ -55,18 +55,20 @@ def ids_in_key(key: Any, depth: int = 4) -> Iterator[int]:
         yield from ids_in_key(part, depth - 1)
 
 
-def test_addresses(script: Script, nodes: Sequence[Reached], pinned: set[int]) -> None:
+def test_addresses(script: Script, objects: Sequence[Reached], pinned: set[int]) -> None:
     """Pinned objects must stay the same, and so must the objects at the addresses that the call could look up.
 
     The tests compare ids, which keeps no object alive.
     """
     stored = addresses_in(script.constants.values())
     others = []
-    for node in nodes:
-        if id(node.obj) in pinned or id(node.obj) in stored:
-            script.test(f"id({node.var}) == {id(node.obj)}", node.name, "is another object, and its identity is used")
+    for reached in objects:
+        if id(reached.obj) in pinned or id(reached.obj) in stored:
+            script.test(
+                f"id({reached.var}) == {id(reached.obj)}", reached.name, "is another object, and its identity is used"
+            )
         else:
-            others.append(f"id({node.var}), ")
+            others.append(f"id({reached.var}), ")
     if stored and others:
         test = f"{script.constant(stored)}.isdisjoint(({''.join(others)}))"
         script.test(test, "one of its objects", "is now one whose id is stored")
@@ -83,7 +85,7 @@ def test_distinct(script: Script, groups: Iterable[Sequence[Reached]], tensors: 
             continue
         if set.intersection(*(paths[each.var] for each in group)):
             continue
-        kind = type(group[0].obj)
+        kind: Any = type(group[0].obj)
         if len(group) == 2:
             test = f"{group[0].var} is not {group[1].var}"
         else:

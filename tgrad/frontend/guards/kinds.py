@@ -21,7 +21,7 @@ import numpy as np
 import torch
 
 from tgrad.frontend.guards import values
-from tgrad.frontend.guards.bytecode import Origin, file_origin, module_origin
+from tgrad.frontend.guards.bytecode import Author, file_author, module_author
 from tgrad.frontend.guards.caches import CACHED_FUNCTION
 from tgrad.frontend.guards.calls import is_pure_package
 from tgrad.frontend.guards.values import is_value
@@ -52,10 +52,10 @@ def worth_following(key: str, value: Any) -> bool:
     """Whether to look inside something that torch or the standard library keeps. Most is code, caches or registries."""
     kind = type(value)
     if kind is FunctionType:
-        return file_origin(value.__code__.co_filename) is Origin.USER  # a patch
+        return file_author(value.__code__.co_filename) is Author.USER  # a patch
     if issubclass(kind, type | ModuleType) or is_value(value) or key.startswith("_global_"):  # hooks on all modules
         return True
-    return issubclass(kind, torch.Tensor | functools.partial) or module_origin(kind.__module__) is Origin.USER
+    return issubclass(kind, torch.Tensor | functools.partial) or module_author(kind.__module__) is Author.USER
 
 
 def is_handle(obj: Any) -> bool:
@@ -71,7 +71,7 @@ def has_identity(obj: Any) -> bool:
     kind = type(obj)
     if kind is FunctionType:
         code = obj.__code__
-        return file_origin(code.co_filename) is not Origin.USER and "<locals>" not in code.co_qualname
+        return file_author(code.co_filename) is not Author.USER and "<locals>" not in code.co_qualname
     if issubclass(kind, torch.Tensor):
         return False
     if kind is object or issubclass(kind, enum.Enum) or is_handle(obj):

@@ -28,7 +28,7 @@ _ORDINARY_TYPES = (
     *(dict, defaultdict, list, tuple, set, frozenset, deque, str, int, float),
 )
 # Other types written in C, such as weak proxies, may pass a lookup on to another object.
-ORDINARY_LOOKUPS = frozenset(kind.__getattribute__ for kind in _ORDINARY_TYPES)
+ORDINARY_LOOKUPS: frozenset[object] = frozenset(kind.__getattribute__ for kind in _ORDINARY_TYPES)
 
 
 class ResultOf(NamedTuple):

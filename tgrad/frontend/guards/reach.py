@@ -30,11 +30,11 @@ import torch
 
 from tgrad.frontend.guards import caches, identity, kinds, values
 from tgrad.frontend.guards.attributes import Attributes
-from tgrad.frontend.guards.bytecode import Origin, file_origin, instructions, module_origin
+from tgrad.frontend.guards.bytecode import Author, file_author, instructions, module_author
 from tgrad.frontend.guards.caches import CACHED_FUNCTION
 from tgrad.frontend.guards.calls import Effect, classify
 from tgrad.frontend.guards.containers import CONTAINERS, Containers, is_member_table
-from tgrad.frontend.guards.script import Found, Reached, Script, Snapshot, unsupported_kind
+from tgrad.frontend.guards.script import Found, Reached, Reading, Script, unsupported_kind
 from tgrad.frontend.guards.values import MISSING, is_value, reader, same
 
 # Code does not ask whether two of these are one object.
@@ -48,14 +48,14 @@ _TENSOR_METADATA = "(@.shape, @.stride(), @.dtype, @.requires_grad)"
 class Reach:
     def __init__(self) -> None:
         self.script = Script()
-        self.nodes: dict[int, Reached] = {}
+        self.objects: dict[int, Reached] = {}
         self.tensors: list[Reached] = []
         self.cached_code: set[int] = set()  # of functions under lru_cache
         self.problems: list[str] = []  # why the call cannot be guarded
         self.pinned: set[int] = set()  # the ids of objects that no equal one can stand in for
         self._found: deque[Found] = deque()
-        self._snapshots: list[Snapshot] = []
-        self.containers = Containers(self.script, self._found, self._snapshots, self.problems)
+        self._readings: list[Reading] = []
+        self.containers = Containers(self.script, self._found, self._readings, self.problems)
         self.attributes = Attributes(self.script, self._found, self.containers, self.problems)
         self._caches: list[Reached] = []  # the user's functions under lru_cache
         self._tensor_facts: set[str] = set()
@@ -74,9 +74,9 @@ class Reach:
         if kinds.has_identity(obj) or _is_defined_once(obj, is_lasting):
             self.script.compare(source, "is", obj, name)
             return self.add_constant(obj, name)
-        if (first := self.nodes.get(id(obj))) is not None:
+        if (first := self.objects.get(id(obj))) is not None:
             return self.script.test(f"{source} is {first.var}", name, f"is no longer the same object as {first.name}")
-        var = source if source.isidentifier() else f"v{len(self.nodes)}"
+        var = source if source.isidentifier() else f"v{len(self.objects)}"
         if var != source:
             self.script.assign(var, source, name)
         reached = Reached(obj, name, var)
@@ -87,10 +87,10 @@ class Reach:
     def add_constant(self, obj: Any, name: str) -> None:
         if type(obj) in CONTAINERS:
             self.containers.read_whole(obj)
-        if id(obj) not in self.nodes:
+        if id(obj) not in self.objects:
             self._discover(Reached(obj, name, self.script.constant(obj)))
-        elif (node := self.nodes[id(obj)]).var not in self.script.constants:
-            self.script.compare(node.var, "is", obj, node.name)
+        elif (reached := self.objects[id(obj)]).var not in self.script.constants:
+            self.script.compare(reached.var, "is", obj, reached.name)
 
     def add_arguments(self, args: tuple[Any, ...], names: list[str]) -> None:
         self.script.test_length("args", len(args), "args")
@@ -111,26 +111,26 @@ class Reach:
         """Guard the state of something that an lru_cache may hand out."""
         kind = type(result)
         is_container = kind in (*values.SEQUENCES, *values.MAPPINGS, defaultdict, SimpleNamespace, np.ndarray)
-        is_users = module_origin(kind.__module__) is Origin.USER
+        is_users = module_author(kind.__module__) is Author.USER
         if (is_container or is_users or values.holds_tensors(result)) and not is_value(result):
             self.add_constant(result, name)
 
     def add_gradient_hooks(self, tensor: torch.Tensor) -> None:
-        node = self.nodes[id(tensor)]
-        self._field(node, "gradient_hooks(@)", f"the hooks of {node.name}")
-        self._field(node, "@.retains_grad", f"{node.name}.retains_grad")
+        reached = self.objects[id(tensor)]
+        self._field(reached, "gradient_hooks(@)", f"the hooks of {reached.name}")
+        self._field(reached, "@.retains_grad", f"{reached.name}.retains_grad")
 
     def add_tensor_facts(self, names: set[str]) -> None:
         for fact in sorted((values.TENSOR_FACTS.keys() & names) - self._tensor_facts):
             self._tensor_facts.add(fact)
-            for node in self.tensors:
-                self._field(node, values.TENSOR_FACTS[fact], f"{node.name}.{fact}")
+            for reached in self.tensors:
+                self._field(reached, values.TENSOR_FACTS[fact], f"{reached.name}.{fact}")
 
     def enter(self, code: CodeType) -> None:
         """The closures and defaults of a function matter from when it runs."""
         self.attributes.enter(id(code))
-        for node in self._not_entered.pop(id(code), ()):
-            self._closure(node)
+        for reached in self._not_entered.pop(id(code), ()):
+            self._closure(reached)
 
     def is_cached(self, frame: FrameType) -> bool:
         """Whether a frame runs the body of a function under lru_cache, also one that no path has led to."""
@@ -153,139 +153,146 @@ class Reach:
         script = Script(self.script.lines, self.script.constants)
         self.attributes.test_absent_names(script)
         cached = {
-            each for node in self._caches for key in caches.table_of(node.obj) for each in identity.ids_in_key(key)
+            each
+            for reached in self._caches
+            for key in caches.table_of(reached.obj)
+            for each in identity.ids_in_key(key)
         }
-        variable = [node for node in self.nodes.values() if node.var not in script.constants]
+        variable = [reached for reached in self.objects.values() if reached.var not in script.constants]
         identity.test_addresses(script, variable, self.pinned | cached)
-        for node in self._caches:
-            caches.test_not_cleared(script, node)
+        for reached in self._caches:
+            caches.test_not_cleared(script, reached)
         identity.test_distinct(script, self._lookalikes.values(), self.tensors)
         return script
 
     def changed(self) -> str | None:
         """The name of something that is not as it was before the call."""
-        differences = (name for obj, read, old, name in self._snapshots if not same(reader(read)(obj), old))
+        differences = (name for obj, read, old, name in self._readings if not same(reader(read)(obj), old))
         return self.attributes.changed() or next(differences, None)
 
     # Looking inside objects.
 
-    def _discover(self, node: Reached) -> None:
-        self.nodes[id(node.obj)] = node
-        self._queue.append(node)
+    def _discover(self, reached: Reached) -> None:
+        self.objects[id(reached.obj)] = reached
+        self._queue.append(reached)
 
-    def _look_inside(self, node: Reached) -> None:
-        obj, kind = node.obj, type(node.obj)
+    def _look_inside(self, reached: Reached) -> None:
+        obj, kind = reached.obj, type(reached.obj)
         if issubclass(kind, type):
             return self._class(obj)
         if issubclass(kind, ModuleType):
             return self.attributes.add_module(obj)
         if kind is FunctionType:
-            return self._function(node)
-        if module_origin(kind.__module__) is Origin.TGRAD and hasattr(obj, "__wrapped__"):
-            self._instance(node, ignored=_assigned_by(kind))
-            return self._field(node, "@.__wrapped__", node.name)
+            return self._function(reached)
+        if module_author(kind.__module__) is Author.TGRAD and hasattr(obj, "__wrapped__"):
+            self._instance(reached, ignored=_assigned_by(kind))
+            return self._field(reached, "@.__wrapped__", reached.name)
         if issubclass(kind, torch.Tensor):
-            return self._tensor(node)
+            return self._tensor(reached)
         if (cause := kinds.hidden_state(obj)) is not None:
-            return self.problems.append(f"it can reach `{node.name}`, {cause}")
-        self.attributes.add_native(node)
+            return self.problems.append(f"it can reach `{reached.name}`, {cause}")
+        self.attributes.add_native(reached)
         if kinds.is_handle(obj):
             return None
 
         base, slots = values.layout_of(kind)
         self.add_constant(kind, kind.__name__)
         if base is CACHED_FUNCTION:
-            self._cached_results(node)
+            self._cached_results(reached)
         for expression in values.FIELDS.get(base, ()):
-            is_self = expression == "@.__self__" and node.var == "fn"
-            self._field(node, expression, "self" if is_self else expression.replace("@", node.name))
+            is_self = expression == "@.__self__" and reached.var == "fn"
+            self._field(reached, expression, "self" if is_self else expression.replace("@", reached.name))
         for name in slots:
-            self._field(node, f"slot(@, {name!r})", f"{node.name}.{name}")
+            self._field(reached, f"slot(@, {name!r})", f"{reached.name}.{name}")
         if base is functools.partial and type(obj.func) in (BuiltinFunctionType, MethodDescriptorType):
-            verdict, label = classify(obj.func)  # no hook sees a call from C to C
-            if verdict is Effect.IMPURE:
-                self.problems.append(f"it can reach `{node.name}`, which calls {label}()")
+            effect, label = classify(obj.func)  # no hook sees a call from C to C
+            if effect is Effect.IMPURE:
+                self.problems.append(f"it can reach `{reached.name}`, which calls {label}()")
         if issubclass(base, values.MAPPINGS + values.SEQUENCES):
-            self.containers.add(node)
-        if base not in _COMPARED_BY_PARTS and not is_member_table(node):
-            self._lookalikes[kind].append(node)
+            self.containers.add(reached)
+        if base not in _COMPARED_BY_PARTS and not is_member_table(reached):
+            self._lookalikes[kind].append(reached)
         if issubclass(kind, torch.nn.Module):
             self.attributes.add_method_name("__call__")
         if not (kind.__module__ == "collections" and base is kind):  # a module's many hook dicts have no attributes
-            self._instance(node)
+            self._instance(reached)
 
-    def _field(self, node: Reached, expression: str, name: str) -> None:
-        value = reader(expression)(node.obj)
-        self._snapshots.append(Snapshot(node.obj, expression, value, name))
-        self.add(expression.replace("@", node.var), value, name)
+    def _field(self, reached: Reached, expression: str, name: str) -> None:
+        value = reader(expression)(reached.obj)
+        self._readings.append(Reading(reached.obj, expression, value, name))
+        self.add(expression.replace("@", reached.var), value, name)
 
-    def _tensor(self, node: Reached) -> None:
-        self.script.test_tensor(node.var, node.obj, node.name)
-        if (kind := unsupported_kind(node.obj)) is not None:
-            return self.problems.append(f"`{node.name}` is {kind}")
-        metadata = reader(_TENSOR_METADATA)(node.obj)
-        self._snapshots.append(Snapshot(node.obj, _TENSOR_METADATA, metadata, f"the shape or requires_grad of {node.name}"))
-        self._lookalikes[type(node.obj), metadata].append(node)
-        self.tensors.append(node)
+    def _tensor(self, reached: Reached) -> None:
+        self.script.test_tensor(reached.var, reached.obj, reached.name)
+        if (kind := unsupported_kind(reached.obj)) is not None:
+            return self.problems.append(f"`{reached.name}` is {kind}")
+        metadata = reader(_TENSOR_METADATA)(reached.obj)
+        self._readings.append(
+            Reading(reached.obj, _TENSOR_METADATA, metadata, f"the shape or requires_grad of {reached.name}")
+        )
+        self._lookalikes[type(reached.obj), metadata].append(reached)
+        self.tensors.append(reached)
         for fact in sorted(self._tensor_facts):
-            self._field(node, values.TENSOR_FACTS[fact], f"{node.name}.{fact}")
-        self.add_constant(type(node.obj), "Tensor")
-        self._instance(node)
+            self._field(reached, values.TENSOR_FACTS[fact], f"{reached.name}.{fact}")
+        self.add_constant(type(reached.obj), "Tensor")
+        self._instance(reached)
 
-    def _function(self, node: Reached) -> None:
-        code = node.obj.__code__
-        origin = file_origin(code.co_filename)
-        if origin is not Origin.USER and kinds.has_identity(node.obj):
+    def _function(self, reached: Reached) -> None:
+        code = reached.obj.__code__
+        author = file_author(code.co_filename)
+        if author is not Author.USER and kinds.has_identity(reached.obj):
             return None
-        self.script.compare(f"{node.var}.__code__", "is", code, node.name)
-        self._instance(node)
-        self.attributes.add_native(node)
-        if origin is Origin.TGRAD and hasattr(node.obj, "__wrapped__"):
-            return self._field(node, "@.__wrapped__", node.name)
-        self._lookalikes[id(code)].append(node)
-        if id(code) in self.attributes.entered or origin is Origin.TGRAD:
-            return self._closure(node)
-        self._not_entered[id(code)].append(node)
+        self.script.compare(f"{reached.var}.__code__", "is", code, reached.name)
+        self._instance(reached)
+        self.attributes.add_native(reached)
+        if author is Author.TGRAD and hasattr(reached.obj, "__wrapped__"):
+            return self._field(reached, "@.__wrapped__", reached.name)
+        self._lookalikes[id(code)].append(reached)
+        if id(code) in self.attributes.entered or author is Author.TGRAD:
+            return self._closure(reached)
+        self._not_entered[id(code)].append(reached)
 
-    def _closure(self, node: Reached) -> None:
-        function, code = node.obj, node.obj.__code__
-        is_constant = node.var in self.script.constants  # then its globals and its cells stay the same too
+    def _closure(self, reached: Reached) -> None:
+        function, code = reached.obj, reached.obj.__code__
+        is_constant = reached.var in self.script.constants  # then its globals and its cells stay the same too
         if not is_constant:
-            self.script.compare(f"{node.var}.__globals__", "is", function.__globals__, f"the globals of {node.name}")
+            self.script.compare(
+                f"{reached.var}.__globals__", "is", function.__globals__, f"the globals of {reached.name}"
+            )
         if function.__defaults__:  # without any, the traced call passed every argument, and so will this one
-            self._field(node, "@.__defaults__", f"{node.name}.__defaults__")
+            self._field(reached, "@.__defaults__", f"{reached.name}.__defaults__")
         if function.__kwdefaults__:
-            self._field(node, "@.__kwdefaults__", f"{node.name}.__kwdefaults__")
-        is_watched = file_origin(code.co_filename) is not Origin.TGRAD
+            self._field(reached, "@.__kwdefaults__", f"{reached.name}.__kwdefaults__")
+        is_watched = file_author(code.co_filename) is not Author.TGRAD
         for index, name in enumerate(code.co_freevars):
             cell: CellType = function.__closure__[index]
             value = values.contents(cell)
-            self._snapshots.append(Snapshot(cell, "contents(@)", value, name))
-            source = self.script.constant(cell) if is_constant else f"{node.var}.__closure__[{index}]"
+            self._readings.append(Reading(cell, "contents(@)", value, name))
+            source = self.script.constant(cell) if is_constant else f"{reached.var}.__closure__[{index}]"
             source = f"contents({source})" if value is MISSING else f"{source}.cell_contents"
             self.add(source, value, name, whole=not is_watched, is_lasting=is_constant)
 
-    def _cached_results(self, node: Reached) -> None:
+    def _cached_results(self, reached: Reached) -> None:
         """An lru_cache hands out objects without running any code, and they can change afterwards."""
-        self.cached_code.add(id(getattr(node.obj.__wrapped__, "__code__", None)))
-        if module_origin(getattr(node.obj, "__module__", None)) is Origin.USER:
-            self._caches.append(node)
-        for result in caches.results_of(node.obj):
-            self.add_result(result, f"{node.name}()")
+        self.cached_code.add(id(getattr(reached.obj.__wrapped__, "__code__", None)))
+        if module_author(getattr(reached.obj, "__module__", None)) is Author.USER:
+            self._caches.append(reached)
+        for result in caches.results_of(reached.obj):
+            self.add_result(result, f"{reached.name}()")
 
-    def _instance(self, node: Reached, ignored: frozenset[str] = frozenset()) -> None:
-        kind = type(node.obj)
+    def _instance(self, reached: Reached, ignored: frozenset[str] = frozenset()) -> None:
+        kind = type(reached.obj)
         if kind.__dictoffset__ or issubclass(kind, threading.local):
             read = "slot(@, '__dict__')" if type(kind.__getattribute__) is FunctionType else "@.__dict__"
-            source = read.replace("@", node.var)
-            self.attributes.add_instance(node.obj, reader(read)(node.obj), source, node.name, ignored)
+            source = read.replace("@", reached.var)
+            self.attributes.add_instance(reached.obj, reader(read)(reached.obj), source, reached.name, ignored)
 
     def _class(self, kind: type) -> None:
-        origin = module_origin(kind.__module__)
+        author = module_author(kind.__module__)
         if kind.__flags__ & values.IMMUTABLE_TYPE:
             return
-        if origin is not Origin.TGRAD:
-            self.attributes.add_class(kind, is_library=origin is not Origin.USER)
+        if author is not Author.TGRAD:
+            self.attributes.add_class(kind, is_library=author is not Author.USER)
         for base in (*kind.__mro__[1:], type(kind)):
             self.add_constant(base, base.__name__)
 

@@ -11,11 +11,12 @@ from typing import Any
 import torch
 
 from tgrad.frontend.guards import lookup
-from tgrad.frontend.guards.bytecode import Origin, file_origin, names_in
+from tgrad.frontend.guards.bytecode import Author, file_author, mentions_in
 from tgrad.frontend.guards.containers import CONTAINERS, DICTS, is_key
 from tgrad.frontend.guards.lookup import ResultOf, class_member
 from tgrad.frontend.guards.reach import Reach
-from tgrad.frontend.guards.values import MEMBER_TABLES, MISSING, SCALARS
+from tgrad.frontend.guards.uses import uses_in
+from tgrad.frontend.guards.values import MEMBER_TABLES, MISSING, SCALARS, resolve
 
 
 class _TorchResult:
@@ -43,7 +44,8 @@ class Reads:
         self._reach = reach
         self._attributes = reach.attributes
         self._containers = reach.containers
-        self._globals: set[tuple[int, str]] = set()
+        self._globals: set[tuple[int, str]] = set()  # those already guarded
+        self._scanned: set[tuple[int, int]] = set()  # the globals and code of the frames that were not followed
 
     def escape(self, operands: Iterable[Any]) -> None:
         for operand in operands:
@@ -59,15 +61,39 @@ class Reads:
                 self.escape([operand.__self__])
             self._reach.settle()
 
-    def global_variable(self, frame: FrameType, name: str, origin: Origin) -> Any:
+    def assume_all_runs(self, frame: FrameType, author: Author) -> None:
+        """Guards all that a frame could read, when its instructions cannot be followed."""
+        code, attributes = frame.f_code, self._attributes
+        names, by_user = mentions_in(code), author is Author.USER
+        if (id(frame.f_globals), id(code)) not in self._scanned:
+            self._scanned.add((id(frame.f_globals), id(code)))
+            attributes.add_names(names.attributes, by_user)
+            attributes.add_names(names.strings, by_user=False)
+            for chain in () if author is Author.STDLIB else names.globals:
+                attributes.add_chain(frame.f_globals, frame.f_builtins, chain, by_user)
+            if not names.attributes.isdisjoint(_EXPOSE_VARIABLES):
+                self._containers.read_all()
+        self._reach.settle()
+        self.escape_variables(frame)
+        if by_user:
+            for opened in names.opened:
+                attributes.open(resolve(opened, frame))
+            for owner, name in uses_in(code).asked_for_names:
+                attributes.native.read(resolve(owner, frame), name)
+
+    def escape_variables(self, frame: FrameType) -> None:
+        if frame.f_code.co_flags & inspect.CO_OPTIMIZED or frame.f_locals is not frame.f_globals:
+            self.escape(list(frame.f_locals.values()))
+
+    def global_variable(self, frame: FrameType, name: str, author: Author) -> Any:
         scope = frame.f_globals
-        if origin is not Origin.STDLIB and (id(scope), name) not in self._globals:
+        if author is not Author.STDLIB and (id(scope), name) not in self._globals:
             self._globals.add((id(scope), name))
-            self._attributes.read_global(scope, frame.f_builtins, name, by_user=origin is Origin.USER)
+            self._attributes.read_global(scope, frame.f_builtins, name, by_user=author is Author.USER)
             self._reach.settle()
         return scope[name] if name in scope else frame.f_builtins.get(name, MISSING)
 
-    def attribute(self, frame: FrameType, owner: Any, name: str, origin: Origin, is_called: bool = False) -> Any:
+    def attribute(self, frame: FrameType, owner: Any, name: str, author: Author, is_called: bool = False) -> Any:
         kind = type(owner)
         if name in _EXPOSE_VARIABLES:
             self._containers.read_all()
@@ -84,10 +110,10 @@ class Reads:
         elif type(getattribute) is FunctionType:
             return ResultOf(getattribute.__code__)
         elif getattribute in lookup.ORDINARY_LOOKUPS:
-            value = self._ordinary_attribute(owner, name, origin)
+            value = self._ordinary_attribute(owner, name, author)
         else:
             value = MISSING
-            self._attributes.read_anywhere(name, by_user=origin is Origin.USER, is_called=is_called)
+            self._attributes.read_anywhere(name, by_user=author is Author.USER, is_called=is_called)
         if value is MISSING and name in ("__dict__", "__getattribute__"):
             self.any_attribute(frame, MISSING if kind in (super, _TorchResult) else owner)
         self._reach.settle()
@@ -95,25 +121,33 @@ class Reads:
 
     def any_attribute(self, frame: FrameType, owner: Any) -> None:
         """A read under an unknown name. Torch and the standard library are taken to spell such names out."""
-        if file_origin(frame.f_code.co_filename) is Origin.USER:
+        if file_author(frame.f_code.co_filename) is Author.USER:
             self._attributes.open(owner)
         else:
-            self._attributes.add_names(names_in(frame.f_code).strings, by_user=False)
+            self._attributes.add_names(mentions_in(frame.f_code).strings, by_user=False)
 
-    def write_attribute(self, owner: Any, name: str, origin: Origin) -> None:
+    def write_attribute(self, owner: Any, name: str, author: Author) -> None:
         """The old value is noted, so that the change is noticed."""
         if type(owner) is _TorchResult or not lookup.has_ordinary_lookup(owner):
-            self._attributes.read_anywhere(name, by_user=origin is Origin.USER)
+            self._attributes.read_anywhere(name, by_user=author is Author.USER)
         else:
-            self._attributes.read(owner, name, origin, whole=False)
+            self._attributes.read(owner, name, author, whole=False)
         self._reach.settle()
 
-    def attributes_anywhere(self, names: Iterable[str], origin: Origin) -> None:
+    def attributes_anywhere(self, names: Iterable[str], author: Author) -> None:
         """Code may have read these attributes of any object, or found them absent."""
-        self._attributes.add_names(names, by_user=origin is Origin.USER)
+        self._attributes.add_names(names, by_user=author is Author.USER)
         self._reach.settle()
 
-    def module_member(self, module: torch.nn.Module, name: str) -> None:
+    def missing_attribute(self, frame: FrameType, author: Author) -> None:
+        """A `__getattr__` method runs because an attribute is absent, whoever asked for it."""
+        owner, name = map(frame.f_locals.get, frame.f_code.co_varnames[:2])
+        if type(name) is str:
+            self._attributes.read(owner, name, author, whole=False)
+            if frame.f_code is lookup.MODULE_GETATTR.__code__ and isinstance(owner, torch.nn.Module):
+                self._module_member(owner, name)
+
+    def _module_member(self, module: torch.nn.Module, name: str) -> None:
         """The reads of `Module.__getattr__`, which runs too often to follow instruction by instruction."""
         for table_name in MEMBER_TABLES:
             self._attributes.read_own(module, table_name, whole=False)
@@ -125,13 +159,13 @@ class Reads:
                 self._reach.settle()
                 return self.escape([member])
 
-    def item(self, container: Any, key: Any) -> Any:
+    def item(self, container: Any, key: Any, author: Author) -> Any:
         kind = type(container)
         self.escape([key])
         if kind in CONTAINERS:
             if kind is defaultdict and not (is_key(key) and key in container):
                 self.escape([container])  # the lookup inserts the key
-            return self._item(container, key)
+            return self._item(container, key, author)
         if kind in TENSORS:
             return TORCH_RESULT
         if kind is str and type(key) in (int, slice):
@@ -139,9 +173,10 @@ class Reads:
         method = MISSING if container is MISSING else class_member(kind.__mro__, "__getitem__")
         return ResultOf(method.__code__) if type(method) is FunctionType else MISSING
 
-    def membership(self, container: Any, key: Any) -> None:
+    def membership(self, container: Any, key: Any, author: Author) -> None:
         self.escape([key])
-        if type(container) in CONTAINERS and not self._attributes.read_in_dict(container, key):
+        if type(container) in CONTAINERS:
+            self._attributes.read_in_dict(container, key, author)
             self._containers.read_membership(container, key)
             self._reach.settle()
 
@@ -151,9 +186,9 @@ class Reads:
             self._containers.read_truth(operand)
             self._reach.settle()
 
-    def call(self, callee: Any, positional: Sequence[Any], keywords: Sequence[Any], origin: Origin) -> Any:
+    def call(self, callee: Any, positional: Sequence[Any], keywords: Sequence[Any], author: Author) -> Any:
         function, bound = lookup.python_function(callee)
-        if function is not None and file_origin(function.__code__.co_filename) is not Origin.TGRAD:
+        if function is not None and file_author(function.__code__.co_filename) is not Author.TGRAD:
             # The callee's own frame is followed, but not the tuple and dict that take its extra arguments.
             code = function.__code__
             self.escape(positional[max(code.co_argcount - bound, 0) :])
@@ -163,9 +198,9 @@ class Reads:
         self.escape(keywords)
         if keywords or not positional:
             return self._opaque_call(callee, [*positional, *keywords], is_complete=not keywords)
-        return self._builtin_call(callee, positional, origin)
+        return self._builtin_call(callee, positional, author)
 
-    def _builtin_call(self, callee: Any, arguments: Sequence[Any], origin: Origin) -> Any:
+    def _builtin_call(self, callee: Any, arguments: Sequence[Any], author: Author) -> Any:
         first, *rest = arguments
         kind = type(callee)
         if callee is len and type(first) in CONTAINERS:
@@ -180,13 +215,13 @@ class Reads:
             return MISSING
         if kind is BuiltinFunctionType and callee.__name__ == "get" and type(callee.__self__) in DICTS:
             self.escape(arguments)
-            return self._item(callee.__self__, first)
+            return self._item(callee.__self__, first, author)
         if kind in (MethodWrapperType, WrapperDescriptorType) and callee.__name__ == "__getattribute__":
             owner, name = (callee.__self__, first) if kind is MethodWrapperType else (first, arguments[-1])
             is_ordinary = vars(callee.__objclass__)["__getattribute__"] in lookup.ORDINARY_LOOKUPS
             if is_ordinary and owner is not MISSING and type(owner) is not _TorchResult and type(name) is str:
                 self.escape([owner])
-                value = self._ordinary_attribute(owner, name, origin)
+                value = self._ordinary_attribute(owner, name, author)
                 self._reach.settle()
                 return value
         return self._opaque_call(callee, arguments, is_complete=True)
@@ -206,17 +241,15 @@ class Reads:
                     self._reach.settle()
         return MISSING
 
-    def _item(self, container: Any, key: Any) -> Any:
-        if self._attributes.read_in_dict(container, key):
-            value = container.get(key, MISSING)
-        else:
-            value = self._containers.read_item(container, key)
+    def _item(self, container: Any, key: Any, author: Author) -> Any:
+        self._attributes.read_in_dict(container, key, author)
+        value = self._containers.read_item(container, key)
         self._reach.settle()
         return value
 
-    def _ordinary_attribute(self, owner: Any, name: str, origin: Origin) -> Any:
+    def _ordinary_attribute(self, owner: Any, name: str, author: Author) -> Any:
         value = lookup.ordinary_attribute(owner, name)
-        self._attributes.read(owner, name, origin, whole=value is MISSING)
+        self._attributes.read(owner, name, author, whole=value is MISSING)
         classes = type(owner).__mro__
         if value is MISSING and class_member(classes, "__getattr__") is lookup.MODULE_GETATTR:
             return lookup.module_member(owner, name) if class_member(classes, name) is MISSING else MISSING

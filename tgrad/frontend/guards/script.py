@@ -37,7 +37,7 @@ class Found(NamedTuple):
     is_lasting: bool = False  # held by something that seldom changes: a class, or the closure of its method
 
 
-class Snapshot(NamedTuple):
+class Reading(NamedTuple):
     """What an expression in @ gave for an object before the call could change that."""
 
     obj: Any
@@ -166,3 +166,18 @@ def unsupported_kind(tensor: torch.Tensor) -> str | None:
     if tensor.is_nested or tensor.is_quantized:
         return "a nested tensor" if tensor.is_nested else "a quantized tensor"
     return None if tensor.layout is torch.strided else f"a tensor with layout {tensor.layout}"
+
+
+def argument_script(args: tuple[Any, ...], kwargs: dict[str, Any], names: list[str]) -> Script:
+    """Tests on the arguments' types and tensor metadata alone."""
+    script = Script()
+    script.test_length("args", len(args), "args")
+    script.compare("(*kwargs,)", "==", tuple(kwargs), "the keyword arguments")
+    positional = [(f"args[{at}]", names[at], arg) for at, arg in enumerate(args)]
+    keywords = [(f"kwargs[{name!r}]", name, arg) for name, arg in kwargs.items()]
+    for source, name, arg in positional + keywords:
+        script.assign("arg", source, name)
+        script.compare("type(arg)", "is", type(arg), f"type({name})")
+        if isinstance(arg, torch.Tensor):
+            script.test_tensor("arg", arg, name)
+    return script

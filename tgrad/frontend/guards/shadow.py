@@ -2,7 +2,7 @@
 
 Python shows a trace function each instruction before it runs, but not its operands. The model supplies them. It holds
 only the top of the real stack, and MISSING for each value that it cannot tell. An instruction that it has no rule for
-empties it, and all that it held escapes. So a new version of Python can make guards wider, but not wrong.
+empties it, and all that it held escapes. That makes the guard wider, but not wrong.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ from collections.abc import Callable
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
-from tgrad.frontend.guards.bytecode import Origin
+from tgrad.frontend.guards.bytecode import Author
 from tgrad.frontend.guards.lookup import ResultOf, has_ordinary_lookup
 from tgrad.frontend.guards.reads import TENSORS, TORCH_RESULT, Reads, evaluate
 from tgrad.frontend.guards.values import MISSING
+
+MAX_INSTRUCTIONS = 100_000  # of one frame, which following slows down about a hundredfold
 
 _NULL = object()  # what Python puts beside a callee that has no `self`
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
@@ -82,19 +84,20 @@ class ShadowFrame:
         self,
         frame: FrameType,
         program: dict[int, Instruction],
-        origin: Origin,
+        author: Author,
         reads: Reads,
         on_error: Callable[[Exception], None],
     ) -> None:
         self._arguments: list[Any] = []  # the positional ones of the call that the frame is making
         self._program = program
-        self._origin = origin
+        self._author = author
         self._reads = reads
         self._on_error = on_error
         self._stack: list[Any] = []
         self._locals: Any = None  # `frame.f_locals`, until a variable changes: before Python 3.13 it is a slow copy
         self._last: Instruction | None = None
         self._keyword_count = 0
+        self._instructions_left = MAX_INSTRUCTIONS
         self._unowned: list[str] = []  # the attributes that it has read from unknown objects
         self._awaited: CodeType | None = None  # whose result belongs on top of the stack
         self._result_at = 0
@@ -115,6 +118,9 @@ class ShadowFrame:
                     if last is not None and frame.f_lasti not in last.successors:
                         raise LostTrack
                     self._last, self._awaited = instruction, None
+                    self._instructions_left -= 1
+                    if self._instructions_left < 0:
+                        return self._give_up(frame)
                     instruction.rule(self, frame, instruction.op)
             elif event == "exception":
                 self._on_exception(frame, arg[0])
@@ -132,11 +138,16 @@ class ShadowFrame:
         is_calling = self._last is not None and self._last.op.opname in ("CALL", "CALL_KW")
         return self._arguments if is_calling else None
 
+    def _give_up(self, frame: FrameType) -> None:
+        _detach(frame)
+        self._forget(frame, None)
+        self._reads.assume_all_runs(frame, self._author)
+
     def _on_exception(self, frame: FrameType, kind: type) -> None:
         self._last = None
         self._forget(frame, None)
         if issubclass(kind, AttributeError | TypeError):
-            self._reads.attributes_anywhere(self._unowned, self._origin)
+            self._reads.attributes_anywhere(self._unowned, self._author)
 
     def _on_return(self, frame: FrameType, result: Any) -> None:
         _detach(frame)
@@ -215,14 +226,14 @@ class ShadowFrame:
         self._locals = None
 
     def _load_global(self, frame: FrameType, op: Any) -> None:
-        value = self._reads.global_variable(frame, op.argval, self._origin)
+        value = self._reads.global_variable(frame, op.argval, self._author)
         if op.arg & 1:
             self._stack += (_NULL, value) if sys.version_info < (3, 13) else (value, _NULL)
         else:
             self._stack.append(value)
 
     def _write_global(self, frame: FrameType, op: Any) -> None:
-        self._reads.global_variable(frame, op.argval, self._origin)
+        self._reads.global_variable(frame, op.argval, self._author)
         self._forget(frame, op)
 
     def _load_attribute(self, frame: FrameType, op: Any) -> None:
@@ -238,7 +249,7 @@ class ShadowFrame:
         self._read_attribute(frame, owner, op.argval, is_called=bool(op.arg & 1))
 
     def _read_attribute(self, frame: FrameType, owner: Any, name: str, is_called: bool) -> None:
-        value = self._reads.attribute(frame, owner, name, self._origin, is_called)
+        value = self._reads.attribute(frame, owner, name, self._author, is_called)
         if value is MISSING and (owner is TORCH_RESULT or not has_ordinary_lookup(owner)):
             self._unowned.append(name)
         self._push_result(value)
@@ -246,24 +257,24 @@ class ShadowFrame:
             self._stack.append(_NULL)
 
     def _write_attribute(self, frame: FrameType, op: Any) -> None:
-        self._reads.write_attribute(self._stack[-1] if self._stack else MISSING, op.argval, self._origin)
+        self._reads.write_attribute(self._stack[-1] if self._stack else MISSING, op.argval, self._author)
         self._forget(frame, op)
 
     def _import_from(self, frame: FrameType, op: Any) -> None:
-        self._reads.attributes_anywhere([op.argval], self._origin)
+        self._reads.attributes_anywhere([op.argval], self._author)
         self._forget(frame, op)
 
     def _subscript(self, frame: FrameType, op: Any) -> None:
         key = self._pop()
-        self._push_result(self._reads.item(self._pop(), key))
+        self._push_result(self._reads.item(self._pop(), key, self._author))
 
     def _subscript_slice(self, frame: FrameType, op: Any) -> None:
         container, *bounds = self._pop_many(3)
         self._reads.escape(bounds)
-        self._push_result(self._reads.item(container, evaluate(slice, bounds)))
+        self._push_result(self._reads.item(container, evaluate(slice, bounds), self._author))
 
     def _contains(self, frame: FrameType, op: Any) -> None:
-        self._reads.membership(container=self._pop(), key=self._pop())
+        self._reads.membership(container=self._pop(), key=self._pop(), author=self._author)
         self._stack.append(MISSING)
 
     def _is(self, frame: FrameType, op: Any) -> None:
@@ -317,7 +328,7 @@ class ShadowFrame:
             self._reads.escape(arguments)
             self._stack.append(evaluate(super, arguments or self._implicit_super_arguments(frame)))
         else:
-            self._push_result(self._reads.call(callee, self._arguments, keywords, self._origin))
+            self._push_result(self._reads.call(callee, self._arguments, keywords, self._author))
 
     def _implicit_super_arguments(self, frame: FrameType) -> list[Any]:
         first = frame.f_code.co_varnames[0] if frame.f_code.co_argcount else ""
@@ -341,7 +352,7 @@ _RULES_BY_NAMES = {
     "COPY": ShadowFrame._copy,
     "PUSH_NULL": ShadowFrame._push_null,
     "LOAD_CLOSURE": ShadowFrame._push_unknown,
-    "COMPARE_OP BUILD_LIST BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP GET_ITER MAKE_FUNCTION": ShadowFrame._combine,
+    "COMPARE_OP BUILD_LIST BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP MAKE_FUNCTION": ShadowFrame._combine,
     "LOAD_CONST LOAD_SMALL_INT": ShadowFrame._load_constant,
     "LOAD_FAST LOAD_FAST_CHECK": ShadowFrame._load_local,
     "LOAD_FAST_LOAD_FAST": ShadowFrame._load_two_locals,
@@ -393,6 +404,12 @@ def _inlined(code: CodeType) -> tuple[str, ...]:
 def shadow_of(frame: FrameType | None) -> ShadowFrame | None:
     shadow = getattr(frame and frame.f_trace, "__self__", None)
     return shadow if type(shadow) is ShadowFrame else None
+
+
+def keep_following(frame: FrameType | None) -> None:
+    """From Python 3.13 on, a frame that is not followed turns off the events of all frames with the same code."""
+    if frame is not None and shadow_of(frame) is not None:
+        frame.f_trace_opcodes = True
 
 
 def _detach(frame: FrameType) -> None:

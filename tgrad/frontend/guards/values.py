@@ -45,7 +45,7 @@ FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__doc__", "__module__"),
     *("__defaults__", "__kwdefaults__", "__closure__"),
 )
-# Names so common that they are guarded only on the object that code reads them from, where that can be told.
+# Mentions so common that they are guarded only on the object that code reads them from, where that can be told.
 TRACKED_BY_OWNER = frozenset({*FUNCTION_ATTRIBUTES, "base"})
 MEMBER_TABLES = ("_parameters", "_buffers", "_modules")  # where a torch module looks for attributes, in order
 

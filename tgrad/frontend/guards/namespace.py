@@ -1,0 +1,70 @@
+"""The attributes of one instance, class or module, and what is known about the reads of them."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any
+
+import torch
+
+from tgrad.frontend.guards.values import MISSING, same
+
+BOOKKEEPING = ("__", "_abc_")  # how the names start that Python keeps in classes and modules
+MODULE_TABLES = frozenset(vars(torch.nn.Module()))
+# Not worth a test on every class and module. A hook's options go with its id.
+IGNORED_NAMES = {"__dict__", "__module__", "__doc__", "_non_persistent_buffers_set"} | {
+    name for name in MODULE_TABLES if name.endswith(("_with_kwargs", "_always_called"))
+}
+
+
+@dataclass(eq=False)
+class Namespace:
+    """The attributes of an instance, a class or a module."""
+
+    live: Any
+    prefix: str
+    var: str
+    is_shared: bool = False  # of a class or module, and so a constant in the guard
+    is_library: bool = False
+    ignored: frozenset[str] = frozenset()  # tgrad's own, on a function that it wraps
+    before: dict[str, Any] = field(init=False)
+    followed: set[str] = field(default_factory=set)
+    read: set[str] = field(default_factory=set)  # looked up in this very namespace, present or not
+    kind: type | None = None  # of the instance
+    names: set[str] | None = None  # the loose names that apply; none if it is only some code's globals
+    is_open: bool = False  # all of its attributes matter
+
+    def __post_init__(self) -> None:
+        self.before = self.live.copy()
+        self.followed |= self.ignored
+
+    @property
+    def is_class(self) -> bool:
+        return type(self.live) is MappingProxyType
+
+    @property
+    def is_tensor(self) -> bool:
+        return self.kind is not None and issubclass(self.kind, torch.Tensor)
+
+    def changed(self) -> str | None:
+        """The name of an attribute that is not as it was before the call."""
+        if self.is_shared:
+            named = self.live if self.is_open else self.live.keys() & (self.read | (self.names or set()))
+            keys = self.followed | {key for key in named if not key.startswith(BOOKKEEPING)}
+        else:
+            keys = (self.before.keys() | self.live.keys()) - self.ignored
+        changed = (key for key in keys if not same(self.live.get(key, MISSING), self.before.get(key, MISSING)))
+        return next((f"{self.prefix}{key}" for key in changed), None)
+
+
+@dataclass
+class LooseNames:
+    """The attributes that code has read from objects which could not be told."""
+
+    read: set[str] = field(default_factory=set)
+    read_by_user: set[str] = field(default_factory=set)  # only these apply to the modules of libraries
+    maybe_absent: set[str] = field(default_factory=set)  # the object may have lacked it, with no error
+    called: set[str] = field(default_factory=set)
+    of_tensors: set[str] = field(default_factory=set)
+    of_classes: set[str] = field(default_factory=set)  # methods that C code may have looked up
