@@ -312,7 +312,12 @@ def freeze(value):
 DETOURS = (
     *("same(@)", "same(value=@)", "spread(@)", "spread(k=@)", "spread(*[@])", "next(yields(@))", "with_locals(@)"),
     *("boxed(@)", "[@][0]", "(0, @)[1]", "{'k': @}['k']", "(@ or 0)", "(0 or @)", "(@ if ONE else 0)", "copy.copy(@)"),
-    *("(lambda v: lambda: v)(@)()", "(lambda v=@: v)()", "[v for v in [@]][0]", "functools.partial(same, @)()"),
+    *(
+        "(lambda v: lambda: v)(@)()",
+        "(lambda v=@: v)()",
+        "(lambda vs: [v for v in vs])([@])[0]",
+        "functools.partial(same, @)()",
+    ),
     *("{}.get(0, @)", "max([@])", "Box(held=@).held", "(lambda v: (w := v) and w)(@)", "matched(@)"),
     "(lambda v: (lambda: v).__closure__[0].cell_contents)(@)",
 )
