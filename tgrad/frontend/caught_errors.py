@@ -16,7 +16,7 @@ from tgrad import ir
 from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
 from tgrad.frontend.aliasing import Memory
-from tgrad.frontend.guards import Origin, file_origin
+from tgrad.frontend.guards import Author, file_author
 from tgrad.frontend.library import FLAG, LibraryRoutine, as_flag, bound_to_slots, raised_by_op
 from tgrad.frontend.out_of_memory import on_meta
 from tgrad.frontend.schemas import Op
@@ -73,10 +73,10 @@ def is_in_handler() -> bool:
     """Whether the traced function is at a place where it may catch an error."""
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        origin = file_origin(frame.f_code.co_filename)
-        if origin is Origin.TGRAD and frame.f_code.co_name == "run":  # the tracer, with the function's caller above it
+        author = file_author(frame.f_code.co_filename)
+        if author is Author.TGRAD and frame.f_code.co_name == "run":  # the tracer, with the function's caller above it
             return False
-        if origin is Origin.USER and frame.f_lasti in _handled_offsets(frame.f_code):
+        if author is Author.USER and frame.f_lasti in _handled_offsets(frame.f_code):
             return True
         frame = frame.f_back
     return False

@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.caught_errors import is_about_values
-from tgrad.frontend.guards import Origin, definition_of, file_origin
+from tgrad.frontend.guards import Author, definition_of, file_author
 from tgrad.frontend.tracer import Tracer, active_tracer
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.undo import bookmark
@@ -391,6 +391,6 @@ def _without_frames(cause: Unsupported) -> Unsupported:
 
 def _depth_of_caller() -> int:
     frame, depth = sys._getframe(1), 1
-    while frame.f_back and file_origin(frame.f_code.co_filename) is not Origin.USER:
+    while frame.f_back and file_author(frame.f_code.co_filename) is not Author.USER:
         frame, depth = frame.f_back, depth + 1
     return depth

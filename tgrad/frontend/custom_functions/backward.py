@@ -19,7 +19,7 @@ from tgrad.errors import Unsupported
 from tgrad.frontend.backward_state import contents, earlier_objects
 from tgrad.frontend.custom_functions.application import Application
 from tgrad.frontend.custom_functions.side_effects import ForbidSideEffects, StateSnapshot
-from tgrad.frontend.guards import Origin, Watcher, file_origin
+from tgrad.frontend.guards import Author, Watcher, file_author
 from tgrad.frontend.library import LibraryRoutine, transferred
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.values import convert, pack, unpack
@@ -100,7 +100,7 @@ def _asks_for_grad_mode(frame: FrameType, event: str, argument: Any) -> bool:
         asks = not _DIFFER_UNDER_CREATE_GRAPH.isdisjoint(frame.f_code.co_names)
     else:
         asks = argument is torch.is_grad_enabled
-    return asks and file_origin(frame.f_code.co_filename) is Origin.USER
+    return asks and file_author(frame.f_code.co_filename) is Author.USER
 
 
 def _is_once_differentiable(backward: Any) -> bool:

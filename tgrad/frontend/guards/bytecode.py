@@ -29,7 +29,7 @@ _LOAD_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
 LOAD_VARIABLE = (*_LOAD_GLOBAL, "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
 
 
-class Origin(enum.Enum):
+class Author(enum.Enum):
     USER = enum.auto()  # third-party packages too
     TORCH = enum.auto()
     STDLIB = enum.auto()  # numpy too
@@ -37,23 +37,23 @@ class Origin(enum.Enum):
 
 
 @functools.cache
-def file_origin(file: str) -> Origin:
+def file_author(file: str) -> Author:
     if file.startswith(_TGRAD):
-        return Origin.TGRAD
+        return Author.TGRAD
     if file.startswith(_TORCH):
-        return Origin.USER if file.startswith(_TORCH + "testing") else Origin.TORCH
+        return Author.USER if file.startswith(_TORCH + "testing") else Author.TORCH
     installed = "site-packages" in file or "dist-packages" in file
     if file.startswith(("<frozen ", _NUMPY)) or (file.startswith(_STDLIB) and not installed):
-        return Origin.STDLIB
-    return Origin.USER
+        return Author.STDLIB
+    return Author.USER
 
 
-def module_origin(name: object) -> Origin:
+def module_author(name: object) -> Author:
     package = str(name).partition(".")[0]
     file = getattr(sys.modules.get(package), "__dict__", {}).get("__file__")
     if isinstance(file, str):
-        return file_origin(file)
-    return Origin.STDLIB if package in sys.stdlib_module_names else Origin.USER
+        return file_author(file)
+    return Author.STDLIB if package in sys.stdlib_module_names else Author.USER
 
 
 def user_line(frame: FrameType | None = None) -> str:
@@ -62,10 +62,10 @@ def user_line(frame: FrameType | None = None) -> str:
     layer = None
     while frame is not None:
         file = frame.f_code.co_filename
-        origin = file_origin(file)
-        if origin is Origin.USER:
+        author = file_author(file)
+        if author is Author.USER:
             return f"{file}:{frame.f_lineno}"
-        if origin is Origin.TGRAD and layer is not None:
+        if author is Author.TGRAD and layer is not None:
             break  # a torch.nn module was jitted as it is: its line says more than the caller's
         if layer is None and file.startswith(_TORCH + "nn"):
             layer = f"{file}:{frame.f_lineno}"
@@ -74,14 +74,16 @@ def user_line(frame: FrameType | None = None) -> str:
 
 
 @dataclass
-class Names:
+class Mentions:
     """What one code object mentions, on any of its branches."""
 
     attributes: set[str] = field(default_factory=set)
     strings: set[str] = field(default_factory=set)  # constants that could be the names of attributes
+    read_by_c: set[str] = field(default_factory=set)  # the attributes in patterns, and in strings like "{0.name}"
     globals: list[Chain] = field(default_factory=list)
     imports: list[str] = field(default_factory=list)  # relative ones keep their dots
     opened: list[Chain | None] = field(default_factory=list)  # objects read as a whole; None for "any object"
+    reads_any_attribute: bool = False  # through C code that takes the name as data
     assigns_data: int | None = None  # the line of a `tensor.data = ...`
 
 
@@ -107,17 +109,16 @@ def instructions(code: CodeType) -> list[dis.Instruction]:
 
 def _strings(constant: Any) -> list[str]:
     if isinstance(constant, tuple | frozenset):
-        return [name for item in constant for name in _strings(item)]
-    if not isinstance(constant, str):
-        return []
-    if constant.isidentifier():
-        return [constant]
-    return [name for field in re.findall(r"{\w*\.([\w.]+)", constant) for name in field.split(".")]  # "{0.name}"
+        return [text for item in constant for text in _strings(item)]
+    return [constant] if isinstance(constant, str) else []
 
 
 @functools.lru_cache(maxsize=4096)
-def names_in(code: CodeType) -> Names:
-    names = Names(strings=set(_strings(code.co_consts)))
+def mentions_in(code: CodeType) -> Mentions:
+    strings = _strings(code.co_consts)
+    names = Mentions(strings=set(filter(str.isidentifier, strings)))
+    for path in re.findall(r"{\w*\.([\w.]+)", " ".join(strings)):
+        names.read_by_c.update(path.split("."))
     ops = instructions(code)
     assigned = {op.argval for op in ops if op.opname in ("STORE_FAST", "STORE_DEREF")}
     chain: Chain = ()
@@ -141,15 +142,17 @@ def names_in(code: CodeType) -> Names:
         elif op.opname in (*_LOAD_GLOBAL, "STORE_GLOBAL", "DELETE_GLOBAL"):
             names.globals.append((name,))
             if name in ("getattr", "hasattr", "vars") and "NULL" not in op.argrepr:
-                names.opened.append(None)  # handed to `map` or `reduce`, whose calls no hook sees
+                names.reads_any_attribute = True  # handed to `map` or `reduce`, whose calls no hook sees
         elif op.opname == "IMPORT_NAME":
             names.imports.append("." * ops[index - 2].argval + name)
         elif op.opname == "MATCH_CLASS" and op.arg:
-            names.opened.append(None)
+            names.reads_any_attribute = True
+        elif op.opname == "MATCH_CLASS":
+            names.read_by_c.update(ops[index - 1].argval)  # `case Box(gain=1)`
         chain = (name,) if op.opname in LOAD_VARIABLE else ()
         is_global = op.opname in _LOAD_GLOBAL
     if "__getattribute__" in names.attributes:
         names.opened.append(code.co_varnames[:1] if code.co_name.startswith("__getattr") else None)
     if not {"attrgetter", "methodcaller"}.isdisjoint(code.co_names):
-        names.opened.append(None)
+        names.reads_any_attribute = True
     return names

@@ -29,11 +29,12 @@ class _Missing:
 
 
 MISSING = _Missing()
+MAX_ITEMS = 10_000  # in a container that is guarded whole and holds more than plain values
 
 IMMUTABLE_TYPE, _HEAP_TYPE = 1 << 8, 1 << 9  # in a type's __flags__
 
 SINGLETONS = {type(None), bool, type(...), type(NotImplemented), _Missing, torch.dtype, torch.layout}
-_SCALARS = SINGLETONS | {int, float, complex, str, bytes, range, torch.device, torch.memory_format, torch.Size}
+SCALARS = SINGLETONS | {int, float, complex, str, bytes, range, torch.device, torch.memory_format, torch.Size}
 
 _VIEWS: tuple[type, ...] = (type({}.keys()), type({}.values()), type({}.items()))
 SEQUENCES: tuple[type, ...] = (tuple, list, set, frozenset, deque, *_VIEWS)
@@ -44,9 +45,9 @@ FUNCTION_ATTRIBUTES = (
     *("__name__", "__qualname__", "__doc__", "__module__"),
     *("__defaults__", "__kwdefaults__", "__closure__"),
 )
-# Names so common that they are guarded only on the object that code reads them from, where that can be told.
+# Mentions so common that they are guarded only on the object that code reads them from, where that can be told.
 TRACKED_BY_OWNER = frozenset({*FUNCTION_ATTRIBUTES, "base"})
-MEMBER_TABLES = ("_modules", "_parameters", "_buffers")  # where a torch module looks for attributes
+MEMBER_TABLES = ("_parameters", "_buffers", "_modules")  # where a torch module looks for attributes, in order
 
 # What builtin objects hold outside any __dict__, as expressions in which @ is the object.
 FIELDS: dict[type, tuple[str, ...]] = {
@@ -87,7 +88,7 @@ def is_value(obj: Any) -> bool:
     kind = type(obj)
     if kind is tuple:
         return all(map(is_value, obj))
-    return kind in _SCALARS or issubclass(kind, np.number | np.bool_ | np.dtype)
+    return kind in SCALARS or issubclass(kind, np.number | np.bool_ | np.dtype)
 
 
 def holds_tensors(obj: Any) -> bool:
@@ -141,6 +142,7 @@ def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
 HELPERS: dict[str, Any] = {
     "MISSING": MISSING,
     **{helper.__name__: helper for helper in (same, contents, slot, peek, grad_of, gradient_hooks)},
+    **{name: getattr(torch.Tensor, name) for name in ("stride", "is_contiguous", "is_neg")},  # quicker than methods
 }
 
 
@@ -206,7 +208,7 @@ def printed_by_c(obj: Any, depth: int = 4) -> Iterator[object]:
     if kind in (types.SimpleNamespace, types.FunctionType):
         yield obj
     held = vars(obj) if kind is types.SimpleNamespace else obj
-    if depth and type(held) in (dict, list, tuple):
+    if depth and type(held) in (dict, list, tuple) and len(held) <= MAX_ITEMS:
         for item in held.values() if type(held) is dict else held:
             if type(item) is not types.FunctionType:  # tables of functions are searched, and seldom printed
                 yield from printed_by_c(item, depth - 1)
