@@ -13,7 +13,8 @@ import torch
 
 from tgrad._module import JitModule, jit_module
 from tgrad.runtime.backends import check_backend
-from tgrad.runtime.function import JitFunction, Options, Stats, name_of, switched_off
+from tgrad.runtime.function import JitFunction, Options, name_of, switched_off
+from tgrad.runtime.stats import Stats
 from tgrad.torch_private import outside_dynamo
 
 __all__ = ["JitFunction", "Options", "Stats", "jit", "jit_function_of", "name_of", "stats", "switched_off", "unwrap"]

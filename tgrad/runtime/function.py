@@ -1,4 +1,4 @@
-"""A jitted function: its cache of traces, and the decision between a compiled and an eager call."""
+"""A jitted function: the decision between a trace that it has, a new one and an eager call."""
 
 from __future__ import annotations
 
@@ -9,10 +9,8 @@ import sys
 import threading
 import types
 import warnings
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
@@ -33,6 +31,7 @@ from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
 from tgrad.runtime.first_call import checked_first_run, is_capturing
 from tgrad.runtime.kernel_draws import KernelDraws
 from tgrad.runtime.replayed_draws import CallDraws, Drawn
+from tgrad.runtime.stats import KEPT_REASONS, Stats
 from tgrad.runtime.trace_cache import Entry, TraceCache
 from tgrad.torch_private import (
     foreign_context,
@@ -48,7 +47,6 @@ logger = logging.getLogger("tgrad")
 
 TRACES_FOR_VALUES = 8  # of one set of guards, told apart only by values read from tensors
 FAILURES_IN_A_ROW = 32  # after which one failed trace stands for all calls with such arguments
-_KEPT_REASONS = 100
 _OP_RAISED = "one of its ops raised an error"
 _PATIENCE_SECONDS = 5.0  # with another thread's trace, which may in turn be waiting for this thread
 
@@ -61,30 +59,6 @@ class Options(NamedTuple):
     strict: bool = False
     save_inputs: bool = True
     autotune: bool = False
-
-
-@dataclass
-class Stats:
-    """What a jitted function has done so far."""
-
-    traces: int = 0
-    kernels_built: int = 0
-    compiled_calls: int = 0
-    eager_calls: int = 0
-    retrace_reasons: list[str] = field(default_factory=list)
-    eager_reasons: Counter[str] = field(default_factory=Counter)
-
-    def count_eager_call(self, reason: str) -> None:
-        self.eager_calls += 1
-        is_listed = reason in self.eager_reasons or len(self.eager_reasons) < _KEPT_REASONS
-        self.eager_reasons[reason if is_listed else "other reasons"] += 1
-
-    def __str__(self) -> str:
-        counts = f"{self.traces} traces, {self.kernels_built} kernels built, "
-        lines = [f"{counts}{self.compiled_calls} compiled calls, {self.eager_calls} eager calls"]
-        lines += [f"  retraced: {reason}" for reason in self.retrace_reasons]
-        lines += [f"  eager ({count}x): {reason}" for reason, count in self.eager_reasons.items()]
-        return "\n".join(lines)
 
 
 class _Miss(NamedTuple):
@@ -195,19 +169,18 @@ class JitFunction(FunctionLike):
         fn = self.__wrapped__
         if record.saved is Saved.BY_EAGER:
             return self._replay_eagerly(args, kwargs)
-        change = "a value that it checks has changed"
-        if record.saved is Saved.BY_PROGRAM:
-            if (externals := record.guard.check(fn, args, kwargs)) is None:
-                change = ""
-            elif context is None:
-                self.stats.compiled_calls += 1
-                try:
-                    return record.run_again(externals)
-                except ValueChanged:
-                    self.stats.compiled_calls -= 1
+        by_program = record.saved is Saved.BY_PROGRAM
+        externals = record.guard.check(fn, args, kwargs) if by_program else None
+        if externals is not None and context is None:
+            try:
+                self.stats.compiled_calls += 1  # beforehand, since the checkpoint may stop the call
+                return record.run_again(externals)
+            except ValueChanged:
+                self.stats.compiled_calls -= 1
         with packing_afterwards():
-            if record.saved is Saved.BY_PROGRAM and not record.save_again((args, kwargs)):
-                change = change or record.guard.why_not(fn, args, kwargs)
+            if by_program and not record.save_again((args, kwargs)):
+                is_guarded = externals is None
+                change = record.guard.why_not(fn, args, kwargs) if is_guarded else "a value that it checks has changed"
                 raise RuntimeError(f"a checkpoint cannot replay `{self.compiler.name}`, because {change}")
             with without_saved_tensor_hooks():
                 return self._dispatch(args, kwargs, context, None)
@@ -219,7 +192,7 @@ class JitFunction(FunctionLike):
         if entries := self._traces.entries:
             nearest = self._traces.latest or entries[0]
             reason = value_misses[0] if value_misses else nearest.guard.why_not(fn, args, kwargs)
-            self.stats.retrace_reasons[:] = [*self.stats.retrace_reasons, reason][-_KEPT_REASONS:]
+            self.stats.add_retrace_reason(reason)
             logger.info("retracing %s: %s", self.compiler.name, reason)
         tracer = Tracer(fn, args, kwargs)
         try:
@@ -330,7 +303,7 @@ class JitFunction(FunctionLike):
             message = f"{where}: `{name}` cannot be compiled because {cause.cause}.{cause.footnote}"
             raise NotCompilable(message) from cause.__cause__
         reason, reasons = f"{where}: {cause.cause}", self.stats.eager_reasons
-        if reason not in reasons and len(reasons) < _KEPT_REASONS:
+        if reason not in reasons and len(reasons) < KEPT_REASONS:
             advice = cause.footnote or "\nMove that out of the function, or pass strict=True to make this an error."
             message = f"{where}: `{name}` runs eagerly because {cause.cause}.{advice}"
             warnings.warn(message, EagerFallbackWarning, stacklevel=_depth_of_caller())
