@@ -54,6 +54,7 @@ class Line(NamedTuple):
     name: str  # of the thing tested, as the user would write it
     now: str = ""  # an expression for what the thing is now
     was: object = None  # what it was; without `now`, the rest of the message
+    is_about_autograd: bool = False  # it decides which gradients are computed, and no value
 
 
 def names_in_code(code: str) -> list[str]:
@@ -137,6 +138,9 @@ class Script:
         is_dense = not is_unusual and tensor.is_contiguous() and min(tensor.shape, default=0) > 1
         is_dense_parameter = is_dense and type(tensor) is torch.nn.Parameter
         # In the other layouts, stride() raises or gives zeros beyond the first dimension.
+        # Only an mkldnn tensor passes for contiguous, and it is always on the CPU.
+        if is_dense_parameter and tensor.is_cpu:
+            self.lines.append(Line(f"not {var}.is_mkldnn", True, f"{name}.layout", f"{var}.layout", tensor.layout))
         if is_unusual or (not is_dense_parameter and (tensor.dim() < 2 or 0 in tensor.stride())):
             self.compare(f"{var}.layout", "is", tensor.layout, f"{name}.layout")
         if is_unusual:
@@ -151,7 +155,10 @@ class Script:
         else:
             self.compare(f"{var}.device", "==", tensor.device, f"{name}.device")
         if tensor.is_floating_point() or tensor.is_complex():
-            self.compare(f"{var}.requires_grad", "is", tensor.requires_grad, f"{name}.requires_grad")
+            flag = f"{var}.requires_grad"
+            test = flag if tensor.requires_grad else f"not {flag}"
+            line = Line(test, True, f"{name}.requires_grad", flag, tensor.requires_grad, is_about_autograd=True)
+            self.lines.append(line)
             # The negative bit comes from `z.conj().imag`, which no contiguous parameter can be.
             if type(tensor) is not torch.nn.Parameter or tensor.numel() < 2 or not tensor.is_contiguous():
                 self.compare(f"is_neg({var})", "is", tensor.is_neg(), f"{name}.is_neg()")

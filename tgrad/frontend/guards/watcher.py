@@ -117,10 +117,15 @@ class Watcher:
         return None if changed is None else Unsupported(f"it changes {changed}", definition_of(self._fn))
 
     def guard(self, wanted: Sequence[object], *, with_modes: bool = True) -> Guard:
-        """A guard for calls like this one, which fetches their counterparts of the known objects in `wanted`."""
+        """A guard for calls like this one, which fetches their counterparts of the known objects in `wanted`.
+
+        Without modes it suits a backward pass, by when grad mode differs and the model may have been frozen.
+        """
         script = self._reach.finished_script()
         if with_modes:
             self._settings.test_modes(script)
+        else:
+            script.lines = [line for line in script.lines if not line.is_about_autograd]
         self._settings.test_getters(script)
         return Guard(script, [self._reach.objects[id(obj)].var for obj in wanted])
 
