@@ -28,10 +28,9 @@ class BuiltinCalls:
 
     def on_call(self, frame: FrameType, function: Any, may_print: bool) -> None:
         caller = frame
-        while file_author(caller.f_code.co_filename) is Author.STDLIB and caller.f_back is not None:
+        while (author := file_author(caller.f_code.co_filename)) is Author.STDLIB and caller.f_back is not None:
             caller = caller.f_back
-        is_ours = file_author(caller.f_code.co_filename) is Author.TGRAD
-        if is_ours and function.__name__ != self._own_name:
+        if author is Author.TGRAD and function.__name__ != self._own_name:
             return
         effect, label = calls.classify(function)
         if effect is Effect.PURE:

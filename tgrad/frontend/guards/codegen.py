@@ -1,67 +1,81 @@
 """Orders the lines of a guard by object, and rolls those of similar objects into loops.
 
 A model's layers get the same tests. As one loop they compile sooner, and stay in the processor's cache as they run.
+Each loop is a function of its own, since Python needs an extra instruction for a name past a function's first 256.
 """
 
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
-from tgrad.frontend.guards.script import Line, is_constant, names_in_code, rename
+from tgrad.frontend.guards.script import Line, is_constant, rename, split_off_names
 
 _FEWEST_ITERATIONS = 3
 _FEWEST_LINES = 4  # a shorter body costs less than the loop around it
 
 
+class Statement(NamedTuple):
+    text: str
+    names: list[str]  # of the variables and constants in it, in order
+    form: str  # the text without those
+
+
 @dataclass(eq=False)
 class Block:
-    """The lines that concern one variable alone, and the blocks of the variables that those lines assign."""
+    """The statements that concern one variable alone, and the blocks of the variables that those assign."""
 
     variable: str
-    lines: list[Line] = field(default_factory=list)
+    statements: list[Statement] = field(default_factory=list)
     children: list[Block] = field(default_factory=list)
 
-    def all_lines(self) -> Iterator[Line]:
+    def all_statements(self) -> Iterator[Statement]:
         pending = [self]
         while pending:
             block = pending.pop()
-            yield from block.lines
+            yield from block.statements
             pending += reversed(block.children)
 
 
-def function_body(lines: Sequence[Line], results: Sequence[str]) -> list[str]:
-    """Statements that return None if a test fails, and otherwise the `results`."""
+def guard_source(lines: Sequence[Line], results: Sequence[str]) -> str:
+    """Defines `check`, which returns None if a test fails, and otherwise the `results`."""
     root, relations = _blocks(lines)
-    needed_later = {*results, *(name for line in relations for name in names_in_code(line.code))}
+    needed_later = {*results, *(name for relation in relations for name in relation.names)}
     statements: list[str] = []
+    loops: dict[str, str] = {}  # the name of each one's function, by the function's body
     pending = [root]
     while pending:
         block = pending.pop()
-        statements += map(_statement, block.lines)
-        for body, rows in _similar(block.children):
-            if len(rows) >= _FEWEST_ITERATIONS and len(body) >= _FEWEST_LINES:
-                statements += _loop(body, list(rows.values()), needed_later)
+        statements += [statement.text for statement in block.statements]
+        for rows in _similar(block.children):
+            first = next(iter(rows))
+            body = [each.text for each in first.all_statements()] if len(rows) >= _FEWEST_ITERATIONS else []
+            if len(body) >= _FEWEST_LINES:
+                statements += _loop(body, list(rows.values()), needed_later, loops)
             else:
                 pending += rows
-    statements += map(_statement, relations)
-    return [*statements, f"return {_tuple(results)}"]
+    statements += [relation.text for relation in relations]
+    statements.append(f"return {_tuple(results)}")
+    check = _indented(["try:", *_indented(statements), "except Exception:", "    return None"])
+    functions = [f"def {name}(rows):\n{body}" for body, name in loops.items()]
+    return "\n".join(["def check(fn, args, kwargs):", *check, *functions, ""])
 
 
-def _blocks(lines: Sequence[Line]) -> tuple[Block, list[Line]]:
+def _blocks(lines: Sequence[Line]) -> tuple[Block, list[Statement]]:
     """The tree of blocks, and the tests that relate several variables."""
     root = Block("")
     blocks = {"": root}
     relations = []
-    for line in lines:
-        variables = [name for name in names_in_code(line.code) if not is_constant(name)]
+    for statement in map(_statement, lines):
+        variables = [name for name in statement.names if not is_constant(name)]
         used = {name for name in variables if name in blocks}
         if len(used) > 1:
-            relations.append(line)
+            relations.append(statement)
             continue
         block = blocks[used.pop()] if used else root
-        block.lines.append(line)
+        block.statements.append(statement)
         for name in variables:
             if name not in blocks:
                 blocks[name] = Block(name)
@@ -69,47 +83,61 @@ def _blocks(lines: Sequence[Line]) -> tuple[Block, list[Line]]:
     return root, relations
 
 
-def _similar(blocks: list[Block]) -> list[tuple[tuple[str, ...], dict[Block, list[str]]]]:
-    """Groups blocks whose statements are the same but for their names.
-
-    Gives those statements, with the names numbered from 0, and for each block the names that the numbers stand for.
-    """
+def _similar(blocks: list[Block]) -> list[dict[Block, list[str]]]:
+    """Groups blocks whose statements are the same but for their names. Gives each one's names, in order of use."""
     if len(blocks) < _FEWEST_ITERATIONS:
-        return [((), {block: []}) for block in blocks]
-    groups: defaultdict[tuple[str, ...], dict[Block, list[str]]] = defaultdict(dict)
+        return [{block: []} for block in blocks]
+    groups: defaultdict[object, dict[Block, list[str]]] = defaultdict(dict)
     for block in blocks:
-        statements = "\n".join(map(_statement, block.all_lines()))
-        names = list(dict.fromkeys([block.variable, *names_in_code(statements)]))
-        body = rename(statements, {name: f"{'c' if is_constant(name) else 'v'}{at}" for at, name in enumerate(names)})
-        groups[tuple(body.splitlines())][block] = names
-    return list(groups.items())
+        statements = list(block.all_statements())
+        used = [name for statement in statements for name in statement.names]
+        numbered = _numbered(dict.fromkeys([block.variable, *used]))
+        pattern = (*(statement.form for statement in statements), *map(numbered.get, used))
+        groups[pattern][block] = list(numbered)
+    return list(groups.values())
 
 
-def _loop(body: Sequence[str], rows: list[list[str]], needed_later: set[str]) -> list[str]:
-    """Each row holds the names of one iteration. The first is the variable that its block concerns."""
-    inputs, outputs, names = [0], [], {"v0": "x0"}
+def _numbered(names: Iterable[str]) -> dict[str, str]:
+    return {name: f"{'c' if is_constant(name) else 'v'}{at}" for at, name in enumerate(names)}
+
+
+def _loop(body: Sequence[str], rows: list[list[str]], needed_later: set[str], loops: dict[str, str]) -> list[str]:
+    """The statements that call a loop, which is added to `loops`.
+
+    Each row holds the names of one iteration. The first is the variable that its block concerns.
+    The body is written in the names of the first row.
+    """
+    inputs, outputs, names = [0], [], {rows[0][0]: "x0"}
     for at, column in list(enumerate(zip(*rows, strict=True)))[1:]:
         if not is_constant(column[0]):
-            names[f"v{at}"] = f"x{at}"
+            names[column[0]] = f"x{at}"
             if not needed_later.isdisjoint(column):
                 outputs.append(at)
         elif len(set(column)) > 1:
-            names[f"c{at}"] = f"x{at}"
+            names[column[0]] = f"x{at}"
             inputs.append(at)
-        else:
-            names[f"c{at}"] = column[0]
     targets = ", ".join(f"x{at}" for at in inputs)
     values = [", ".join(row[at] for at in inputs) for row in rows]
-    loop = [f"for {targets} in {_tuple([f'({each})' for each in values])}:"]
-    loop += [f"    {rename(statement, names)}" for statement in body]
+    iteration = [rename(statement, names) for statement in body]
+    if outputs:
+        iteration.append(f"kept += {_tuple([f'x{at}' for at in outputs])}")
+    function = _indented(["kept = []", f"for {targets} in rows:", *_indented(iteration), "return kept"])
+    name = loops.setdefault("\n".join(function), f"loop{len(loops)}")
+    call = f"if (kept := {name}({_tuple([f'({each})' for each in values])})) is None: return None"
     if not outputs:
-        return loop
-    collect = f"    kept += {_tuple([f'x{at}' for at in outputs])}"
-    return ["kept = []", *loop, collect, f"{_tuple([row[at] for row in rows for at in outputs])} = kept"]
+        return [call]
+    return [call, f"{_tuple([row[at] for row in rows for at in outputs])} = kept"]
 
 
-def _statement(line: Line) -> str:
-    return f"if not ({line.code}): return None" if line.is_test else line.code
+def _indented(statements: Sequence[str]) -> list[str]:
+    return [f"    {statement}" for statement in statements]
+
+
+def _statement(line: Line) -> Statement:
+    form, names = split_off_names(line.code)
+    if not line.is_test:
+        return Statement(line.code, names, form)
+    return Statement(f"if not ({line.code}): return None", names, f"if {form}")
 
 
 def _tuple(items: Sequence[str]) -> str:

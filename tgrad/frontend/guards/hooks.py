@@ -17,7 +17,10 @@ class Hooks:
 
     def __init__(self) -> None:
         # It only turns tracing on: the profile hook picks the frames. Each watcher has its own, to tell it by.
-        self._trace_hook: Any = lambda frame, event, arg: None
+        self._trace_hook: Any = self._ignore_call
+
+    def _ignore_call(self, frame: FrameType, event: str, arg: object) -> None:
+        return None
 
     def show_instructions(self) -> bool:
         return sys.gettrace() is self._trace_hook
@@ -32,6 +35,15 @@ class Hooks:
     def release_trace_hook(self) -> None:
         if self.show_instructions():
             sys.settrace(None)
+
+
+def suspend_trace_hook() -> Any:
+    """Removes and returns the trace hook, if it is a watcher's. Any trace hook slows down all Python code."""
+    hook = sys.gettrace()
+    if type(getattr(hook, "__self__", None)) is not Hooks:
+        return None
+    sys.settrace(None)
+    return hook
 
 
 class Installed:

@@ -66,6 +66,19 @@ def rename(code: str, names: dict[str, str]) -> str:
     return _NAME.sub(lambda match: names.get(match[0], match[0]), code)
 
 
+def split_off_names(code: str) -> tuple[str, list[str]]:
+    """The code with a mark in place of each variable and constant, and those in order."""
+    names = []
+
+    def mark(match: re.Match[str]) -> str:
+        if match[1] is None:
+            return match[0]
+        names.append(match[1])
+        return "@"
+
+    return _NAME.sub(mark, code), names
+
+
 def is_constant(name: str) -> bool:
     return name.startswith("c")
 

@@ -163,7 +163,10 @@ class ShadowFrame:
         return self._stack.pop() if self._stack else MISSING
 
     def _pop_many(self, count: int) -> list[Any]:
-        return [self._pop() for _ in range(count)][::-1]
+        start = max(len(self._stack) - count, 0)
+        known = self._stack[start:]
+        del self._stack[start:]
+        return [MISSING] * (count - len(known)) + known
 
     def _push_result(self, value: Any) -> None:
         if type(value) is ResultOf:
@@ -321,7 +324,7 @@ class ShadowFrame:
         self._call(frame, op)
 
     def _call(self, frame: FrameType, op: Any) -> None:
-        callee, *arguments = (each for each in self._pop_many(op.arg + 2) if each is not _NULL)
+        callee, *arguments = [each for each in self._pop_many(op.arg + 2) if each is not _NULL]
         count, self._keyword_count = len(arguments) - self._keyword_count, 0
         self._arguments, keywords = arguments[:count], arguments[count:]
         if callee is super:
