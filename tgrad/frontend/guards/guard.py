@@ -28,7 +28,7 @@ class Guard:
     def why_not(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str:
         """The first difference from the traced call."""
         scope = {**self._constants, "fn": fn, "args": args, "kwargs": kwargs}
-        for line in self._lines:
+        for line in (each for whole in self._lines for each in (*whole.parts, whole)):
             try:
                 if not line.is_test:
                     exec(line.code, scope)

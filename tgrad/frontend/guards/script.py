@@ -16,6 +16,11 @@ from tgrad.frontend.guards.values import HELPERS, SINGLETONS
 _NAME = re.compile(r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*"|\.\w+|\b([acdv]\d+(?:_\d+)?)\b""")
 _SHORT_LITERAL = 40
 _FEW_NAMES = 12  # up to here, a test for each is quicker than one call for all
+_CPU_TYPES = (
+    *(torch.FloatTensor, torch.DoubleTensor, torch.HalfTensor, torch.BFloat16Tensor, torch.BoolTensor),
+    *(torch.LongTensor, torch.IntTensor, torch.ShortTensor, torch.CharTensor, torch.ByteTensor),
+)
+_CPU_TYPE_TESTS = {kind.dtype: kind.__instancecheck__ for kind in _CPU_TYPES}
 
 
 @dataclass(eq=False)
@@ -55,6 +60,7 @@ class Line(NamedTuple):
     now: str = ""  # an expression for what the thing is now
     was: object = None  # what it was; without `now`, the rest of the message
     is_about_autograd: bool = False  # it decides which gradients are computed, and no value
+    parts: tuple[Line, ...] = ()  # slower tests that it stands for, which tell why it failed
 
 
 def names_in_code(code: str) -> list[str]:
@@ -146,37 +152,39 @@ class Script:
 
     def test_tensor(self, var: str, tensor: torch.Tensor, name: str) -> None:
         """Tests for all that a kernel assumes of a tensor whose type is already known."""
-        is_unusual = unsupported_kind(tensor) is not None
-        # Without a dimension of size 1, the shape of a contiguous tensor fixes its strides.
-        is_dense = not is_unusual and tensor.is_contiguous() and min(tensor.shape, default=0) > 1
-        is_dense_parameter = is_dense and type(tensor) is torch.nn.Parameter
-        # In the other layouts, stride() raises or gives zeros beyond the first dimension.
-        # Only an mkldnn tensor passes for contiguous, and it is always on the CPU.
-        if is_dense_parameter and tensor.is_cpu:
-            self.lines.append(Line(f"not {var}.is_mkldnn", True, f"{name}.layout", f"{var}.layout", tensor.layout))
-        if is_unusual or (not is_dense_parameter and (tensor.dim() < 2 or 0 in tensor.stride())):
+        if unsupported_kind(tensor) is not None:
             self.compare(f"{var}.layout", "is", tensor.layout, f"{name}.layout")
-        if is_unusual:
             return self.compare(f"{var}.dtype", "is", tensor.dtype, f"{name}.dtype")
+        self._test_tensor_type(var, tensor, name)
         self.compare(f"{var}.shape", "==", tuple(tensor.shape), f"{name}.shape")
-        self.compare(f"{var}.dtype", "is", tensor.dtype, f"{name}.dtype")
-        strides = f"{var}.stride()"
-        test = f"is_contiguous({var})" if is_dense_parameter else f"stride({var}) == {tensor.stride()}"
-        self.lines.append(Line(test, True, f"{name}.stride()", strides, tensor.stride()))
-        if tensor.is_cpu:  # quicker than making a device object
-            self.lines.append(Line(f"{var}.is_cpu", True, f"{name}.device", f"{var}.device", tensor.device))
-        else:
-            self.compare(f"{var}.device", "==", tensor.device, f"{name}.device")
+        # Without a dimension of size 1, the shape of a contiguous tensor fixes its strides.
+        is_dense = tensor.is_contiguous() and min(tensor.shape, default=0) > 1
+        test = f"is_contiguous({var})" if is_dense else f"stride({var}) == {tensor.stride()}"
+        self.lines.append(Line(test, True, f"{name}.stride()", f"{var}.stride()", tensor.stride()))
         if tensor.is_floating_point() or tensor.is_complex():
             flag = f"{var}.requires_grad"
             test = flag if tensor.requires_grad else f"not {flag}"
             line = Line(test, True, f"{name}.requires_grad", flag, tensor.requires_grad, is_about_autograd=True)
             self.lines.append(line)
-            # The negative bit comes from `z.conj().imag`, which no contiguous parameter can be.
-            if type(tensor) is not torch.nn.Parameter or tensor.numel() < 2 or not tensor.is_contiguous():
-                self.compare(f"is_neg({var})", "is", tensor.is_neg(), f"{name}.is_neg()")
         if tensor.is_complex():
             self.compare(f"{var}.is_conj()", "is", tensor.is_conj(), f"{name}.is_conj()")
+
+    def _test_tensor_type(self, var: str, tensor: torch.Tensor, name: str) -> None:
+        """Tests the layout, dtype, device and negative bit. On the CPU, one `isinstance` test covers all four."""
+        first = len(self.lines)
+        # A sparse tensor is never contiguous, and its stride() raises or gives zeros. An mkldnn one is on the CPU.
+        if tensor.is_cpu or not any(tensor.stride()):
+            self.compare(f"{var}.layout", "is", tensor.layout, f"{name}.layout")
+        self.compare(f"{var}.dtype", "is", tensor.dtype, f"{name}.dtype")
+        self.compare(f"{var}.device", "==", tensor.device, f"{name}.device")
+        # The negative bit comes from `z.conj().imag`, which no contiguous parameter can be.
+        is_plain_parameter = type(tensor) is torch.nn.Parameter and tensor.numel() > 1 and tensor.is_contiguous()
+        if (tensor.is_floating_point() or tensor.is_complex()) and not is_plain_parameter:
+            self.compare(f"is_neg({var})", "is", tensor.is_neg(), f"{name}.is_neg()")
+        has_type = _CPU_TYPE_TESTS.get(tensor.dtype)
+        if has_type is not None and has_type(tensor):
+            parts = tuple(self.lines[first:])
+            self.lines[first:] = [Line(f"{self.constant(has_type)}({var})", True, name, was="changed", parts=parts)]
 
 
 def unsupported_kind(tensor: torch.Tensor) -> str | None:
