@@ -41,6 +41,10 @@ class Job(NamedTuple):
         return "backward" if self.of.order else "forward"
 
     @property
+    def device(self) -> torch.device:
+        return self.graph.device
+
+    @property
     def input_strides(self) -> Sequence[Shape]:
         return self.of.input_strides
 

@@ -7,7 +7,7 @@ import torch.nn.functional as F
 import tgrad
 from tests.spying import library_calls
 from tests.support import assert_like_eager, gradients, leaf
-from tgrad.frontend.guards import Watcher
+from tgrad.frontend.guards.builtin_calls import BuiltinCalls
 from tgrad.frontend.undo import Undo
 
 aten = torch.ops.aten
@@ -218,7 +218,7 @@ class FakeCudnn:
 
 @pytest.fixture
 def cudnn(on_cpu, monkeypatch):
-    monkeypatch.setattr(Watcher, "_on_c_call", lambda *_: None)  # in C++, asking for a storage is no event
+    monkeypatch.setattr(BuiltinCalls, "on_call", lambda *_, **__: None)  # in C++, asking for a storage is no event
     return FakeCudnn(on_cpu)
 
 

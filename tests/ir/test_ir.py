@@ -16,6 +16,7 @@ from tgrad.ir.node import PRIMITIVES, make
 from tgrad.ir.printer import format_graph
 from tgrad.ir.verifier import InvalidGraph, verify
 from tgrad.kernels.index import Axis, Index, digits, weighted
+from tgrad.policy import Policy
 from tgrad.rewrites.simplify import simplify
 from tgrad.tools.calling import traced
 
@@ -59,7 +60,7 @@ def test_traced_and_derived_graphs_are_valid(name):
     joint = ir.Graph([*graph.inputs, *cotangents], [*graph.outputs, *gradients])
     assert gradients
     verify(joint)
-    verify(simplify(joint))
+    verify(simplify(joint, Policy()))
 
 
 def test_verifier_names_the_fault():

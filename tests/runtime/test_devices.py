@@ -13,6 +13,7 @@ import triton
 
 import tgrad
 from tests.support import gradients, leaf
+from tgrad.compile import Job
 from tgrad.kernels.triton.backend import TritonRenderer
 from tgrad.runtime import backends
 
@@ -27,7 +28,7 @@ def pretend_gpu(monkeypatch, major=9, minor=0):
 
 
 def pretend_tensors_are_on(monkeypatch, device):
-    monkeypatch.setattr(backends.Job, "device", torch.device(device))
+    monkeypatch.setattr(Job, "device", torch.device(device))
     monkeypatch.setattr(backends, "_warned", set())
 
 

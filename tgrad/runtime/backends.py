@@ -70,10 +70,10 @@ class Compiler:
 
     def build(self, job: compile.Job) -> Program:
         """Raises Unsupported if the call is better run eagerly."""
-        if self.backend == "auto" and not self.strict and job.graph.device.type not in _NATIVE_BACKENDS:
-            raise _NoKernels(f"tgrad has no kernels for {job.graph.device.type} tensors")
+        if self.backend == "auto" and not self.strict and job.device.type not in _NATIVE_BACKENDS:
+            raise _NoKernels(f"tgrad has no kernels for {job.device.type} tensors")
         try:
-            if (renderer := _renderer(self.backend, job.graph.device, self.autotune)) is not None:
+            if (renderer := _renderer(self.backend, job.device, self.autotune)) is not None:
                 return self._generate(job, renderer)
         except BackendUnavailable as error:
             if self.strict:
@@ -91,4 +91,4 @@ class Compiler:
         kernels = {launch.kernel: kernel for launch, kernel in zip(schedule.launches, built, strict=True)}
         matmuls = [call.node for call in schedule.calls if call.node.op is MATMUL]
         products = {node: own for node in matmuls if (own := renderer.product(node))}
-        return make_program(schedule, kernels, products, job.graph.device, f"{self.name} {job.phase}")
+        return make_program(schedule, kernels, products, job.device, f"{self.name} {job.phase}")
