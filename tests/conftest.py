@@ -1,5 +1,7 @@
 """Where the tests run, and the checks that every generated Triton kernel gets along the way."""
 
+import sys
+
 import pytest
 import torch
 
@@ -23,6 +25,13 @@ def pytest_configure(config):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def _leaves_no_hooks():
+    before = sys.gettrace(), sys.getprofile()
+    yield
+    assert (sys.gettrace(), sys.getprofile()) == before
 
 
 @pytest.fixture(autouse=True)

@@ -157,16 +157,12 @@ class Clipped(torch.autograd.Function):
         return g.clamp(-0.01, 0.01)
 
 
-def _scaled_loss_gradients(jit, loss_of):
-    h, w = data(1024, 8, dtype=torch.float64, grad=True), data(8200, 8, seed=2, dtype=torch.float64, grad=True)
-    loss = jit(lambda h, w, t: loss_of(h @ w.t(), t))(h, w, torch.arange(1024) * 7)
-    return list(torch.autograd.grad(loss / 16, (h, w)))
-
-
 @case
-def clipped_logit_gradients_of_a_scaled_loss(jit):
+def clipped_logit_gradients_of_a_scaled_loss(jit, rows=1024, classes=8200):
     """a clipping backward sees the real cotangent, also when the logits are over 64 MiB"""
-    return _scaled_loss_gradients(jit, lambda z, t: F.cross_entropy(Clipped.apply(z), t, reduction="sum"))
+    h, w = data(rows, 8, dtype=torch.float64, grad=True), data(classes, 8, seed=2, dtype=torch.float64, grad=True)
+    f = jit(lambda h, w, t: F.cross_entropy(Clipped.apply(h @ w.t()), t, reduction="sum"))
+    return list(torch.autograd.grad(f(h, w, torch.arange(rows) * 7) / 16, (h, w)))
 
 
 @case

@@ -105,6 +105,6 @@ def rewrite(job: Job, policy: Policy) -> Graph:
 
 def schedule(job: Job, renderer: Renderer[Any], name: str, policy: Policy) -> Schedule:
     graph = rewrite(job, policy)
-    plan = make_plan(graph, job.input_strides, job.requests, job.graph.device, renderer.limits, policy)
+    plan = make_plan(graph, job.input_strides, job.requests, job.device, renderer.limits, policy)
     steps, stops = render(plan, renderer, f"{name}_{job.phase}")
     return make_schedule(plan.inputs, steps, plan.outputs, stops, reuse=policy.by_size)

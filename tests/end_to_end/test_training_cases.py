@@ -1,5 +1,6 @@
 """Every case from training loops gives eager's results on every back end, compiled unless it is listed here."""
 
+import dataclasses
 import functools
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 
 import tgrad
 from tests import job_cases, silent_cases
+from tgrad import policy
 
 CASES = silent_cases.CASES | job_cases.CASES
 
@@ -29,11 +31,16 @@ NEVER_CALLED = {
     "deep_copy_keeps_an_assigned_forward",
 }
 SEEN_AT_BACKWARD_TIME = "reversal_strength_set_after_the_forward_pass"
+HUGE = "clipped_logit_gradients_of_a_scaled_loss"
 
 
 @pytest.mark.parametrize("name", [name for name in CASES if name != SEEN_AT_BACKWARD_TIME])
-def test_like_eager(name, backend):
-    expected, made = CASES[name](lambda fn: fn), []
+def test_like_eager(name, backend, monkeypatch):
+    run = CASES[name]
+    if name == HUGE and backend == "triton":  # its emulator would take minutes: shrink the logits and the chunks alike
+        run = functools.partial(run, rows=64, classes=520)
+        monkeypatch.setattr(policy, "DEFAULT", dataclasses.replace(policy.DEFAULT, chunk_bytes=64 << 10))
+    expected, made = run(lambda fn: fn), []
 
     def jit(fn):
         made.append(tgrad.jit(fn, backend=backend, strict=name not in WARN))
@@ -42,10 +49,10 @@ def test_like_eager(name, backend):
     torch.manual_seed(0)
     if name in WARN:
         with pytest.warns(tgrad.EagerFallbackWarning) as warned:
-            got = CASES[name](jit)
+            got = run(jit)
         assert any(WARN[name] in str(warning.message) for warning in warned), [str(w.message) for w in warned]
     else:
-        got = CASES[name](jit)
+        got = run(jit)
         assert name in NEVER_CALLED or all(tgrad.stats(fn).compiled_calls for fn in made)
     torch.testing.assert_close(got, expected, equal_nan=True)
 

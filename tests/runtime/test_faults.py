@@ -160,7 +160,7 @@ def test_rounding_does_not_trip_the_check(dtype, backend, device):
 def ambient_state():
     flags = (torch.is_grad_enabled(), torch.is_autocast_cache_enabled(), torch._C._is_multithreading_enabled())
     keys = repr(torch._C._dispatch_tls_local_exclude_set())
-    return torch_private.foreign_context(), sys.getprofile(), active_tracer.get(), flags, keys
+    return torch_private.foreign_context(), sys.getprofile(), sys.gettrace(), active_tracer.get(), flags, keys
 
 
 @pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])

@@ -170,6 +170,9 @@ class Watcher:
             self._settle()
         except Exception as error:  # raised here, it would surface in the user's code
             self._on_error(error)
+        except BaseException:  # Python drops this hook, and the interrupt may skip the code that removes the other
+            self._hooks.release_trace_hook()
+            raise
         finally:
             self._frame = None
 
