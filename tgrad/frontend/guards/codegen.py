@@ -1,7 +1,6 @@
 """Orders the lines of a guard by object, and rolls those of similar objects into loops.
 
 A model's layers get the same tests. As one loop they compile sooner, and stay in the processor's cache as they run.
-Each loop is a function of its own, since Python needs an extra instruction for a name past a function's first 256.
 """
 
 from __future__ import annotations
@@ -39,12 +38,11 @@ class Block:
             pending += reversed(block.children)
 
 
-def guard_source(lines: Sequence[Line], results: Sequence[str]) -> str:
-    """Defines `check`, which returns None if a test fails, and otherwise the `results`."""
+def function_body(lines: Sequence[Line], results: Sequence[str]) -> list[str]:
+    """Statements that return None if a test fails, and otherwise the `results`."""
     root, relations = _blocks(lines)
     needed_later = {*results, *(name for relation in relations for name in relation.names)}
     statements: list[str] = []
-    loops: dict[str, str] = {}  # the name of each one's function, by the function's body
     pending = [root]
     while pending:
         block = pending.pop()
@@ -53,14 +51,11 @@ def guard_source(lines: Sequence[Line], results: Sequence[str]) -> str:
             first = next(iter(rows))
             body = [each.text for each in first.all_statements()] if len(rows) >= _FEWEST_ITERATIONS else []
             if len(body) >= _FEWEST_LINES:
-                statements += _loop(body, list(rows.values()), needed_later, loops)
+                statements += _loop(body, list(rows.values()), needed_later)
             else:
                 pending += rows
     statements += [relation.text for relation in relations]
-    statements.append(f"return {_tuple(results)}")
-    check = _indented(["try:", *_indented(statements), "except Exception:", "    return None"])
-    functions = [f"def {name}(rows):\n{body}" for body, name in loops.items()]
-    return "\n".join(["def check(fn, args, kwargs):", *check, *functions, ""])
+    return [*statements, f"return {_tuple(results)}"]
 
 
 def _blocks(lines: Sequence[Line]) -> tuple[Block, list[Statement]]:
@@ -101,10 +96,9 @@ def _numbered(names: Iterable[str]) -> dict[str, str]:
     return {name: f"{'c' if is_constant(name) else 'v'}{at}" for at, name in enumerate(names)}
 
 
-def _loop(body: Sequence[str], rows: list[list[str]], needed_later: set[str], loops: dict[str, str]) -> list[str]:
-    """The statements that call a loop, which is added to `loops`.
+def _loop(body: Sequence[str], rows: list[list[str]], needed_later: set[str]) -> list[str]:
+    """Each row holds the names of one iteration. The first is the variable that its block concerns.
 
-    Each row holds the names of one iteration. The first is the variable that its block concerns.
     The body is written in the names of the first row.
     """
     inputs, outputs, names = [0], [], {rows[0][0]: "x0"}
@@ -118,19 +112,12 @@ def _loop(body: Sequence[str], rows: list[list[str]], needed_later: set[str], lo
             inputs.append(at)
     targets = ", ".join(f"x{at}" for at in inputs)
     values = [", ".join(row[at] for at in inputs) for row in rows]
-    iteration = [rename(statement, names) for statement in body]
-    if outputs:
-        iteration.append(f"kept += {_tuple([f'x{at}' for at in outputs])}")
-    function = _indented(["kept = []", f"for {targets} in rows:", *_indented(iteration), "return kept"])
-    name = loops.setdefault("\n".join(function), f"loop{len(loops)}")
-    call = f"if (kept := {name}({_tuple([f'({each})' for each in values])})) is None: return None"
+    loop = [f"for {targets} in {_tuple([f'({each})' for each in values])}:"]
+    loop += [f"    {rename(statement, names)}" for statement in body]
     if not outputs:
-        return [call]
-    return [call, f"{_tuple([row[at] for row in rows for at in outputs])} = kept"]
-
-
-def _indented(statements: Sequence[str]) -> list[str]:
-    return [f"    {statement}" for statement in statements]
+        return loop
+    collect = f"    kept += {_tuple([f'x{at}' for at in outputs])}"
+    return ["kept = []", *loop, collect, f"{_tuple([row[at] for row in rows for at in outputs])} = kept"]
 
 
 def _statement(line: Line) -> Statement:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from tgrad.frontend.guards.codegen import guard_source
+from tgrad.frontend.guards.codegen import function_body
 from tgrad.frontend.guards.script import Script
 from tgrad.frontend.guards.values import describe
 
@@ -19,7 +19,8 @@ class Guard:
     def __init__(self, script: Script, results: Sequence[str]) -> None:
         self._lines = script.lines
         self._constants = script.constants
-        self.source = guard_source(self._lines, results)
+        body = "".join(f"        {statement}\n" for statement in function_body(self._lines, results))
+        self.source = f"def check(fn, args, kwargs):\n    try:\n{body}    except Exception:\n        return None\n"
         # Under this file's name, a watcher takes the function for tgrad's own.
         exec(compile(self.source, f"{__file__}:check", "exec"), self._constants)
         self.check: Callable[[Any, tuple[Any, ...], dict[str, Any]], tuple[Any, ...] | None]
