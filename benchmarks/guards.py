@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import gc
 import json
 import os
 import statistics
@@ -57,6 +58,7 @@ def guard_timer(name: str) -> tuple[dict[str, float], timeit.Timer]:
     fn, args, kwargs = CASES[name]()
     fn(*args, **kwargs)
     Tracer(fn, args, kwargs).run()  # torch's imports and tables
+    gc.collect()  # or a full collection lands in the trace of one checkout and not the other
     start = time.process_time()
     tracer = Tracer(fn, args, kwargs)
     tracer.run()

@@ -15,7 +15,7 @@ from tgrad.errors import Unsupported, as_unsupported
 from tgrad.frontend import caught_errors, cudnn_rnn, lowerings, schemas
 from tgrad.frontend.aliasing import Cell, Memory
 from tgrad.frontend.draws import Draws
-from tgrad.frontend.guards import user_line
+from tgrad.frontend.guards import suspend_trace_hook, user_line
 from tgrad.frontend.library import RecordFormula
 from tgrad.frontend.out_of_memory import is_out_of_memory, run_on_shapes
 from tgrad.frontend.schemas import Op, aten, tensors_in
@@ -112,6 +112,7 @@ class Recorder(torch_private.DispatchMode):
         hook = sys.getprofile()
         if callable(hook):  # before Python 3.12 cProfile's is not, and could not be put back
             sys.setprofile(None)
+        trace_hook = suspend_trace_hook()
         try:
             with torch_private.without_torch_function(), torch_private.resolving_lazy_views(True):
                 if self.failure is None and torch_private.is_composite(op):  # autograd expands these, when it runs
@@ -123,6 +124,8 @@ class Recorder(torch_private.DispatchMode):
                     return self._run_on_whole_storage(op, args, kwargs)
                 return self._run_and_record(op, args, kwargs)
         finally:
+            if trace_hook is not None:
+                sys.settrace(trace_hook)
             if callable(hook):
                 sys.setprofile(hook)
 
