@@ -11,7 +11,7 @@ from tgrad.ir.indexing import checked_index, gather, scatter
 from tgrad.ir.markers import differentiated_by, redirect, stop_gradient, with_rule
 from tgrad.ir.movement import (
     broadcast, concat, every_nth, flip, narrow, pad, permute, positions, reshape, resized, select, squeeze, swap_axes,
-    unsqueeze,
+    unsqueeze, with_sizes,
 )  # fmt: skip
 from tgrad.ir.node import Kind, Node, Operand, NodeOrigin, Scalar, Shape, coming_from
 from tgrad.ir.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum

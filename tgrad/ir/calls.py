@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from tgrad.ir.movement import PERMUTE, reshape, swap_axes
+from tgrad.ir.movement import PERMUTE, reshape, swap_axes, with_sizes
 from tgrad.ir.node import Kind, Node, Primitive, Scalar, Shape, make
 from tgrad.ir.reductions import reduce_sum
+from tgrad.ir.size import Symbol, concrete
 from tgrad.ir.strides import dense_strides, may_overlap
 
 
@@ -21,7 +22,9 @@ class TensorType(NamedTuple):
 
     @staticmethod
     def of(tensor: torch.Tensor) -> TensorType:
-        return TensorType(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
+        """A tensor whose sizes are symbolic says what its type is."""
+        own: TensorType | None = getattr(tensor, "symbolic_type", None)
+        return own or TensorType(tuple(tensor.shape), tensor.stride(), tensor.dtype, tensor.device)
 
     @property
     def unexpanded_shape(self) -> Shape:
@@ -37,6 +40,7 @@ class TensorType(NamedTuple):
 
 def copied_as(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
     """A copy that is laid out as eager's operand was. Where that was expanded, `tensor` must repeat too."""
+    like = concrete(like)
     strides = like.strides_for_copy
     shape = like._replace(strides=strides).unexpanded_shape
     copy = tensor.new_empty_strided(shape, strides).copy_(tensor[tuple(map(slice, shape))])
@@ -45,9 +49,11 @@ def copied_as(tensor: torch.Tensor, like: TensorType) -> torch.Tensor:
 
 def matmul(a: Node, b: Node, *bias: Node) -> Node:
     """The product of two matrices or two batches of them, plus a bias of the same rank that may broadcast."""
-    if a.shape[:-2] != b.shape[:-2] or a.shape[-1] != b.shape[-2] or a.dtype != b.dtype:
+    if a.ndim != b.ndim or a.dtype != b.dtype:
         raise ValueError(f"cannot multiply {a} by {b}")
-    return make(MATMUL, (a, b, *bias), (), (*a.shape[:-1], b.shape[-1]))
+    b, shape = with_sizes(b, (*a.shape[:-2], a.shape[-1], b.shape[-1])), (*a.shape[:-1], b.shape[-1])
+    biases = (with_sizes(x, tuple(1 if own == 1 else n for own, n in zip(x.shape, shape, strict=True))) for x in bias)
+    return make(MATMUL, (a, b, *biases), (), shape)
 
 
 def matmul_function(node: Node) -> Any:
@@ -153,3 +159,19 @@ EXPECT: Primitive = Primitive(
     _evaluate_expect,
     attributes="text",
 )
+
+
+def measure(x: Node, symbol: Symbol) -> Node:
+    """An effect that gives a late symbol the value of the single element of `x`."""
+    return make(MEASURE, (x,), (symbol,), (), torch.bool)
+
+
+MEASURE = Primitive("measure", Kind.OPAQUE, measure, lambda node, x: x.item(), attributes="symbol")
+"""Its value is a Python number, which no node reads."""
+
+
+def bindings(effect: Node) -> Mapping[Symbol, tuple[int, int] | None]:
+    """The late symbols that an effect binds. For a library call, each with the result and the axis whose size it is."""
+    if effect.op is MEASURE:
+        return {effect.attrs.symbol: None}
+    return getattr(effect.attrs.routine, "binds", {}) if effect.op is LIBRARY else {}

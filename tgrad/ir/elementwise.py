@@ -14,6 +14,7 @@ import torch
 
 from tgrad.ir.movement import BROADCAST, broadcast
 from tgrad.ir.node import Kind, Node, Operand, Primitive, Shape, make
+from tgrad.ir.size import is_symbolic
 from tgrad.ir.sources import CONST, constant_of, full, full_like
 
 HALVES = (torch.float16, torch.bfloat16)
@@ -35,7 +36,8 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
         return shapes[0]
     rank = max(map(len, shapes))
     columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    return tuple(next((size for size in column if size != 1), 1) for column in columns)
+    # Of two spellings of one size, a constant is the more useful.
+    return tuple(min((size for size in column if size != 1), key=is_symbolic, default=1) for column in columns)
 
 
 def _apply(op: Primitive, operands: Sequence[Node], attrs: tuple[Any, ...], dtype: torch.dtype) -> Node:

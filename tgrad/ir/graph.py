@@ -8,12 +8,14 @@ from functools import cached_property
 
 import torch
 
+from tgrad.ir.calls import bindings
 from tgrad.ir.node import Node, coming_from
+from tgrad.ir.size import Symbol
 
 
 @dataclass(frozen=True, eq=False)
 class Graph:
-    """A function of its inputs. `effects` are checks on values and draws from generators, which all run, in order."""
+    """A function of its inputs. `effects` are checks, measurements of late symbols and draws. All run, in order."""
 
     inputs: Sequence[Node]
     outputs: Sequence[Node]
@@ -26,6 +28,11 @@ class Graph:
         for roots in (*([effect] for effect in self.effects), self.outputs):
             order.update(dict.fromkeys(ancestors(roots, stop_at=order)))
         return list(order)
+
+    @cached_property
+    def late_symbols(self) -> list[Symbol]:
+        """Those that it binds, in order."""
+        return [symbol for effect in self.effects for symbol in bindings(effect)]
 
     @property
     def device(self) -> torch.device:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from tgrad.ir.elementwise import HALVES, cast, eq, require, where, widen
-from tgrad.ir.movement import positions, resized
+from tgrad.ir.movement import positions, resized, with_sizes
 from tgrad.ir.node import Kind, Node, Primitive, make
 from tgrad.ir.sources import full_like, index_dtype
 
@@ -26,8 +26,7 @@ def _clamped(index: torch.Tensor, size: int) -> torch.Tensor:
 
 def gather(x: Node, index: Node, axis: int) -> Node:
     """`x` at `index` along `axis`. The other axes of the two agree."""
-    if resized(x.shape, axis, 0) != resized(index.shape, axis, 0):
-        raise ValueError(f"cannot gather from {x} at {index} along axis {axis}")
+    index = with_sizes(index, resized(x.shape, axis, index.shape[axis]))
     return make(GATHER, (x, index), (axis,), index.shape)
 
 
@@ -43,8 +42,7 @@ GATHER = Primitive(
 
 def scatter(base: Node, index: Node, source: Node, axis: int, combine: str) -> Node:
     """`base` with `source` folded in at `index`, by "sum" or (for int32 and int64) "max"."""
-    if index.shape != source.shape or resized(base.shape, axis, 0) != resized(index.shape, axis, 0):
-        raise ValueError(f"cannot scatter {source} into {base} at {index} along axis {axis}")
+    index, source = (with_sizes(x, resized(base.shape, axis, index.shape[axis])) for x in (index, source))
     if index.shape[axis] == 1 and combine == "sum":
         # One write a row is a comparison, which fuses with its neighbours and needs no zero-fill.
         hit = eq(positions(base.shape, axis, base.device, index.dtype), index)

@@ -11,7 +11,9 @@ from typing import Any
 
 import torch
 
+from tgrad.ir.conditions import demand, known
 from tgrad.ir.node import PRIMITIVES, Kind, Node, Primitive, make
+from tgrad.ir.size import hint
 from tgrad.ir.sources import CONST, full_like, index_dtype, iota
 
 
@@ -25,7 +27,7 @@ def _uniform(x: Node, shape: Sequence[int]) -> Node | None:
 
 def reshape(x: Node, shape: Sequence[int]) -> Node:
     shape = tuple(shape)
-    if math.prod(shape) != x.numel:
+    if not demand(math.prod(shape), "==", x.numel):
         raise ValueError(f"cannot reshape {x} to {shape}")
     if x.op is RESHAPE:
         x = x.inputs[0]
@@ -34,6 +36,15 @@ def reshape(x: Node, shape: Sequence[int]) -> Node:
     if (folded := _uniform(x, shape)) is not None:
         return folded
     return make(RESHAPE, (x,), (shape,), shape)
+
+
+def with_sizes(x: Node, shape: Sequence[int]) -> Node:
+    """`x`, whose sizes must equal these, spelled as these. A symbolic size may have more than one expression."""
+    if x.shape == shape:
+        return x
+    if x.ndim != len(shape) or not all(demand(old, "==", new) for old, new in zip(x.shape, shape, strict=True)):
+        raise ValueError(f"{x} should have the shape {tuple(shape)}")
+    return reshape(x, shape)
 
 
 RESHAPE = Primitive(
@@ -79,8 +90,10 @@ def broadcast(x: Node, shape: Sequence[int]) -> Node:
     if x.op is BROADCAST:
         x = x.inputs[0]
     x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
-    if any(old not in (1, new) for old, new in zip(x.shape, shape, strict=True)):
+    pairs = list(zip(x.shape, shape, strict=True))
+    if any(old != 1 and not demand(old, "==", new) for old, new in pairs):
         raise ValueError(f"cannot broadcast {x} to {shape}")
+    x = reshape(x, [new if old != 1 or new == 1 else 1 for old, new in pairs])
     if shape == x.shape:
         return x
     if (folded := _uniform(x, shape)) is not None:
@@ -99,7 +112,7 @@ BROADCAST = Primitive(
 
 
 def narrow(x: Node, axis: int, start: int, size: int) -> Node:
-    if not 0 <= start <= start + size <= x.shape[axis]:
+    if not (demand(0, "<=", start) and demand(0, "<=", size) and demand(start + size, "<=", x.shape[axis])):
         raise ValueError(f"cannot take [{start}:{start + size}] along axis {axis} of {x}")
     shape = resized(x.shape, axis, size)
     while shape != x.shape and x.op in (NARROW, CONCAT) and x.attrs.axis == axis:
@@ -107,8 +120,9 @@ def narrow(x: Node, axis: int, start: int, size: int) -> Node:
             x, start = x.inputs[0], x.attrs.start + start
             continue
         offsets = piece_offsets(x)
-        position = bisect.bisect(offsets, start) - 1
-        if start + size > offsets[position] + x.inputs[position].shape[axis]:
+        position = bisect.bisect(offsets, hint(start), key=hint) - 1
+        end = offsets[position] + x.inputs[position].shape[axis]
+        if not (known(offsets[position], "<=", start) and known(start + size, "<=", end)):
             break
         x, start = x.inputs[position], start - offsets[position]
     if shape == x.shape:
@@ -130,7 +144,7 @@ NARROW = Primitive(
 
 def pad(x: Node, axis: int, before: int, after: int) -> Node:
     """Adds zeros at both ends of an axis."""
-    if before == after == 0:
+    if known(before, "==", 0) and known(after, "==", 0):
         return x
     shape = resized(x.shape, axis, before + x.shape[axis] + after)
     if x.op is CONST and x is full_like(x, 0):
@@ -155,8 +169,9 @@ PAD = Primitive(
 
 def concat(pieces: Sequence[Node], axis: int) -> Node:
     first = pieces[0]
-    if len({(resized(x.shape, axis, 0), x.dtype) for x in pieces}) != 1:
+    if any((x.ndim, x.dtype) != (first.ndim, first.dtype) for x in pieces):
         raise ValueError(f"cannot concatenate {pieces} along axis {axis}")
+    pieces = [with_sizes(x, resized(first.shape, axis, x.shape[axis])) for x in pieces]
     if len(pieces) == 1:
         return first
     starts = list(itertools.accumulate((x.shape[axis] for x in pieces), initial=0))
@@ -236,6 +251,7 @@ def every_nth(x: Node, axis: int, start: int, size: int, step: int) -> Node:
     """A slice with a step: one column of the axis folded into rows of `step`."""
     if step == 1 or size <= 1:
         return narrow(x, axis, start, size)
+    step = int(step)
     x = pad(x, axis, 0, -x.shape[axis] % step)
     folded = reshape(x, (*x.shape[:axis], x.shape[axis] // step, step, *x.shape[axis + 1 :]))
     return select(narrow(folded, axis, start // step, size), axis + 1, start % step)

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import torch
 
+from tgrad.ir.size import hint
+
 Shape: TypeAlias = tuple[int, ...]
 Scalar: TypeAlias = bool | int | float
 Operand: TypeAlias = "Node | Scalar"
@@ -127,7 +129,8 @@ class Node:
 
     @property
     def nbytes(self) -> int:
-        return self.numel * self.dtype.itemsize
+        """For weighing costs, so a hint where sizes are symbolic."""
+        return math.prod(map(hint, self.shape)) * self.dtype.itemsize
 
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
         if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
@@ -170,7 +173,7 @@ def make(
     """The node for this computation. The dtype and device default to the first input's."""
     dtype, device = dtype or inputs[0].dtype, device or inputs[0].device
     # 0.0 and -0.0 compare equal and NaN does not equal itself, so constants are told apart by their spelling.
-    key = (op, tuple(x.serial for x in inputs), repr(attrs) if op.kind is Kind.SOURCE else attrs)
+    key = (op, tuple(x.serial for x in inputs), (repr(attrs[0]), attrs[1:]) if op.name == "const" else attrs)
     node = _interned.get(key)
     if node is None:
         tracked = differentiable and dtype.is_floating_point and any(x.tracked for x in inputs)

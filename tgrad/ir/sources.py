@@ -1,4 +1,4 @@
-"""Primitives without operands: inputs, constants and iota."""
+"""Primitives without operands: inputs, constants, run-time numbers and iota."""
 
 from __future__ import annotations
 
@@ -8,7 +8,8 @@ from typing import Any, NoReturn
 
 import torch
 
-from tgrad.ir.node import Kind, Node, Primitive, Scalar, make
+from tgrad.ir.node import PRIMITIVES, Kind, Node, Primitive, Scalar, make
+from tgrad.ir.size import Real, is_symbolic, real, rounded
 
 
 def placeholder(name: str, shape: Sequence[int], dtype: torch.dtype, device: torch.device, *, tracked: bool) -> Node:
@@ -44,7 +45,38 @@ def representable(value: Scalar, dtype: torch.dtype) -> Scalar:
 
 
 def full(value: Scalar, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Node:
+    if is_symbolic(value):
+        return _full_of_symbolic(value, shape, dtype, device)
     return make(CONST, (), (representable(value, dtype), tuple(shape), dtype, device), shape, dtype, device)
+
+
+def _full_of_symbolic(value: Scalar, shape: Sequence[int], dtype: torch.dtype, device: torch.device) -> Node:
+    """Kernels take the number in a dtype that they compute in, and narrow it themselves."""
+    if dtype == torch.bool:
+        return full(bool(value), shape, dtype, device)
+    if dtype.is_floating_point:
+        wide = torch.promote_types(dtype, torch.float32)
+        scalar = number(value if type(value) is Real else real("float", value), wide, device)
+    else:
+        whole = rounded("trunc", value)
+        scalar = number(
+            whole, torch.int32 if dtype != torch.int64 and -(2**31) <= whole < 2**31 else torch.int64, device
+        )
+    return PRIMITIVES["broadcast"].build(PRIMITIVES["cast"].build(scalar, dtype), shape)
+
+
+def number(value: Scalar, dtype: torch.dtype, device: torch.device) -> Node:
+    """A symbolic number as a tensor without axes: a Real in float32 or float64, or a Size in int32 or int64."""
+    if dtype == torch.int64 and not -(2**63) <= value < 2**63:
+        raise OverflowError(f"{value} does not fit in 64 bits")
+    return make(NUMBER, (), (value, dtype, device), (), dtype, device)
+
+
+def _evaluate_number(node: Node) -> torch.Tensor:
+    return torch.full((), representable(node.attrs.value, node.dtype), dtype=node.dtype, device=node.device)
+
+
+NUMBER = Primitive("number", Kind.SOURCE, number, _evaluate_number, attributes="value dtype device")
 
 
 def full_like(x: Node, value: Scalar, shape: Sequence[int] | None = None) -> Node:

@@ -6,15 +6,17 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 
+from tgrad.ir.conditions import known
 from tgrad.ir.node import Shape
+from tgrad.ir.size import hint
 
 
 def dense_strides(shape: Sequence[int], like: Sequence[float] | None = None) -> Shape:
     """Strides without gaps: row-major, or with the axes in the order of the strides `like`."""
     order = list(range(len(shape)))
     if like is not None:
-        placed = [axis for axis in order if like[axis] and shape[axis] > 1]
-        for slot, axis in zip(placed, sorted(placed, key=lambda axis: -like[axis]), strict=True):
+        placed = [axis for axis in order if hint(like[axis]) and shape[axis] > 1]
+        for slot, axis in zip(placed, sorted(placed, key=lambda axis: -hint(like[axis])), strict=True):
             order[slot] = axis
     strides, step = [0] * len(shape), 1
     for axis in reversed(order):
@@ -24,7 +26,7 @@ def dense_strides(shape: Sequence[int], like: Sequence[float] | None = None) -> 
 
 def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:
     """Strides of axes of size 1, and of empty tensors, mean nothing."""
-    return 0 in shape or all(size == 1 or a == b for size, a, b in zip(shape, first, second, strict=True))
+    return 0 in shape or all(size == 1 or known(a, "==", b) for size, a, b in zip(shape, first, second, strict=True))
 
 
 def is_dense(shape: Sequence[int], strides: Sequence[int]) -> bool:
@@ -39,8 +41,8 @@ def span(shape: Sequence[int], strides: Sequence[int]) -> int:
 def may_overlap(shape: Sequence[int], strides: Sequence[int]) -> bool:
     """False if each axis steps over all that the axes of smaller stride reach."""
     reach = 0
-    for stride, size in sorted(zip(strides, shape, strict=True)):
-        if size > 1 and stride <= reach:
+    for stride, size in sorted(zip(strides, shape, strict=True), key=hint):
+        if size > 1 and not known(stride, ">", reach):
             return 0 not in shape
         reach += stride * (size - 1)
     return False
@@ -51,8 +53,11 @@ def reshape_groups(old: Sequence[int], new: Sequence[int]) -> Iterator[tuple[lis
     olds, news = ([axis for axis, size in enumerate(shape) if size != 1][::-1] for shape in (old, new))
     while olds:
         left, right = [olds.pop()], [news.pop()]
-        while difference := math.prod(old[a] for a in left) - math.prod(new[a] for a in right):
-            if difference < 0:
+        while not known(difference := math.prod(old[a] for a in left) - math.prod(new[a] for a in right), "==", 0):
+            if not (olds and news):  # symbolic sizes whose equality does not show in their form
+                left, right, olds, news = left + olds[::-1], right + news[::-1], [], []
+                break
+            if hint(difference) < 0:
                 left.append(olds.pop())
             else:
                 right.append(news.pop())
@@ -65,7 +70,7 @@ def reshaped_strides(old: Sequence[int], strides: Sequence[int], new: Sequence[i
     if 0 in old:
         return tuple(result)
     for left, right in reshape_groups(old, new):
-        if any(strides[a] != strides[b] * old[b] for a, b in itertools.pairwise(left)):
+        if not all(known(strides[a], "==", strides[b] * old[b]) for a, b in itertools.pairwise(left)):
             return None
         step = strides[left[-1]]
         for axis in reversed(right):

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tgrad.ir.calls import EXPECT, LIBRARY, RESULT
+from tgrad.ir.calls import EXPECT, LIBRARY, MEASURE, RESULT
 from tgrad.ir.elementwise import DTYPES
 from tgrad.ir.graph import Graph
 from tgrad.ir.markers import COPY, CUSTOM, CUSTOM_RESULT
@@ -37,8 +37,10 @@ def _fault(node: Node, inputs: set[Node]) -> str | None:
 
 def verify(graph: Graph) -> None:
     """Raises InvalidGraph, naming the first node at fault."""
-    if any(x.op is not INPUT for x in graph.inputs) or any(x.op not in (EXPECT, LIBRARY) for x in graph.effects):
-        raise InvalidGraph("inputs must be placeholders, and effects must be checks or library calls")
+    if any(x.op is not INPUT for x in graph.inputs) or any(
+        x.op not in (EXPECT, MEASURE, LIBRARY) for x in graph.effects
+    ):
+        raise InvalidGraph("inputs must be placeholders, and effects must be checks, measurements or library calls")
     inputs = set(graph.inputs)
     for node in graph.nodes:
         if fault := _fault(node, inputs):
