@@ -285,7 +285,7 @@ def without(monomial: Monomial, factors: Monomial) -> Monomial | None:
 
 
 @functools.lru_cache(maxsize=1 << 14)
-def _long_division(a: int, b: int) -> tuple[int, int]:
+def long_division(a: int, b: int) -> tuple[int, int]:
     """`q` and `r` with `a == q * b + r`, where the leading term of `b` divides no term of `r`."""
     (lead, factor), quotient = next(iter(terms_of(b).items())), 0
     while True:
@@ -298,7 +298,7 @@ def _long_division(a: int, b: int) -> tuple[int, int]:
 
 def exact_quotient(a: int, b: int) -> int | None:
     """`a / b`, if the form of the two shows that it is whole. Adds no condition."""
-    quotient, rest = divmod(a, b) if type(a) is int and type(b) is int else _long_division(a, b)
+    quotient, rest = divmod(a, b) if type(a) is int and type(b) is int else long_division(a, b)
     return quotient if type(rest) is int and not rest else None
 
 
@@ -307,7 +307,7 @@ def _floor_division(a: int, b: int) -> int:
         raise ZeroDivisionError("integer division or modulo by zero")
     if b < 0:
         a, b = -a, -b
-    quotient, rest = _long_division(a, b)
+    quotient, rest = long_division(a, b)
     if type(rest) is int and (type(b) is int or not rest):
         return quotient + (rest // b if rest else 0)
     if type(b) is int:
@@ -387,6 +387,13 @@ class Size(_Symbolic, _Int):  # type: ignore[misc]
 
 def is_symbolic(x: object) -> bool:
     return type(x) is Size or type(x) is Real
+
+
+def same(a: object, b: object) -> bool:
+    """Whether two numbers, or tuples of them, are the same expression. Unlike `==`, it never adds a condition."""
+    if isinstance(a, tuple) and isinstance(b, tuple):
+        return len(a) == len(b) and all(map(same, a, b))
+    return a is b or (not is_symbolic(a) and not is_symbolic(b) and a == b)
 
 
 def map_numbers(change: Callable[[Any], Any], x: T) -> T:

@@ -2,17 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeAlias
 
+from tgrad.ir.conditions import known
+from tgrad.ir.size import Size, concrete, exact_quotient, hint, long_division, polynomial, same, terms_of
+
 
 @dataclass(frozen=True, eq=False)
 class Axis:
-    """A loop variable that runs over range(size)."""
+    """A loop variable that runs over range(size). A symbolic size is never 0, but may be 1."""
 
     size: int
+
+    @cached_property
+    def hint(self) -> int:
+        """The size to tune for."""
+        return max(hint(self.size), 1)
 
 
 @dataclass(frozen=True)
@@ -42,47 +50,53 @@ class Index:
     """A constant plus whole multiples of atoms."""
 
     def __init__(self, terms: Mapping[Atom, int] | None = None, constant: int = 0) -> None:
-        self.terms = {atom: factor for atom, factor in (terms or {}).items() if factor}
+        self.terms = {atom: factor for atom, factor in (terms or {}).items() if type(factor) is Size or factor}
         self.constant = constant
         self._hash = hash((frozenset(self.terms.items()), constant))
 
     @staticmethod
     def of(value: Atom | int) -> Index:
-        if isinstance(value, int):
+        if isinstance(value, int | Size):
             return Index({}, value)
-        return Index() if isinstance(value, Axis) and value.size == 1 else Index({value: 1})
+        return Index() if isinstance(value, Axis) and same(value.size, 1) else Index({value: 1})
 
     def __hash__(self) -> int:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Index) and self.constant == other.constant and self.terms == other.terms
+        # Hashes go first, because comparing a symbolic number with 0 or 1 would add a condition.
+        is_alike = isinstance(other, Index) and self._hash == other._hash
+        return is_alike and (self.constant, self.terms) == (other.constant, other.terms)  # type: ignore[attr-defined]
 
     def __repr__(self) -> str:
         return " + ".join([*(f"{factor}*{atom}" for atom, factor in self.terms.items()), str(self.constant)])
 
     def __add__(self, other: Index | int) -> Index:
-        return Index(self.terms, self.constant + other) if isinstance(other, int) else weighted([self, other], [1, 1])
+        return weighted([self, other], [1, 1]) if isinstance(other, Index) else Index(self.terms, self.constant + other)
 
     def __mul__(self, factor: int) -> Index:
         return weighted([self], [factor])
 
     def __divmod__(self, divisor: int) -> tuple[Index, Index]:
         """Terms that the divisor divides go straight into the quotient, so that most divisions vanish."""
-        whole = {atom: factor // divisor for atom, factor in self.terms.items() if factor % divisor == 0}
+        quotients = ((atom, exact_quotient(factor, divisor)) for atom, factor in self.terms.items())
+        whole = {atom: quotient for atom, quotient in quotients if quotient is not None}
         rest = Index({atom: factor for atom, factor in self.terms.items() if atom not in whole}, self.constant)
-        carried = rest.bounds[0] // divisor
+        carried = _quotient_bound(rest.bounds[0], divisor, is_upper=False)
         quotient, rest = Index(whole, carried), rest + -carried * divisor
-        if rest.bounds[1] < divisor:
+        if known(rest.bounds[1], "<", divisor):
             return quotient, rest
         return quotient + Index.of(Quotient(rest, divisor)), Index.of(Remainder(rest, divisor))
 
     @cached_property
     def bounds(self) -> tuple[int, int]:
         """The least and the greatest value."""
-        extremes = [factor * _largest(atom) for atom, factor in self.terms.items()]  # each term runs from 0 to this
-        least = self.constant + sum(x for x in extremes if x < 0)
-        greatest = self.constant + sum(x for x in extremes if x > 0)
+        least = greatest = self.constant
+        for atom, factor in self.terms.items():
+            if factor >= 0:
+                greatest += factor * _largest(atom)
+            else:
+                least += factor * _largest(atom)
         return least, greatest
 
     def atoms(self) -> Iterator[Atom]:
@@ -106,6 +120,11 @@ class Index:
         hidden = any(axis in Index.of(atom).axes for atom in self.terms if not isinstance(atom, Axis))
         return None if hidden else self.terms.get(axis, 0)
 
+    def moves_by(self, axis: Axis, *strides: int) -> bool:
+        """Whether one step of `axis` moves by one of these constants, at every size."""
+        stride = self.stride(axis)
+        return type(stride) is int and stride in strides
+
     def substitute(self, axes: Mapping[Axis, Index], values: Callable[[Any], Any] = lambda value: value) -> Index:
         def replaced(atom: Atom) -> Index:
             if isinstance(atom, Axis):
@@ -118,9 +137,38 @@ class Index:
         return weighted([*map(replaced, self.terms)], [*self.terms.values()]) + self.constant
 
 
+def _quotient_bound(dividend: int, divisor: int, *, is_upper: bool) -> int:
+    """`dividend // divisor`, or a bound on it that is free of symbolic divisions, which few proofs get through."""
+    if type(dividend) is Size or type(divisor) is Size:
+        quotient, rest = long_division(dividend, divisor)
+        for guess in (quotient + hint(rest) // max(hint(divisor), 1), quotient):
+            if known(dividend, "<", (guess + 1) * divisor) if is_upper else known(dividend, ">=", guess * divisor):
+                return guess
+    return dividend // divisor
+
+
+def fit_32_bits(numbers: Iterable[int]) -> bool:
+    """Whether all are below 2**31 in magnitude. Only a yes adds conditions, as 64 bits are always right."""
+    distinct = dict.fromkeys(numbers)
+    if any(abs(concrete(number)) >= 2**31 for number in distinct):
+        return False
+    for number in distinct:
+        # A bound on each product of symbols is enough, and a whole program has only a few of those to check.
+        terms = terms_of(number)
+        most = (2**31 >> sum(map(abs, terms.values())).bit_length()) - 1
+        products = [polynomial({monomial: 1}) for monomial in terms if monomial]
+        if all(abs(concrete(product)) <= most for product in products):
+            holds = all(-most <= product <= most for product in products)
+        else:
+            holds = -(2**31) < number < 2**31
+        if not holds:
+            return False
+    return True
+
+
 def _largest(atom: Atom) -> int:
     if isinstance(atom, Quotient):
-        return atom.operand.bounds[1] // atom.divisor
+        return _quotient_bound(atom.operand.bounds[1], atom.divisor, is_upper=True)
     return (atom.divisor if isinstance(atom, Remainder) else atom.size) - 1
 
 
@@ -141,7 +189,7 @@ def _without_divisions(index: Index) -> Index:
             continue
         quotient = Quotient(low.operand, low.divisor)
         for high, high_factor in index.terms.items():
-            if high_factor != factor * low.divisor:
+            if not same(high_factor, factor * low.divisor):
                 continue
             if high == quotient:
                 joined = low.operand

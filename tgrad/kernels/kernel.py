@@ -16,8 +16,9 @@ from typing import Any, NamedTuple
 import torch
 
 from tgrad.ir import NodeOrigin, Scalar, Shape
+from tgrad.ir.size import hint, is_symbolic
 from tgrad.ir.strides import span
-from tgrad.kernels.index import Axis, Index, Lookup, Quotient, Remainder
+from tgrad.kernels.index import Axis, Index, Lookup, Quotient, Remainder, fit_32_bits
 
 
 @dataclass(eq=False)
@@ -36,8 +37,9 @@ class Buffer:
 
     @cached_property
     def elements(self) -> int:
-        """The number of distinct elements. A broadcast buffer has fewer than its shape says."""
-        return min(math.prod(self.shape), self.span)
+        """A hint for the number of distinct elements. A broadcast buffer has fewer than its shape says."""
+        elements = min(math.prod(map(hint, self.shape)), hint(self.span))
+        return max(elements, 1) if is_symbolic(self.span) else elements
 
 
 class Access(NamedTuple):
@@ -46,8 +48,8 @@ class Access(NamedTuple):
 
     @property
     def elements(self) -> int:
-        """At most this many distinct elements are touched."""
-        return min(extent(self.offset.axes), self.buffer.elements)
+        """At most this many distinct elements are touched, at the sizes that the code is tuned for."""
+        return min(extent_hint(self.offset.axes), self.buffer.elements)
 
     @property
     def nbytes(self) -> int:
@@ -70,6 +72,7 @@ class Expr:
 
     op        args            attr
     "const"   none            the value
+    "number"  none            a Size in an integer dtype or a Real in a float one, which a launch takes as an argument
     "index"   none            an Index
     "load"    none or a mask  an Access. With a mask it may point outside its buffer, but only where the mask is
                               false, and there the value is never used.
@@ -113,6 +116,8 @@ def expr(op: str, args: Sequence[Expr], dtype: torch.dtype, attr: Any = None) ->
 
 
 def constant(value: Scalar, dtype: torch.dtype) -> Expr:
+    if is_symbolic(value):
+        return expr("number", (), dtype, value)
     return expr("const", (), dtype, float(value) if dtype.is_floating_point else value)
 
 
@@ -124,6 +129,10 @@ def looked_up(index: Index) -> list[Expr]:
 def extent(axes: Iterable[Axis]) -> int:
     """The number of points that the axes span."""
     return math.prod(axis.size for axis in axes)
+
+
+def extent_hint(axes: Iterable[Axis]) -> int:
+    return math.prod(axis.hint for axis in axes)
 
 
 def walk(roots: Iterable[Expr], enter: Callable[[Expr], bool] | None = None) -> list[Expr]:
@@ -240,20 +249,23 @@ class Kernel:
         yield from (store.target.offset for store in self.stores)
 
     @cached_property
-    def index_bound(self) -> int:
-        """No coordinate, offset or dividend at a point of the axes is as large as this in magnitude."""
+    def _index_bounds(self) -> list[int]:
+        """Every coordinate, offset and dividend at a point of the axes lies strictly between some of these."""
         divided = [a.operand for index in self.indices() for a in index.atoms() if isinstance(a, Quotient | Remainder)]
-        largest = max(abs(bound) for index in (*self.indices(), *divided) for bound in index.bounds)
-        return max(largest + 1, extent(self.axes))
+        bounds = (index.bounds for index in dict.fromkeys([*self.indices(), *divided]))
+        return [extent(self.axes), *(bound for low, high in bounds for bound in (low - 1, high + 1))]
+
+    def overflows(self, overrun: int) -> bool:
+        """Whether offsets need 64 bits, in code that may count this far past the last one."""
+        return not fit_32_bits(bound + sign * overrun for bound in self._index_bounds for sign in (1, -1))
 
     @property
     def needs_wide_offsets(self) -> bool:
-        """Whether offsets need 64 bits. A back end that counts past the end of an axis must allow for that too."""
-        return self.index_bound >= 2**31
+        return self.overflows(0)
 
     @property
     def nbytes(self) -> int:
-        """Bytes read plus bytes written, counting each element once."""
+        """A hint for the bytes read plus the bytes written, counting each element once."""
         total = 0
         for accesses in (self.loads, [store.target for store in self.stores]):
             for buffer in self.buffers:

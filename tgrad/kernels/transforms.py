@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from tgrad.ir.size import hint, same
 from tgrad.ir.strides import dense_strides
 from tgrad.kernels.index import Axis, Index, Lookup, digits, weighted
 from tgrad.kernels.kernel import Access, Buffer, Kernel, Reduction, Store, expr, extent, walk
@@ -32,7 +33,7 @@ def coalesced(kernel: Kernel) -> Kernel:
         if kernel.role(outer) != kernel.role(axis):
             return False
         strides = ((index.stride(outer), index.stride(axis)) for index in indices)
-        return all(stride is not None and outer_stride == stride * axis.size for outer_stride, stride in strides)
+        return all(stride is not None and same(outer_stride, stride * axis.size) for outer_stride, stride in strides)
 
     runs: list[list[Axis]] = []
     for axis in kernel.axes:  # in a transpose, axes that can merge need not be neighbours
@@ -46,13 +47,13 @@ def coalesced(kernel: Kernel) -> Kernel:
 
 
 def split(kernel: Kernel, counts: Mapping[Axis, int]) -> tuple[Kernel, list[Kernel]]:
-    """Spreads each axis over `counts[axis]` workers.
+    """Spreads each axis over `counts[axis]` workers. A count may be symbolic, and then may be 1.
 
     A reduction across workers stores one partial result for each. The finishing kernels, returned second, reduce
     those in a fixed order, which keeps results the same from run to run, and do whatever followed the reduction.
     """
     reduced = frozenset[Axis]().union(*kernel.reduced)
-    parts = {axis: Axis(counts[axis]) for axis in kernel.axes if axis in reduced and counts.get(axis, 1) > 1}
+    parts = {axis: Axis(counts[axis]) for axis in kernel.axes if axis in reduced and not same(counts.get(axis, 1), 1)}
     by_domain: dict[frozenset[Axis], list[Store]] = {}
     for store in kernel.stores:
         by_domain.setdefault(store.axes, []).append(store)
@@ -89,10 +90,9 @@ def interleaved(accesses: Iterable[Access], axis: Axis, widths: Sequence[int]) -
     """Sets of accesses that together cover a contiguous run along `axis`, like the x, y and z of points."""
     present = dict.fromkeys(accesses)
     groups = []
-    for first in sorted(present, key=lambda access: access.offset.constant):
-        width = first.offset.stride(axis) or 0
-        if width in widths and not any(isinstance(atom, Lookup) for atom in first.offset.atoms()):
-            group = [Access(first.buffer, first.offset + step) for step in range(width)]
+    for first in sorted(present, key=lambda access: hint(access.offset.constant)):
+        if first.offset.moves_by(axis, *widths) and not any(isinstance(atom, Lookup) for atom in first.offset.atoms()):
+            group = [Access(first.buffer, first.offset + step) for step in range(first.offset.terms[axis])]
             if all(access in present for access in group):
                 groups.append(group)
                 for access in group:

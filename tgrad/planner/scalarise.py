@@ -8,12 +8,14 @@ from collections.abc import Generator, Mapping, Sequence
 import torch
 
 from tgrad.ir import HALVES, Kind, Node
+from tgrad.ir.conditions import known
 from tgrad.ir.indexing import GATHER
 from tgrad.ir.markers import COPY
 from tgrad.ir.movement import BROADCAST, CONCAT, FLIP, NARROW, PAD, PERMUTE, RESHAPE, inverse_order, piece_offsets
-from tgrad.ir.sources import CONST, IOTA, index_dtype
+from tgrad.ir.size import same
+from tgrad.ir.sources import CONST, IOTA, NUMBER
 from tgrad.ir.strides import dense_strides, is_dense, reshape_groups
-from tgrad.kernels.index import Axis, Index, Lookup, digits, weighted
+from tgrad.kernels.index import Axis, Index, Lookup, digits, fit_32_bits, weighted
 from tgrad.kernels.kernel import Access, Buffer, Expr, constant, expr, looked_up, walk
 
 Coordinates = tuple[Index, ...]
@@ -42,24 +44,30 @@ def _arithmetic_dtype(op: str, dtype: torch.dtype) -> torch.dtype:
     return dtype if is_logic or dtype.itemsize >= 4 else torch.int32
 
 
+def _counting_dtype(*bounds: int) -> torch.dtype:
+    return torch.int32 if fit_32_bits(bounds) else torch.int64
+
+
 def lookup(value: Expr, size: int) -> Index:
     value = expr("maximum", [value, constant(0, value.dtype)], value.dtype)
     value = expr("minimum", [value, constant(size - 1, value.dtype)], value.dtype)
-    return Index.of(Lookup(converted(value, index_dtype(size)), size))
+    return Index.of(Lookup(converted(value, _counting_dtype(size)), size))
 
 
-def _position(index: Index) -> Expr:
-    return expr("index", (), index_dtype(max(map(abs, index.bounds)) + 1), index)
+def _position(index: Index, compared_with: Sequence[int]) -> Expr:
+    low, high = index.bounds
+    return expr("index", (), _counting_dtype(low - 1, high + 1, *compared_with), index)
 
 
 def _within(index: Index, start: int, end: int) -> list[Expr]:
     """The comparisons, of those that bound `index` to range(start, end), that could fail."""
     low, high = index.bounds
-    if start <= low and high < end:
+    is_after_start, is_before_end = known(start, "<=", low), known(high, "<", end)
+    if is_after_start and is_before_end:
         return []
-    value = _position(index)
-    tests = [expr("le", [constant(start, value.dtype), value], torch.bool)] if low < start else []
-    return tests + ([expr("lt", [value, constant(end, value.dtype)], torch.bool)] if high >= end else [])
+    value = _position(index, [bound for bound, holds in ((start, is_after_start), (end, is_before_end)) if not holds])
+    tests = [] if is_after_start else [expr("le", [constant(start, value.dtype), value], torch.bool)]
+    return tests + ([] if is_before_end else [expr("lt", [value, constant(end, value.dtype)], torch.bool)])
 
 
 def _all(tests: Sequence[Expr]) -> Expr:
@@ -112,7 +120,7 @@ class Scalariser:
 
     def _element(self, node: Node, at: Coordinates) -> _Work:
         self.computed[node] = None
-        if node.op is CONST:
+        if node.op is CONST or node.op is NUMBER:
             return constant(node.attrs.value, node.dtype)
         if node.op is IOTA:
             return expr("index", (), node.dtype, at[0])
@@ -155,7 +163,7 @@ class Scalariser:
         if node.op is PERMUTE:
             return tuple(at[axis] for axis in inverse_order(node.attrs.order))
         if node.op is BROADCAST:
-            return tuple(index if size > 1 else Index() for index, size in zip(at, source.shape, strict=True))
+            return tuple(Index() if size == 1 else index for index, size in zip(at, source.shape, strict=True))
         if node.op is RESHAPE:
             found = [Index()] * source.ndim
             for old, new in reshape_groups(source.shape, node.shape):
@@ -176,7 +184,7 @@ class Scalariser:
         reached = [
             (x, start)
             for x, start in zip(node.inputs, starts, strict=True)
-            if start <= high and low < start + x.shape[axis]
+            if not (known(start, ">", high) or known(low, ">=", start + x.shape[axis]))
         ]
         value = constant(0, node.dtype)
         for position, (x, start) in enumerate(reversed(reached)):
@@ -190,7 +198,7 @@ class Scalariser:
         return value
 
     def _note_boundary(self, index: Index, start: int) -> None:
-        if index.is_affine and list(index.terms.values()) == [1]:
+        if index.is_affine and same(tuple(index.terms.values()), (1,)):
             (axis,) = index.axes
-            if 0 < start - index.constant < axis.size:
+            if known(start, ">", index.constant) and known(start - index.constant, "<", axis.size):
                 self.boundaries.setdefault(axis, set()).add(start - index.constant)

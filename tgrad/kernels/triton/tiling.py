@@ -66,7 +66,7 @@ class Tiling:
     @property
     def needs_wide_offsets(self) -> bool:
         """Whether to count in 64 bits. A 32-bit coordinate that overflowed would be negative, and pass its mask."""
-        return self.kernel.needs_wide_offsets or self.kernel.index_bound + self.overrun >= 2**31
+        return self.kernel.needs_wide_offsets or self.kernel.overflows(self.overrun)
 
 
 _VECTOR_BYTES = 16
