@@ -34,7 +34,7 @@ def row(driver: StandInDriver, tensor_count: int, rounds: int) -> str:
     tensors = {f"t{position}": torch.empty(buffer.span) for position, buffer in enumerate(kernel.buffers)}
     names = {**tensors, "direct": direct.function, "ordinary": load(launch.source)[launch.name][(launch.tiling.grid,)]}
     arguments, options = ", ".join(tensors), ", ".join(f"{name}={value}" for name, value in launch.options.items())
-    lines = (f"ordinary({arguments}, {options})", f"direct({arguments})")
+    lines = (f"ordinary({arguments}, {options})", f"direct({arguments}, {launch.tiling.grid})")
     ordinary, ours = least_seconds([timeit.Timer(line, globals=names).timeit for line in lines], rounds)
     return f"| {len(tensors)} | {ordinary * 1e6:.2f} | {ours * 1e6:.2f} | {ours / ordinary:.2f} |"
 

@@ -54,19 +54,22 @@ class Subject:
     """A kernel, and tgrad's launch of it."""
 
     def __init__(self, driver, scalars=SCALARS, layout=LAYOUT):
-        self.driver, self.scalars, self.layout = driver, scalars, layout
+        self.driver, self.grid, self.scalars, self.layout = driver, GRID, scalars, layout
         self.function = load(SOURCE)["scaled_sum"]
-        self.launch = direct_launch.bound_launch(self.function, GRID, 2, scalars, OPTIONS)
+        self._launch = direct_launch.bound_launch(self.function, 2, list(map(type, scalars)), OPTIONS)
+
+    def launch(self, *tensors):
+        self._launch(*tensors, self.grid, *self.scalars)
 
     def check(self, *tensors, direct):
         """Asserts that the driver gets one launch, the same as an ordinary one, and that it came the expected way."""
         with self.driver.recording(self.layout) as records:
             with ordinary_launches() as grids:
                 self.launch(*tensors)
-            self.function[(GRID,)](*tensors, *self.scalars, **OPTIONS)
+            self.function[(self.grid,)](*tensors, *self.scalars, **OPTIONS)
         ours, ordinary = records
         assert ours == ordinary
-        assert grids.count((GRID,)) == (0 if direct else 1)
+        assert grids.count((self.grid,)) == (0 if direct else 1)
         return ours
 
 
@@ -109,6 +112,21 @@ def test_scalars_that_triton_compiles_in_or_widens(driver, scalars, layout):
     subject.check(*tensors(), direct=False)
     record = subject.check(*tensors(), direct=True)
     assert record.parameters[2:-2] == tuple(x for x in scalars if x != 1 or isinstance(x, float))
+
+
+def test_the_grid_and_the_scalars_may_change_from_call_to_call(warm):
+    warm.grid, warm.scalars = 9, (0.25, -3.0, 64, 2**41 + 3)
+    record = warm.check(*tensors(), direct=True)
+    assert (record.grid, record.parameters[2:-2]) == ((9, 1, 1), warm.scalars)
+
+
+def test_each_class_of_integer_keeps_a_binary_of_its_own(warm):
+    functions = {warm.check(*tensors(), direct=True).function}
+    for direct, counts in [(False, (49, 1, 2**31)), (True, (7, 1, 2**33))]:
+        for count, layout in zip(counts, ("PPfdiq", "PPfdq", "PPfdqq"), strict=True):
+            warm.scalars, warm.layout = (0.1, 0.1, count, SCALARS[-1]), layout + SCRATCH
+            functions.add(warm.check(*tensors(), direct=direct).function)
+    assert len(functions) == 4
 
 
 def test_each_call_uses_the_current_stream(warm):

@@ -12,11 +12,11 @@ from typing import Any
 
 import torch
 
+from tgrad.ir.size import concrete
 from tgrad.kernels import cache
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.triton import requirements
 from tgrad.kernels.triton.launches import TritonLaunch, launches_of
-from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.tiling import Device
 from tgrad.version import __version__
 
@@ -39,7 +39,7 @@ def tuned(kernel: Kernel, model: Device, card: str) -> Device:
 
     if kernel.nbytes < _FEWEST_BYTES:
         return model
-    sizes = [axis.size.bit_length() for axis in kernel.axes]
+    sizes = [axis.hint.bit_length() for axis in kernel.axes]
     dtypes = [buffer.dtype for buffer in kernel.buffers]
     templates = [launch.template()[0] for launch in launches_of(kernel, model)]
     key = cache.key(__version__, triton.__version__, card, str((model, sizes, dtypes)), *templates)
@@ -69,7 +69,7 @@ def _best_change(kernel: Kernel, model: Device) -> dict[str, int]:
 
 def fingerprint(launches: Sequence[TritonLaunch]) -> tuple[object, ...]:
     """Equal for launches with the same source, grid and warps."""
-    return tuple((launch.source, launch.tiling.grid, launch.tiling.warps) for launch in launches)
+    return tuple((launch.source, concrete(launch.tiling.grid), launch.tiling.warps) for launch in launches)
 
 
 def runner(launches: Sequence[TritonLaunch]) -> Callable[[], object]:
@@ -77,12 +77,9 @@ def runner(launches: Sequence[TritonLaunch]) -> Callable[[], object]:
 
     @functools.cache
     def tensor(buffer: Buffer) -> torch.Tensor:
-        return torch.ones(buffer.span, dtype=buffer.dtype, device=buffer.device)
+        return torch.ones(concrete(buffer.span), dtype=buffer.dtype, device=buffer.device)
 
-    runs = [
-        functools.partial(load(x.source)[x.name][(x.tiling.grid,)], *map(tensor, x.kernel.buffers), **x.options)
-        for x in launches
-    ]
+    runs = [launch.bound([*map(tensor, launch.kernel.buffers)]) for launch in launches]
     return lambda: [run() for run in runs]
 
 

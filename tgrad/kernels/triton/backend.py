@@ -2,21 +2,21 @@
 
 from __future__ import annotations
 
-import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 
 from tgrad.ir.elementwise import RequirementFailed
+from tgrad.kernels.arguments import Number, choose_arguments
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import BuiltKernel, Limits, Renderer
-from tgrad.kernels.templates import Specialiser
 from tgrad.kernels.triton import requirements
 from tgrad.kernels.triton.autotune import tuned
 from tgrad.kernels.triton.launches import TritonLaunch, launches_of, module_source
 from tgrad.kernels.triton.loading import load
+from tgrad.kernels.triton.scalars import is_float
 from tgrad.kernels.triton.tiling import Device
 
 __all__ = ["TARGETS", "TritonLaunch", "TritonRenderer"]
@@ -27,7 +27,8 @@ TARGETS = {
     "sm_100": Device(processors=148),
     "gfx942": Device(processors=304, warp_size=64, threads=256, is_nvidia=False),
 }
-_kernels: Specialiser[Any] = Specialiser()
+_KEPT_KERNELS = 4096
+_kernels: dict[Hashable, Any] = {}  # by template and literals, so that programs with the same code share its binaries
 
 
 @dataclass
@@ -58,29 +59,36 @@ class TritonRenderer(Renderer[TritonLaunch]):
     def build(self, launches: Sequence[TritonLaunch]) -> tuple[list[BuiltKernel], int]:
         if not self.emulated:
             requirements.check_driver()
-        built = []
+        templates = [_template(launch) for launch in launches]
+        built, new = [], 0
+        for launch, (template, numbers), positions in zip(
+            launches, templates, choose_arguments(templates), strict=True
+        ):
+            key = template, tuple(x.dtype if at in positions else x.key for at, x in enumerate(numbers))
+            if (function := _kernels.get(key)) is None:
+                if len(_kernels) >= _KEPT_KERNELS:
+                    _kernels.clear()
+                function = _kernels[key] = load(module_source([launch.function(positions)]))[launch.name]
+                new += 1
+            arguments = [numbers[at] for at in positions]
+            scalars = [launch.tiling.grid, *(number.value for number in arguments)]
+            built.append(BuiltKernel(self._launcher(launch, function, arguments), scalars))
+        return built, new
 
-        def define(launch: TritonLaunch, variable: list[int]) -> Any:
-            built.append(launch)
-            return load(module_source([launch.function(variable)]))[launch.name]
-
-        bound = []
-        for launch in launches:
-            template, numbers = launch.template()
-            dtypes = tuple(buffer.dtype for buffer in launch.kernel.buffers)
-            key = (launch.name.rstrip("_0123456789"), template, dtypes)
-            function, variable = _kernels.get(key, numbers, functools.partial(define, launch))
-            bound.append(self._bound_launch(launch, function, [numbers[at].value for at in variable]))
-        return list(map(BuiltKernel, bound)), len(built)
-
-    def _bound_launch(self, launch: TritonLaunch, function: Any, scalars: Sequence[float]) -> Callable[..., None]:
-        grid, options = launch.tiling.grid, launch.options
+    def _launcher(self, launch: TritonLaunch, function: Any, arguments: Sequence[Number]) -> Callable[..., None]:
+        """A function of the tensors, the grid and the kernel's numbers."""
+        count, options = len(launch.kernel.buffers), launch.options
         if self.emulated:
-            emulated = functools.partial(emulate, function[(grid,)], **options)
-            return lambda *tensors: emulated(*tensors, *scalars)
+            return lambda *args: emulate(function[(args[count],)], *args[:count], *args[count + 1 :], **options)
         from tgrad.kernels.triton.private.direct_launch import bound_launch  # imports Triton
 
-        return bound_launch(function, grid, len(launch.kernel.buffers), scalars, options)
+        return bound_launch(function, count, [float if is_float(number) else int for number in arguments], options)
+
+
+def _template(launch: TritonLaunch) -> tuple[Hashable, list[Number]]:
+    text, numbers = launch.template()
+    dtypes = tuple(buffer.dtype for buffer in launch.kernel.buffers)
+    return (launch.name.rstrip("_0123456789"), text, dtypes), numbers
 
 
 def emulate(run: Any, *args: Any, **options: Any) -> None:

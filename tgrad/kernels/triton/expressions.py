@@ -5,14 +5,13 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 
-import numpy as np
 import torch
 
-from tgrad.ir import Scalar
 from tgrad.ir.printer import INFIX
+from tgrad.ir.size import hint, same, terms_of
 from tgrad.kernels.index import Atom, Axis, Index, Lookup, Quotient
 from tgrad.kernels.kernel import Expr
-from tgrad.kernels.templates import Holes, Number
+from tgrad.kernels.triton.scalars import Scalars, signed, type_name
 
 HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extra import libdevice\n"
 
@@ -36,30 +35,6 @@ _INTEGER |= {"maximum": "tl.maximum({}, {})", "minimum": "tl.minimum({}, {})"}
 # `-x` is `0 - x` in Triton 3.6, which loses the sign of a zero.
 _FLOAT = {"neg": "{} * -1.0", "maximum": "nan_max({}, {})", "minimum": "nan_min({}, {})"}
 _FLOAT |= {"sigmoid": "1 / (1 + libdevice.exp(-{}))"}
-
-
-def type_name(dtype: torch.dtype) -> str:
-    return "tl.int1" if dtype == torch.bool else str(dtype).replace("torch.", "tl.")
-
-
-def number(value: Scalar, dtype: torch.dtype, holes: Holes) -> str:
-    """A literal, or a hole for one that a size or a schedule may change."""
-    if not dtype.is_floating_point:
-        return holes(value, dtype) if dtype != torch.bool and 2 < abs(value) < 2**31 - 1 else repr(int(value))
-    if not math.isfinite(value):
-        return f"float('{value}')"
-    return repr(float(value)) if value in (0, 1, -1) else holes(value, dtype)
-
-
-def literal(number: Number) -> str:
-    """With the fewest digits that give back the same value."""
-    return str(np.float32(number.value)) if number.dtype == torch.float32 else repr(number.value)
-
-
-def typed_number(value: Scalar, dtype: torch.dtype, holes: Holes) -> str:
-    if dtype.is_floating_point and value == 0 and math.copysign(1, value) < 0:
-        return f"(tl.full((), 0, tl.float32) * -1.0).to({type_name(dtype)})"
-    return f"tl.full((), {number(value, dtype, holes)}, {type_name(dtype)})"
 
 
 def is_plain_number(value: Expr) -> bool:
@@ -135,20 +110,23 @@ def combination(kind: str, dtype: torch.dtype, a: str, b: str) -> str:
     return f"nan_{kind}({a}, {b})" if dtype.is_floating_point else f"tl.{kind}imum({a}, {b})"
 
 
-def index_text(index: Index, name_of: Callable[[Axis | Lookup], str], holes: Holes) -> str:
+def index_text(index: Index, name_of: Callable[[Axis | Lookup], str], scalars: Scalars) -> str:
     def atom_text(atom: Atom) -> str:
         if isinstance(atom, Axis | Lookup):
             return name_of(atom)
-        operand = index_text(atom.operand, name_of, holes)
+        operand = index_text(atom.operand, name_of, scalars)
         operand = operand if operand.isidentifier() else f"({operand})"
-        return f"({operand} {'//' if isinstance(atom, Quotient) else '%'} {holes(atom.divisor)})"
+        return f"({operand} {'//' if isinstance(atom, Quotient) else '%'} {scalars.size(atom.divisor)})"
 
     terms = []
-    for atom, factor in sorted(index.terms.items(), key=lambda term: -abs(term[1])):
-        term = atom_text(atom)
-        terms.append((factor, f"{term} * {holes(abs(factor))}" if abs(factor) > 1 else term))
-    if magnitude := abs(index.constant):
-        terms.append((index.constant, holes(magnitude) if magnitude > 3 else str(magnitude)))
+    for atom, factor in sorted(index.terms.items(), key=lambda term: -abs(hint(term[1]))):
+        term, (sign, magnitude) = atom_text(atom), signed(factor)
+        terms.append((sign, term if same(magnitude, 1) else f"{term} * {scalars.size(magnitude)}"))
+    # Apart from its symbolic terms, so that the neighbours in a stencil share an argument.
+    constant = terms_of(index.constant).get((), 0)
+    for sign, magnitude in map(signed, (index.constant - constant, constant)):
+        if not same(magnitude, 0):
+            terms.append((sign, scalars.offset(magnitude)))
     text = " ".join(f"{'-' if sign < 0 else '+'} {term}" for sign, term in terms)
     return text.removeprefix("+ ") or "0"
 

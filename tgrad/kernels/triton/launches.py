@@ -2,19 +2,22 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass, replace
+import functools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 
-from tgrad.kernels.index import Axis
+from tgrad.ir.size import concrete
+from tgrad.kernels.arguments import Number, filled, symbolic
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import description
-from tgrad.kernels.templates import Number, filled
 from tgrad.kernels.transforms import split
 from tgrad.kernels.triton import expressions
+from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.loops import LoopWriter
+from tgrad.kernels.triton.scalars import literal
 from tgrad.kernels.triton.tiles import TileWriter
 from tgrad.kernels.triton.tiling import Device, Tiling, choose_tiling
 
@@ -23,7 +26,6 @@ from tgrad.kernels.triton.tiling import Device, Tiling, choose_tiling
 class TritonLaunch:
     name: str
     tiling: Tiling
-    free: Collection[Axis] = ()  # axes that the source must serve at any size
     for_nvidia: bool = True
 
     @property
@@ -31,31 +33,42 @@ class TritonLaunch:
         return self.tiling.kernel
 
     def _tiles(self, buffer_names: Sequence[str]) -> TileWriter:
-        tiles = TileWriter(self.tiling, buffer_names, self.free)
+        tiles = TileWriter(self.tiling, buffer_names)
         LoopWriter(tiles).write()
         return tiles
 
     def template(self) -> tuple[str, list[Number]]:
         """The body without the user's names, so that identical blocks of a model share a kernel."""
         tiles = self._tiles([f"b{position}_" for position in range(len(self.kernel.buffers))])
-        return "\n".join(tiles.scopes[0].lines), tiles.holes.numbers
+        return "\n".join(tiles.scopes[0].lines), tiles.scalars.numbers
 
-    def function(self, variable: Collection[int] = ()) -> str:
-        """The kernel's definition. The holes in `variable` are arguments after the tensors."""
+    def function(self, arguments: Sequence[int] | None = None) -> str:
+        """The kernel's definition. After the tensors it takes the numbers at these positions, or the symbolic ones."""
         tiles = self._tiles([buffer.name for buffer in self.kernel.buffers])
-        numbers = tiles.holes.numbers
-        names = {at: tiles.names.new("c" if isinstance(numbers[at].value, float) else "n") for at in variable}
+        numbers = tiles.scalars.numbers
+        names = tiles.scalars.parameter_names(symbolic(numbers) if arguments is None else arguments, tiles.names)
         # Triton passes a Python float as a float32, unless its parameter is annotated.
         scalars = [f"{name}: tl.float64" if numbers[at].dtype == torch.float64 else name for at, name in names.items()]
+        general = [name for at, name in names.items() if tiles.scalars.needs_one_binary(at)]
+        decorator = f"@triton.jit(do_not_specialize={general})" if general else "@triton.jit"
         lines = [*(f"# {line}" for line in description(self.kernel)), *tiles.scopes[0].lines]
-        body = filled(
-            "".join(f"    {line}\n" for line in lines), lambda at: names.get(at) or expressions.literal(numbers[at])
-        )
-        return f"@triton.jit\ndef {self.name}({', '.join([*tiles.pointers.values(), *scalars])}):\n{body}"
+        body = filled("".join(f"    {line}\n" for line in lines), lambda at: names.get(at) or literal(numbers[at]))
+        return f"{decorator}\ndef {self.name}({', '.join([*tiles.pointers.values(), *scalars])}):\n{body}"
 
     @property
     def source(self) -> str:
         return module_source([self.function()])
+
+    @property
+    def scalars(self) -> list[int | float]:
+        """What the kernel in `source` takes after its tensors."""
+        _, numbers = self.template()
+        return [numbers[at].value for at in symbolic(numbers)]
+
+    def bound(self, tensors: Sequence[torch.Tensor]) -> Callable[[], Any]:
+        """An ordinary launch of `source` at the present sizes, for the tools that time or inspect it."""
+        grid, *scalars = concrete([self.tiling.grid, *self.scalars])
+        return functools.partial(load(self.source)[self.name][(grid,)], *tensors, *scalars, **self.options)
 
     @property
     def issued_bytes(self) -> int:
@@ -86,7 +99,7 @@ def module_source(functions: Sequence[str]) -> str:
 def launches_of(kernel: Kernel, model: Device, name: str = "kernel", *, may_split: bool = True) -> list[TritonLaunch]:
     tiling = choose_tiling(kernel, model, may_split=may_split)
     main, finishers = split(tiling.kernel, tiling.programs)
-    launches = [TritonLaunch(name, replace(tiling, kernel=main), for_nvidia=model.is_nvidia)] if main.stores else []
+    launches = [TritonLaunch(name, tiling.after_split(main), model.is_nvidia)] if main.stores else []
     for position, finisher in enumerate(finishers):
         suffix = f"_finish{position + 1}" if position else "_finish"
         launches += launches_of(finisher, model, name + suffix, may_split=False)

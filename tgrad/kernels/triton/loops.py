@@ -5,9 +5,11 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
+from tgrad.ir.size import is_symbolic, same
 from tgrad.kernels.index import Axis
 from tgrad.kernels.kernel import Expr, Store
 from tgrad.kernels.triton import expressions
+from tgrad.kernels.triton.scalars import type_name
 from tgrad.kernels.triton.tiles import TileWriter
 
 
@@ -31,7 +33,8 @@ def _total_of_mean(moment: Expr) -> Expr | None:
     deviation = _deviation_in(moment)
     if moment.attr.kind == "sum" and deviation.op == "sub" and deviation.args[1].op == "div":
         x, (total, count) = deviation.args[0], deviation.args[1].args
-        if total.op == "reduce" and total.attr == moment.attr and total.args[0] is x and count.op == "const":
+        is_total = total.op == "reduce" and total.attr == moment.attr and total.args[0] is x
+        if is_total and count.op in ("const", "number"):
             return total
     return None
 
@@ -97,12 +100,12 @@ class LoopWriter:
         The grid is one-dimensional, because its other dimensions end at 65,535. The fastest axis varies fastest.
         """
         tiles, starts = self._tiles, {}
-        on_grid = [axis for axis in self._kernel.axes if self._tiling.programs[axis] > 1 or self._may_grow(axis)]
+        on_grid = [axis for axis in self._kernel.axes if not same(self._tiling.programs[axis], 1)]
         rest = tiles.assign(tiles.as_offset("tl.program_id(0)"), "program") if on_grid else ""
         for axis in reversed(on_grid):
             number = rest
             if axis is not on_grid[0]:
-                count = tiles.holes(self._tiling.programs[axis])
+                count = tiles.scalars.size(self._tiling.programs[axis], aligns=False)
                 number = tiles.assign(f"{rest} % {count}", f"{tiles.axis_names[axis]}_block")
                 rest = f"{rest} // {count}"
             if axis in self._kernel.parts:
@@ -115,10 +118,6 @@ class LoopWriter:
                 starts[axis] = number if number.isidentifier() else f"({number})"
         return starts
 
-    def _may_grow(self, axis: Axis) -> bool:
-        """The outermost axis reads the program id even if it has one program, so that more rows need no new build."""
-        return axis is self._kernel.axes[0] and not any(self._kernel.role(axis))
-
     def _store_groups(self) -> list[list[Store]]:
         plain = {s.target: s for s in self._kernel.stores if s.combine is None and s.value not in self._in_partials}
         groups = [[plain[access] for access in group] for group in self._tiles.interleaved_groups(plain)]
@@ -128,12 +127,15 @@ class LoopWriter:
     def _loop(self, axis: Axis, first: str | None) -> Iterator[str]:
         tiles, programs, step = self._tiles, self._tiling.programs[axis], self._tiling.step(axis)
         start = tiles.names.new(f"{tiles.axis_names[axis]}_start")
-        # Triton gives a loop counter the type of its widest bound.
-        end = f"tl.cast({tiles.size(axis)}, tl.int64)" if tiles.has_wide_offsets else tiles.size(axis)
-        if axis is self._tiling.row_loop:
+        end = tiles.size(axis)
+        if tiles.has_wide_offsets and not is_symbolic(axis.size):  # a loop counter has the type of its widest bound
+            end = f"tl.cast({end}, tl.int64)"
+        if axis is self._tiling.padded_loop:
+            end = f"tl.maximum({end}, {tiles.scalars.size(step)})"
+        if axis is self._tiling.row_loop and not is_symbolic(axis.size):
             # A factor of 1 that hides the bound. Otherwise the compiler unrolls the whole loop, and spills registers.
             end += " * tl.num_programs(1)"
-        bounds = f"{first or 0}, {end}, {tiles.holes(step) if programs > 1 else step}"
+        bounds = f"{first or 0}, {end}, {tiles.scalars.size(step) if programs > 1 else step}"
         pipelined = axis is self._tiling.reduction_loop and self._tiling.stages > 1
         steps = f"tl.range({bounds}, num_stages={self._tiling.stages})" if pipelined else f"range({bounds})"
         with tiles.loop(axis, f"for {start} in {steps}:"):
@@ -188,7 +190,7 @@ class LoopWriter:
         """Defines the accumulators of a reduction, before its loop. Each lane has its own."""
         tiles = self._tiles
         shape = tiles.shape(reduction.args[0].axes | reduction.attr.axes)
-        dtype = expressions.type_name(reduction.dtype)
+        dtype = type_name(reduction.dtype)
         together = [reduction, self._softmax_sums[reduction]] if reduction in self._softmax_sums else [reduction]
         for member in together:
             initial = f"tl.full({shape}, {tiles.identity(member)}, {dtype})"

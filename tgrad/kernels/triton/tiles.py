@@ -10,12 +10,13 @@ import torch
 
 from tgrad.ir.printer import INFIX, UniqueNames
 from tgrad.ir.reductions import identity
+from tgrad.ir.size import exact_quotient, hint
 from tgrad.kernels.index import Axis, Index, Lookup
 from tgrad.kernels.kernel import Access, Buffer, Expr, Store, looked_up, walk
-from tgrad.kernels.templates import Holes
 from tgrad.kernels.transforms import interleaved
 from tgrad.kernels.triton import expressions
-from tgrad.kernels.triton.tiling import Tiling, batch_axis
+from tgrad.kernels.triton.scalars import Scalars, type_name
+from tgrad.kernels.triton.tiling import Tiling
 
 _RESERVED = ["tl", "triton", "libdevice", "range", "float", *expressions.HELPERS]
 _INTERLEAVED_WIDTHS = (2, 4)
@@ -37,9 +38,9 @@ class TileWriter:
     dimensions, with size 1 along the axes that it does not vary in. A `level` is a position in `scopes`.
     """
 
-    def __init__(self, tiling: Tiling, buffer_names: Sequence[str], free: Collection[Axis] = ()) -> None:
-        self.tiling, self.kernel, self._free = tiling, tiling.kernel, free
-        self.holes, self.names, self.scopes = Holes(), UniqueNames(), [Scope(None)]
+    def __init__(self, tiling: Tiling, buffer_names: Sequence[str]) -> None:
+        self.tiling, self.kernel, self.has_wide_offsets = tiling, tiling.kernel, tiling.has_wide_offsets
+        self.scalars, self.names, self.scopes = Scalars(self.has_wide_offsets), UniqueNames(), [Scope(None)]
         for name in _RESERVED:
             self.names.new(name)
         self.dims = [axis for axis in self.kernel.axes if tiling.blocks[axis] > 1]
@@ -51,10 +52,14 @@ class TileWriter:
             buffer: self.names.new(f"{stem}_ptr") for buffer, stem in self._buffer_names.items()
         }
         self.masks: dict[Axis, str] = {}
-        self.has_wide_offsets = tiling.needs_wide_offsets
         self.load_hint = ""
         self.issued_bytes = 0  # by all programs, counting an element each time that it is loaded or stored
         self._temporaries = 0
+        self._contiguous = {
+            axis
+            for axis in self.dims
+            if axis is self.kernel.axes[-1] or any(x.offset.moves_by(axis, 1, -1) for x in self.kernel.accesses)
+        }
         # Triton's own reverse scans have been reported wrong on short rows, so such an axis is counted down instead.
         self._descending = {x.attr.axis for x in self.kernel.values if x.op == "scan" and x.attr.reverse}
         unmasked = {value.attr: value for value in self.kernel.values if value.op == "load" and not value.args}
@@ -92,7 +97,7 @@ class TileWriter:
         self.scopes[-1].lines += [header, *(f"    {line}" for line in body.lines)]
 
     def open_axis(self, axis: Axis, start: str | None) -> None:
-        """Defines the coordinates of the block at `start`, and their mask if the last block is partial."""
+        """Defines the coordinates of the block at `start`, and their mask if some may be past the axis's end."""
         block, name = self.tiling.blocks[axis], self.axis_names[axis]
         lanes = self.as_offset(f"tl.arange(0, {block})")
         if len(self.dims) > 1:
@@ -103,13 +108,13 @@ class TileWriter:
             self.emit(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
         if axis in self._descending:
             self.emit(f"{name} = {self.size(axis)} - 1 - {name}")
-        if axis.size % block or (block > 1 and (axis in self._free or axis is batch_axis(self.kernel))):
+        if exact_quotient(axis.size, block) is None or axis is self.tiling.padded_loop:
             self.masks[axis] = self.masks.get(axis) or self.names.new(f"{name}_ok")
             bound = ">= 0" if axis in self._descending else f"< {self.size(axis)}"
             self.emit(f"{self.masks[axis]} = {name} {bound}")
 
     def size(self, axis: Axis) -> str:
-        return self.holes(axis.size, apart=axis is batch_axis(self.kernel))
+        return self.scalars.size(axis.size, aligns=axis in self._contiguous)
 
     def shape(self, axes: Collection[Axis]) -> list[int]:
         """The shape of a value that varies along these axes. Empty for a scalar."""
@@ -128,7 +133,7 @@ class TileWriter:
                 return self.axis_names[atom]
             return self.as_offset(self.text(atom.value))
 
-        return expressions.index_text(index, name_of, self.holes)
+        return expressions.index_text(index, name_of, self.scalars)
 
     def address(self, access: Access) -> str:
         offset = self.index(access.offset)
@@ -161,21 +166,19 @@ class TileWriter:
         is_call = value.op not in INFIX and value.op != "where"
         typed = all(x.op == "const" for x in value.args) or (is_call and value.op != "div")
         return [
-            expressions.number(x.attr, x.dtype, self.holes)
-            if expressions.is_plain_number(x) and not typed
-            else self.text(x)
+            self.scalars.untyped(x.attr, x.dtype) if expressions.is_plain_number(x) and not typed else self.text(x)
             for x in value.args
         ]
 
     def _compute(self, value: Expr, level: int) -> str:
-        if value.op == "const":
-            return expressions.typed_number(value.attr, value.dtype, self.holes)
+        if value.op in ("const", "number"):
+            return self.scalars.typed(value.attr, value.dtype)
         if value.op == "load":
             return self._load(value, level)
         if value.op == "index":
             text = self.index(value.attr)
             if not value.attr.terms or self.has_wide_offsets != (value.dtype == torch.int64):
-                text = f"tl.cast({text}, {expressions.type_name(value.dtype)})"
+                text = f"tl.cast({text}, {type_name(value.dtype)})"
         elif value.op == "reduce":
             text = self.reduced(value, self.masked_operand(value))
         elif value.op == "scan":
@@ -202,7 +205,7 @@ class TileWriter:
         if axis is not self.tiling.row_loop:
             return self.assign(scanned, level=level)
         shape = [1 if dim is axis else size for dim, size in zip(self.dims, self.shape(value.axes), strict=False)]
-        start = f"tl.full({shape}, {self.identity(value)}, {expressions.type_name(dtype)})"
+        start = f"tl.full({shape}, {self.identity(value)}, {type_name(dtype)})"
         so_far = self.assign(start, f"running_{kind}", level - 1)
         result = self.assign(expressions.combination(kind, dtype, so_far, scanned), level=level)
         self.emit(f"{so_far} = {expressions.combination(kind, dtype, so_far, total)}", level)
@@ -237,11 +240,11 @@ class TileWriter:
         count = times * access.buffer.dtype.itemsize
         for axis in self.kernel.axes:
             if axis in axes:
-                count *= axis.size
+                count *= axis.hint
             elif axis in looped:
-                count *= -(-axis.size // self.tiling.blocks[axis])
+                count *= -(-axis.hint // self.tiling.blocks[axis])
             else:
-                count *= self.tiling.programs[axis]
+                count *= hint(self.tiling.programs[axis])
         self.issued_bytes += count
 
     def _group_address(self, first: Access, width: int, mask: str) -> tuple[str, str]:
@@ -256,7 +259,7 @@ class TileWriter:
         return self.text(value) if shape == self.shape(value.axes) else f"tl.broadcast_to({self.text(value)}, {shape})"
 
     def identity(self, reduction: Expr) -> str:
-        return expressions.number(identity(reduction.attr.kind, reduction.dtype), reduction.dtype, self.holes)
+        return self.scalars.untyped(identity(reduction.attr.kind, reduction.dtype), reduction.dtype)
 
     def masked_operand(self, reduction: Expr) -> str:
         text, mask = self.broadcast(reduction.args[0], reduction.attr.axes), self.mask(reduction.attr.axes)

@@ -7,15 +7,20 @@ Each axis is cut into blocks, which its programs share. A program loops over at 
   maximum and the sum in a first pass, and divides in a second.
 
 A row is the extent of the kernel's `inner` axes. A tile is one block of each axis.
+
+Blocks and warps are chosen for a symbolic size's hint, and are right at any size. A symbolic row is looped over. A
+symbolic reduced axis is the reduction loop, with a constant number of programs, or else has a program for each block.
 """
 
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from tgrad.ir.conditions import decide
+from tgrad.ir.size import concrete, hint, is_symbolic, same, symbols_in
 from tgrad.kernels.index import Axis
-from tgrad.kernels.kernel import Kernel, extent
+from tgrad.kernels.kernel import Kernel, extent_hint
 from tgrad.kernels.transforms import coalesced, flattened, interleaved
 
 
@@ -48,6 +53,7 @@ class Tiling:
     row_loop: Axis | None = None
     stages: int = 1
     registers: int | None = None  # a limit per thread
+    has_wide_offsets: bool = False
 
     @property
     def grid(self) -> int:
@@ -64,17 +70,23 @@ class Tiling:
         return max([*self.blocks.values(), *steps], default=0)
 
     @property
-    def needs_wide_offsets(self) -> bool:
-        """Whether to count in 64 bits. A 32-bit coordinate that overflowed would be negative, and pass its mask."""
-        return self.kernel.needs_wide_offsets or self.kernel.overflows(self.overrun)
+    def padded_loop(self) -> Axis | None:
+        """A loop that runs at least once in each program, as column sums of a looped row are stored only inside it."""
+        axis = self.reduction_loop
+        return axis if axis and self.row_loop and is_symbolic(axis.size) else None
+
+    def after_split(self, kernel: Kernel) -> Tiling:
+        """Settles the width of offsets. A 32-bit coordinate that overflowed would be negative, and pass its mask."""
+        is_wide = kernel.overflows(self.overrun) or kernel.needs_wide_offsets
+        return replace(self, kernel=kernel, has_wide_offsets=is_wide)
 
 
 _VECTOR_BYTES = 16
 _OTHER_REGISTERS = 40  # addresses, masks and temporaries
 _MANY_VALUES = 48  # beyond this, a kernel is short of registers
-_SMALL_KERNEL = 1 << 18
 _FEW_PARTIAL_BYTES = 3 << 20  # this many bytes of partial results are affordable in any kernel
 _UNSPLIT_STEPS = 16  # a loop this short is quicker than a second launch
+_HEADROOM = 4  # how many times its hint a symbolic size may grow before its block is too small
 
 
 def _power_of_two(size: int) -> int:
@@ -82,12 +94,15 @@ def _power_of_two(size: int) -> int:
 
 
 def _blocks_in(size: int, block: int) -> int:
-    return -(-size // block)
+    return (size + block - 1) // block
 
 
-def _efficient_block(size: int, most: int, least: int) -> int | None:
-    """The largest block that leaves at most an eighth of the lanes idle."""
+def _efficient_block(axis: Axis, most: int, least: int) -> int | None:
+    """The largest block that leaves at most an eighth of the lanes idle; for a symbolic size, on average."""
+    size = axis.hint
     block = min(_power_of_two(size), most)
+    if is_symbolic(axis.size):
+        return min(block, max(_power_of_two(size) // 4, least)) if block >= least else None
     while block >= least and 8 * _blocks_in(size, block) * block > 9 * size:
         block //= 2
     return block if block >= least else None
@@ -107,14 +122,14 @@ def _transposed_axis(kernel: Kernel) -> Axis | None:
     """An axis along which a large buffer is contiguous, if that buffer jumps along the fastest axis."""
     most = max(access.nbytes for access in kernel.accesses)
     for access in kernel.accesses:
-        if 8 * access.nbytes >= most and abs(access.offset.terms.get(kernel.axes[-1], 0)) > 8:
+        if 8 * access.nbytes >= most and abs(hint(access.offset.terms.get(kernel.axes[-1], 0))) > 8:
             for axis in kernel.axes[:-1]:
-                if access.offset.terms.get(axis) == 1 and axis.size >= 8:
+                if same(access.offset.terms.get(axis), 1) and axis.hint >= 8:
                     return axis
     return None
 
 
-def _flatten_by_role(kernel: Kernel, small: int) -> tuple[Kernel, Axis | None]:
+def _flatten_by_role(kernel: Kernel, small: int, may_split: bool) -> tuple[Kernel, Axis | None]:
     """Flattens the axes of each role into one, and also returns the transposed axis, if there is one.
 
     In a kernel of more than `small` points, the fastest axis stays apart if it tiles well. Values that are constant
@@ -125,7 +140,9 @@ def _flatten_by_role(kernel: Kernel, small: int) -> tuple[Kernel, Axis | None]:
         return kernel, None
     fast = kernel.axes[-1]
     transposed = None if kernel.inner else _transposed_axis(kernel)
-    tiles_well = fast not in kernel.inner and extent(kernel.axes) > small and _efficient_block(fast.size, fast.size, 32)
+    tiles_well = fast not in kernel.inner and extent_hint(kernel.axes) > small and _efficient_block(fast, fast.hint, 32)
+    if not may_split and is_symbolic(fast.size) and any(kernel.role(fast)):
+        tiles_well = False  # only one reduced axis can be looped over
     roles: dict[object, list[Axis]] = {}
     for axis in kernel.axes:
         apart = axis is transposed or (axis is fast and (transposed or tiles_well))
@@ -135,25 +152,20 @@ def _flatten_by_role(kernel: Kernel, small: int) -> tuple[Kernel, Axis | None]:
     return kernel, transposed
 
 
-def _fill_tile(blocks: dict[Axis, int], axes: list[Axis], tile: int, batch: Axis | None = None) -> None:
+def _fill_tile(blocks: dict[Axis, int], axes: list[Axis], tile: int) -> None:
     """Gives blocks to the axes that have none, in this order, until the tile is full.
 
-    The `batch` axis takes all the room that is left however short it is, so that one build serves every batch size.
+    If the last is symbolic, it takes all the room that is left, which no other axis needs.
     """
-    for axis in axes:
-        if axis not in blocks:
-            room = max(tile // math.prod(blocks.values()), 1)
-            blocks[axis] = room if axis is batch else min(_power_of_two(axis.size), room)
-
-
-def batch_axis(kernel: Kernel) -> Axis | None:
-    """The outermost axis of a kernel so small that its launch costs more than a few idle lanes and a mask."""
-    is_small = kernel.axes and extent(kernel.axes) <= _SMALL_KERNEL
-    return kernel.axes[0] if is_small and kernel.axes[0] not in kernel.inner else None
+    waiting = [axis for axis in dict.fromkeys(axes) if axis not in blocks]
+    for axis in waiting:
+        room = max(tile // math.prod(blocks.values()), 1)
+        may_grow = axis is waiting[-1] and is_symbolic(axis.size)
+        blocks[axis] = room if may_grow else min(_power_of_two(axis.hint), room)
 
 
 def choose_tiling(kernel: Kernel, device: Device, *, may_split: bool = True) -> Tiling:
-    kernel, transposed = _flatten_by_role(kernel, device.threads * 8 * _UNSPLIT_STEPS)
+    kernel, transposed = _flatten_by_role(kernel, device.threads * 8 * _UNSPLIT_STEPS, may_split)
     vector = _vector_length(kernel)
     if kernel.inner:
         return _tile_rows(kernel, device, vector)
@@ -161,18 +173,18 @@ def choose_tiling(kernel: Kernel, device: Device, *, may_split: bool = True) -> 
     has_16_bit_data = vector >= 8
     is_heavy = len(kernel.values) > many_values or len(kernel.accesses) > 8 or has_16_bit_data
     tile = device.threads * vector * (device.heavy_vectors if is_heavy else device.vectors)
-    threads, batch = device.threads, batch_axis(kernel)
+    threads = device.threads
     if not may_split:  # few programs, so each takes more at a time
-        threads, batch = 512, None
+        threads = 512
         tile = threads * vector * 2
     blocks: dict[Axis, int] = {}
     if len(kernel.axes) > 1:
         fast = kernel.axes[-1]
         most = _widest_fast_block(kernel, device, vector, tile, transposed)
-        blocks[fast] = _efficient_block(fast.size, most, min(32, most)) or min(_power_of_two(fast.size), most)
+        blocks[fast] = _efficient_block(fast, most, min(32, most)) or min(_power_of_two(fast.hint), most)
     reduced = [axis for axis in kernel.axes if any(axis in axes for axes in kernel.reduced)]
     first = [transposed] if transposed else []
-    _fill_tile(blocks, [*first, *reduced[::-1], *kernel.axes[::-1]], tile, batch)
+    _fill_tile(blocks, [*first, *reduced[::-1], *kernel.axes[::-1]], tile)
     busy_threads = min(math.prod(blocks.values()) // vector, threads)
     warps = max(busy_threads // device.warp_size, 1)
     return _with_programs(Tiling(kernel, blocks, {}, warps), reduced, device, may_split)
@@ -185,11 +197,11 @@ def _widest_fast_block(kernel: Kernel, device: Device, vector: int, tile: int, t
     if all(fast in axes for axes in kernel.reduced):
         return tile
     # Sums down columns: narrow tiles give more programs for each set of partial sums.
-    columns = extent(axis for axis in kernel.axes if axis not in kernel.reduced[0])
+    columns = extent_hint(axis for axis in kernel.axes if axis not in kernel.reduced[0])
     wanted = _power_of_two(columns // device.processors)
-    narrowest = (8 if extent(kernel.axes) > 2**21 else 2) * vector
+    narrowest = (8 if extent_hint(kernel.axes) > 2**21 else 2) * vector
     widest = device.column_bytes * vector // _VECTOR_BYTES
-    if extent(kernel.axes) >= 2**23:
+    if extent_hint(kernel.axes) >= 2**23:
         return min(widest, tile)
     return min(widest, tile, max(wanted, narrowest))
 
@@ -199,16 +211,16 @@ def _with_programs(tiling: Tiling, reduced: list[Axis], device: Device, may_spli
 
     That axis gets just enough programs to fill the GPU, because each of them leaves a set of partial results.
     """
-    tiling.programs = {axis: _blocks_in(axis.size, tiling.blocks[axis]) for axis in tiling.kernel.axes}
-    if tiling.row_loop:
-        tiling.programs[tiling.row_loop] = 1
-    candidates = [axis for axis in reduced if tiling.programs[axis] > 1]
+    kernel, blocks = tiling.kernel, tiling.blocks
+    tiling.programs = {axis: 1 if axis in kernel.inner else _blocks_in(axis.size, blocks[axis]) for axis in kernel.axes}
+    counts = {axis: max(hint(count), 1) for axis, count in tiling.programs.items()}
+    candidates = [axis for axis in reduced if not same(tiling.programs[axis], 1)]
     if not candidates:
         return tiling
     # The axis with the most blocks, but the fastest one only if there is no other.
-    axis = max(candidates, key=lambda axis: (axis is not tiling.kernel.axes[-1], tiling.programs[axis]))
-    steps = tiling.programs[axis]
-    others = tiling.grid // steps
+    axis = max(candidates, key=lambda axis: (axis is not kernel.axes[-1], counts[axis]))
+    steps = counts[axis]
+    others = math.prod(counts.values()) // steps
     resident = device.resident_row_threads if tiling.kernel.inner else device.resident_threads
     wanted = device.processors * max(resident // (tiling.warps * device.warp_size), 1)
     if tiling.kernel.inner and (tiling.row_loop or steps > _UNSPLIT_STEPS // 4):
@@ -218,8 +230,10 @@ def _with_programs(tiling: Tiling, reduced: list[Axis], device: Device, may_spli
     else:
         programs = min(wanted // others, _blocks_in(steps, 8), _affordable_parts(tiling.kernel, axis))
     programs = _blocks_in(steps, _blocks_in(steps, programs))  # as few as finish in the same number of steps
+    if is_symbolic(axis.size) and tiling.row_loop:
+        programs = max(programs, 2)  # column sums of a looped row need a buffer of partial results
     tiling.programs[axis] = programs
-    tiling.reduction_loop = axis if programs < steps else None
+    tiling.reduction_loop = axis if programs < steps or is_symbolic(axis.size) else None
     tiling.stages = device.stages if tiling.kernel.inner and not tiling.row_loop else 1
     return tiling
 
@@ -227,7 +241,7 @@ def _with_programs(tiling: Tiling, reduced: list[Axis], device: Device, may_spli
 def _affordable_parts(kernel: Kernel, axis: Axis) -> int:
     """How many sets of partial results add little to the bytes that the kernel moves."""
     results = [x for x in kernel.values if x.op == "reduce" and axis in x.attr.axes]
-    each = sum(extent(x.axes) * x.dtype.itemsize for x in results)
+    each = sum(extent_hint(x.axes) * x.dtype.itemsize for x in results)
     return max(max(_FEW_PARTIAL_BYTES, kernel.nbytes // 32) // max(each, 1), 1)
 
 
@@ -246,18 +260,16 @@ def _tile_rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
     fast, inner = kernel.axes[-1], [axis for axis in kernel.axes if axis in kernel.inner]
     outer = [axis for axis in kernel.axes if axis not in kernel.inner]
     reduced = [axis for axis in outer if any(axis in axes for axes in kernel.reduced)]
-    blocks = {axis: _power_of_two(axis.size) for axis in inner}
+    blocks = {axis: _power_of_two(axis.hint) for axis in inner}
     if fast in outer:  # memory is contiguous across rows, so a tile takes several
-        blocks[fast] = min(_power_of_two(fast.size), 4 * vector)
+        blocks[fast] = min(_power_of_two(fast.hint), 4 * vector)
     per_thread = max(vector, device.row_elements // _registers_per_value(kernel))
-    threads = _threads_to_hold(math.prod(blocks.values()), per_thread, _registers_per_element(kernel), device)
-    row_loop = None
-    if threads is None:
-        row_loop, threads = max(inner, key=lambda axis: axis.size), device.looped_threads
-        del blocks[row_loop]
-        _fill_tile(blocks, [row_loop], threads * vector)
-    tile = 1 if row_loop else threads * per_thread  # a looped row leaves no room for others
-    _fill_tile(blocks, [*reduced[::-1], *outer[::-1]], tile, batch_axis(kernel))
+    row_loop, threads = _loop_or_hold(kernel, blocks, per_thread, device)
+    tile = threads * per_thread
+    if row_loop:
+        _fill_looped_tile(blocks, row_loop, threads * vector)
+        tile = threads * vector if is_symbolic(row_loop.size) else 1  # a long row leaves no room for others
+    _fill_tile(blocks, [*reduced[::-1], *outer[::-1]], tile)
     threads = min(threads, max(math.prod(blocks.values()) // vector, device.warp_size))
     tiling = _with_programs(Tiling(kernel, blocks, {}, threads // device.warp_size, row_loop=row_loop), reduced, device)
     # With 16-bit data, the assembler may spill a few values to fit one more program on a processor. An explicit
@@ -267,6 +279,32 @@ def _tile_rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
         resident = max(threads, device.resident_row_threads if tiling.reduction_loop else device.resident_threads)
         tiling.registers = min(max(device.registers // resident, 64), 255)
     return tiling
+
+
+def _loop_or_hold(kernel: Kernel, blocks: dict[Axis, int], per_thread: int, device: Device) -> tuple[Axis | None, int]:
+    """The axis of a row to loop over, if any, and the number of threads. Widens the blocks of other symbolic axes."""
+    inner = [axis for axis in kernel.axes if axis in kernel.inner]
+    symbolic = [axis for axis in inner if is_symbolic(axis.size)]
+    # A late symbol's hint says little about its next value.
+    row_loop = max(symbolic, key=lambda axis: (any(x.is_late for x in symbols_in(axis.size)), axis.hint), default=None)
+    blocks |= {axis: _power_of_two(_HEADROOM * max(axis.hint, concrete(axis.size))) for axis in symbolic}
+    held = math.prod(block for axis, block in blocks.items() if axis is not row_loop)
+    if (threads := _threads_to_hold(held, per_thread, _registers_per_element(kernel), device)) is None:
+        row_loop, threads = max(inner, key=lambda axis: axis.hint), device.looped_threads
+    elif row_loop:
+        wanted = _power_of_two(extent_hint(inner)) // per_thread
+        threads = max(threads, min(wanted, device.looped_threads))
+    for axis in symbolic:
+        if axis is not row_loop:
+            decide(axis.size, "<=", blocks[axis])
+    return row_loop, threads
+
+
+def _fill_looped_tile(blocks: dict[Axis, int], row_loop: Axis, tile: int) -> None:
+    del blocks[row_loop]
+    room = max(tile // math.prod(blocks.values()), 1)
+    shortest = 32 if is_symbolic(row_loop.size) else 1
+    blocks[row_loop] = min(max(_power_of_two(row_loop.hint), shortest), room)
 
 
 def _threads_to_hold(elements: int, per_thread: int, registers_each: int, device: Device) -> int | None:

@@ -13,6 +13,7 @@ import torch
 
 from tgrad.ir.calls import LIBRARY, MATMUL, matmul_function
 from tgrad.ir.printer import short_line
+from tgrad.ir.size import concrete
 from tgrad.ir.updates import InPlace
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Launch, description
@@ -70,13 +71,11 @@ class KernelStep(ReportStep):
         """Registers, spills and shared memory, from compiling for the GPU now. None for the CPU, or without Triton."""
         if not isinstance(self.launch, TritonLaunch) or importlib.util.find_spec("triton") is None:
             return None
-        from tgrad.kernels.triton.loading import load
         from tgrad.kernels.triton.without_gpu.offline import compiling
 
-        function = load(self.source)[self.name]
-        tensors = [torch.empty(b.span, dtype=b.dtype, device="meta") for b in self.launch.kernel.buffers]
+        tensors = [torch.empty(concrete(b.span), dtype=b.dtype, device="meta") for b in self.launch.kernel.buffers]
         with compiling(self.target) as compiled:
-            function[(self.launch.tiling.grid,)](*tensors, **self.launch.options)
+            self.launch.bound(tensors)()
         return compiled[0]
 
     def notes(self, resources: bool) -> list[str]:
