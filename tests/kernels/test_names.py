@@ -10,7 +10,7 @@ import tgrad
 from tests.fuzz.generator import seeded
 from tests.support import assert_like_eager, leaf
 from tgrad.ir.printer import UniqueNames, as_comment
-from tgrad.kernels.templates import filled
+from tgrad.kernels.arguments import filled
 
 HOSTILE = [
     "größe_重み🙂",

@@ -8,7 +8,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from tgrad.ir import Node
-from tgrad.ir.calls import EXPECT
+from tgrad.ir.calls import EXPECT, bindings
+from tgrad.ir.size import hint
 from tgrad.kernels.kernel import Buffer
 from tgrad.kernels.renderer import Limits
 from tgrad.planner.groups import CannotFuse, Group, joined
@@ -23,7 +24,7 @@ class Task:
     work: Group | Node
     serial: int
     position: int  # the least serial of those that it has absorbed
-    epoch: int  # how many checks run before it; no kernel straddles one
+    epoch: int  # how many checks, and calls that bind late symbols, run before it; no kernel straddles one
     before: set[Task] = field(default_factory=set)
     after: set[Task] = field(default_factory=set)
     level: int = 0  # above the level of everything in `before`
@@ -57,7 +58,7 @@ class Fuser:
         task = self._add(node, reads, writes, self._last_draw if is_draw else None)
         if is_draw:
             self._last_draw = task
-        if node.op is EXPECT:
+        if node.op is EXPECT or bindings(node):
             self._epoch += 1
 
     def add_piece(self, piece: Piece) -> None:
@@ -125,7 +126,7 @@ class Fuser:
         assert isinstance(early.work, Group) and isinstance(late.work, Group)
         shared = early.work.traffic.keys() & late.work.traffic.keys()
         read = {access.buffer for member in early.work.members for access in member.reads}
-        held = sum(b.span * b.dtype.itemsize for b in read - shared if b in self._writers)
+        held = sum(hint(b.span) * b.dtype.itemsize for b in read - shared if b in self._writers)
         saved = sum(late.work.traffic[buffer] for buffer in shared)
         return held > max(self._policy.held_bytes, saved // 2)
 

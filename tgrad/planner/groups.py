@@ -7,8 +7,9 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from tgrad.ir.size import hint
 from tgrad.kernels.index import Axis, Index
-from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, extent
+from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, extent_hint
 from tgrad.kernels.renderer import Limits
 from tgrad.planner.pieces import Piece
 from tgrad.policy import Policy
@@ -74,7 +75,7 @@ class Group:
 
 def joined(first: Group, second: Group, limits: Limits, policy: Policy) -> Group:
     """Raises CannotFuse if the two cannot share a kernel, or should not."""
-    if (extent(second.axes), len(second.members)) > (extent(first.axes), len(first.members)):
+    if (extent_hint(second.axes), len(second.members)) > (extent_hint(first.axes), len(first.members)):
         first, second = second, first
     members = [*first.members, *second.members]
     written = {member.target.buffer for member in members}
@@ -154,15 +155,15 @@ def _check_shape(group: Group, limits: Limits, policy: Policy) -> None:
     roles: dict[tuple[bool, ...], list[Axis]] = {}
     for axis in group.axes:
         roles.setdefault(tuple(axis in axes for axes in (*reduced, group.inner)), []).append(axis)
-    inner_sizes = sorted(extent(axes) for axes in roles.values() if axes[0] in group.inner)
+    inner_sizes = sorted(extent_hint(axes) for axes in roles.values() if axes[0] in group.inner)
     too_many_loops = len(reduced) > policy.reduced_axis_sets or len(roles) > policy.axis_roles
     if too_many_loops or math.prod(inner_sizes[:-1]) > policy.outer_inner_extent:
         raise CannotFuse("it would reduce along too many different axes")
     if group.inner:
         fastest = _by_stride(group.axes, group.accesses)[-1]
-        together = 1 if fastest in group.inner else min(policy.adjacent_rows, fastest.size)
-        row = extent(group.inner) * together
-        if row > limits.longest_lone_row and extent(group.axes) // row < limits.enough_rows:
+        together = 1 if fastest in group.inner else min(policy.adjacent_rows, fastest.hint)
+        row = extent_hint(group.inner) * together
+        if row > limits.longest_lone_row and extent_hint(group.axes) // row < limits.enough_rows:
             raise CannotFuse("there are too few rows to keep the device busy, so their reductions are split")
 
 
@@ -170,13 +171,13 @@ def _by_stride(axes: Sequence[Axis], accesses: Collection[Access]) -> list[Axis]
     """Outermost first. Each access votes with its bytes; in a tie, the longer axis goes inside."""
 
     def mean_log_stride(axis: Axis) -> float:
-        votes = [(access.nbytes, abs(stride)) for access in accesses if (stride := access.offset.terms.get(axis))]
+        votes = [(x.nbytes, max(abs(hint(x.offset.terms[axis])), 1)) for x in accesses if axis in x.offset.terms]
         if not votes:
             return math.inf
         total_weight = sum(weight for weight, _ in votes)
         return sum(weight * math.log2(stride) for weight, stride in votes) / total_weight
 
-    return sorted(axes, key=lambda axis: (-round(mean_log_stride(axis), 6), axis.size))
+    return sorted(axes, key=lambda axis: (-round(mean_log_stride(axis), 6), axis.hint))
 
 
 def kernel_of(group: Group, needed: Collection[Buffer]) -> Kernel:

@@ -12,6 +12,7 @@ from tgrad.ir import HALVES, Kind, Node
 from tgrad.ir.elementwise import REQUIRE
 from tgrad.ir.indexing import GATHER
 from tgrad.ir.movement import BROADCAST, CONCAT, PAD, RESHAPE, VIEWS
+from tgrad.ir.size import hint
 from tgrad.ir.strides import reshape_groups
 from tgrad.policy import Policy
 
@@ -88,7 +89,7 @@ def _is_better_kept(node: Node, cost: _Cost, readers: dict[Node, list[Node]], po
         return True
     if node.op in VIEWS:
         return False
-    is_trivial = len(cost.ops) <= policy.trivial_ops and node.numel < policy.launch_elements
+    is_trivial = len(cost.ops) <= policy.trivial_ops and hint(node.numel) < policy.launch_elements
     if len(readers[node]) > 1 and not is_trivial and read_bytes > policy.reread_ratio * node.nbytes:
         return True
     return cost.costly and _is_repeated(node, readers, policy)
@@ -99,7 +100,8 @@ def _is_repeated(node: Node, readers: dict[Node, list[Node]], policy: Policy) ->
     for reader in readers[node]:
         if reader.op is RESHAPE and _is_repeated(reader, readers, policy):
             return True
-        if reader.numel >= max(policy.launch_elements, policy.repeated_reads * node.numel) and reader.inputs[0] is node:
+        is_large = hint(reader.numel) >= max(policy.launch_elements, policy.repeated_reads * hint(node.numel))
+        if is_large and reader.inputs[0] is node:
             last_varying = max((axis for axis, size in enumerate(node.shape) if size > 1), default=0)
             if reader.op is GATHER or (
                 reader.op is BROADCAST and reader.shape[:last_varying] != node.shape[:last_varying]

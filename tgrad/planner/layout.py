@@ -9,8 +9,10 @@ import torch
 
 from tgrad.ir import DTYPES, Graph, Kind, Node, Shape, TensorType
 from tgrad.ir.calls import LIBRARY, MATMUL, RESULT
+from tgrad.ir.conditions import known
 from tgrad.ir.markers import COPY, copy
 from tgrad.ir.movement import BROADCAST, NARROW, PERMUTE, RESHAPE, VIEWS, inverse_order
+from tgrad.ir.size import symbols_in
 from tgrad.ir.strides import dense_strides, may_overlap, reshaped_strides, same_layout
 from tgrad.rewrites.ownership import Request, is_written_input
 
@@ -94,7 +96,7 @@ class Layout:
 
     def _exactly(self, node: Node, strides: Shape) -> Placement:
         def fits(view: Placement) -> bool:
-            return view.base.numel == node.numel and same_layout(node.shape, view.strides, strides)
+            return known(view.base.numel, "==", node.numel) and same_layout(node.shape, view.strides, strides)
 
         return self._place(node, strides, fits, exact=True)._replace(strides=strides)
 
@@ -148,8 +150,13 @@ class Layout:
         return Placement(node, node.shape, strides)
 
 
+def may_be_unbound(layout: object, shape: Shape) -> bool:
+    """Whether a layout for a value of this shape has a late symbol that the value could be computed before."""
+    return any(symbol.is_late and symbol not in symbols_in(shape) for symbol in symbols_in(layout))
+
+
 def _storable(shape: Shape, strides: Shape) -> Shape:
-    return dense_strides(shape, strides) if may_overlap(shape, strides) else strides
+    return dense_strides(shape, strides) if may_overlap(shape, strides) or may_be_unbound(strides, shape) else strides
 
 
 def _strides_of_view(view: Node, strides: Shape) -> Shape | None:

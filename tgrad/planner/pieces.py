@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from tgrad.ir import Kind, Node, NodeOrigin
+from tgrad.ir import Kind, Node, NodeOrigin, Shape
+from tgrad.ir.conditions import known
 from tgrad.ir.movement import piece_offsets
+from tgrad.ir.size import exact_quotient, hint, same
 from tgrad.kernels.index import Axis, Index, Quotient, Remainder, weighted
 from tgrad.kernels.kernel import Access, Buffer, Expr, Reduction, Scan, Store, expr, walk
 from tgrad.planner.inlining import is_wide_concat
@@ -52,16 +54,17 @@ def _replaced_axes(axes: Sequence[Axis], replaced: Mapping[Axis, Index]) -> tupl
     return tuple(new)
 
 
-def _factored(axis: Axis, inner: int) -> dict[Axis, Index]:
-    return {axis: Index({Axis(axis.size // inner): inner, Axis(inner): 1})}
+def _axes_of(shape: Shape) -> list[Axis]:
+    return [Axis(1 if size == 1 else size) for size in shape]  # a symbolic size too may be 1
 
 
 def _factoring_for(piece: Piece, axis: Axis, stride: int, boundary: int) -> dict[Axis, Index]:
     """Splits an axis in two where its steps cross a boundary evenly."""
-    if stride <= 0 or boundary % stride or not piece.may_divide(axis):
+    inner = exact_quotient(boundary, stride)
+    if inner is None or not (known(inner, ">", 1) and known(stride, ">", 0) and piece.may_divide(axis)):
         return {}
-    inner = boundary // stride
-    return _factored(axis, inner) if 1 < inner < axis.size and axis.size % inner == 0 else {}
+    outer = exact_quotient(axis.size, inner)
+    return {axis: Index({Axis(outer): inner, Axis(inner): 1})} if outer is not None and known(outer, ">", 1) else {}
 
 
 class PieceMaker:
@@ -73,7 +76,7 @@ class PieceMaker:
         self._reductions: set[Buffer] = set()
 
     def pieces(self, node: Node) -> list[Piece]:
-        if node.numel == 0:
+        if 0 in node.shape:
             return []
         if node.op.kind is Kind.SCATTER:
             return [*self._cover(node, node.inputs[0]), self._scatter(node)]
@@ -88,7 +91,7 @@ class PieceMaker:
     def _cover(self, node: Node, content: Node, offset: int = 0) -> list[Piece]:
         """Pieces that store `content` in the node's buffer, from `offset` on."""
         domain = node.inputs[0] if node.op.kind is Kind.REDUCE else content
-        axes = [Axis(size) for size in domain.shape]
+        axes = _axes_of(domain.shape)
         todo = [(tuple(axis for axis in axes if axis.size > 1), tuple(map(Index.of, axes)))]
         done: list[Piece] = []
         while todo:
@@ -125,7 +128,7 @@ class PieceMaker:
 
     def _scatter(self, node: Node) -> Piece:
         (_, index, source), (axis, combine) = node.inputs, node.attrs
-        scalariser, buffer, axes = Scalariser(self._buffers), self._buffers[node], [Axis(n) for n in source.shape]
+        scalariser, buffer, axes = Scalariser(self._buffers), self._buffers[node], _axes_of(source.shape)
         at, live = tuple(map(Index.of, axes)), tuple(axis for axis in axes if axis.size > 1)
         offset = weighted(moved(at, axis, lookup(scalariser.value(index, at), node.shape[axis])), buffer.strides)
         store = Store(Access(buffer, offset), scalariser.value(source, at), frozenset(live), combine)
@@ -150,47 +153,57 @@ class PieceMaker:
         for axis in piece.axes:
             # A row that is normalised has to stay whole to share a kernel with its reduction.
             normalised = any(read.buffer in self._reductions and axis not in read.offset.axes for read in piece.reads)
+            is_short = type(axis.size) is int and axis.size <= self._policy.components
             if (
                 axis in boundaries
                 and axis in piece.store.axes
                 and piece.may_divide(axis)
                 and len(boundaries[axis]) < room
-                and (axis.size <= self._policy.components or not normalised)
+                and (is_short or not normalised)
             ):
-                if axis.size <= self._policy.components and axis is self._innermost(piece):
+                if is_short and axis is self._innermost(piece):
                     self._by_component.add(piece.store.target.buffer)
                     return _cut(axis, range(1, axis.size))
-                return _cut(axis, sorted(boundaries[axis]))
+                return _cut(axis, _ascending(boundaries[axis]))
         return []
 
     def _innermost(self, piece: Piece) -> Axis | None:
         strides = piece.store.target.offset.terms
-        return next((axis for axis in piece.store.axes if strides.get(axis) == 1), None)
+        return next((axis for axis in piece.store.axes if same(strides.get(axis), 1)), None)
 
     def _by_components(self, piece: Piece, room: int) -> list[dict[Axis, Index]]:
         """A short innermost axis would leave vectors nearly empty, unless it is contiguous with the next axis."""
         axis = self._innermost(piece)
         if (
             axis is None
+            or type(axis.size) is not int
             or axis.size > min(self._policy.components, room)
             or len(piece.store.axes) < 2
             or not piece.may_divide(axis)
         ):
             return []
-        if piece.store.value.op == "reduce" and any(
-            abs(read.offset.stride(axis) or 0) > self._policy.far_stride for read in piece.reads
-        ):
+        strides = [stride for read in piece.reads if (stride := read.offset.stride(axis)) is not None]
+        if piece.store.value.op == "reduce" and any(abs(hint(stride)) > self._policy.far_stride for stride in strides):
             return []  # it is innermost only in the small result
         following = [other for other in piece.store.axes if piece.store.target.offset.terms[other] == axis.size]
         for read in piece.reads:
             stride = read.offset.stride(axis)
             is_contiguous = stride is not None and any(
-                read.offset.stride(other) == stride * axis.size for other in following
+                same(read.offset.stride(other), stride * axis.size) for other in following
             )
             if not is_contiguous or read.buffer in self._by_component:
                 self._by_component.add(piece.store.target.buffer)
                 return _cut(axis, range(1, axis.size))
         return []
+
+
+def _ascending(boundaries: Iterable[int]) -> list[int]:
+    """In order, without any whose place in that order depends on the sizes."""
+    kept: list[int] = []
+    for boundary in sorted(boundaries, key=hint):
+        if not kept or known(kept[-1], "<", boundary):
+            kept.append(boundary)
+    return kept
 
 
 def _cut(axis: Axis, boundaries: Sequence[int]) -> list[dict[Axis, Index]]:
@@ -207,7 +220,7 @@ def _origins(node: Node, scalariser: Scalariser) -> tuple[NodeOrigin, ...]:
 def aligned(pieces: Sequence[Piece], policy: Policy) -> list[Piece]:
     """Factors axes until pieces that touch one buffer step through it alike, so that their axes can be paired."""
     result = list(pieces)
-    boundaries: dict[Buffer, set[int]] = {}
+    boundaries: dict[Buffer, dict[int, int]] = {}  # each with its hint
 
     def steps(piece: Piece) -> Iterator[tuple[Buffer, Axis, int]]:
         for buffer, offset in (piece.store.target, *piece.reads):
@@ -215,11 +228,12 @@ def aligned(pieces: Sequence[Piece], policy: Policy) -> list[Piece]:
 
     def next_factoring(piece: Piece) -> dict[Axis, Index]:
         for buffer, _, stride in steps(piece):
-            boundaries.setdefault(buffer, set()).add(stride)
+            if stride not in boundaries.setdefault(buffer, {}):
+                boundaries[buffer][stride] = hint(stride)
         tries = (
             _factoring_for(piece, axis, stride, at)
             for buffer, axis, stride in steps(piece)
-            for at in sorted(boundaries[buffer])
+            for at in sorted(boundaries[buffer], key=boundaries[buffer].__getitem__)
         )
         return next(filter(None, tries), {})
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 
 from tgrad.ir import Graph, Kind, Node, Shape
-from tgrad.ir.calls import EXPECT, LIBRARY, RESULT
+from tgrad.ir.calls import EXPECT, LIBRARY, MEASURE, RESULT
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Limits
 from tgrad.planner.fuse import Fuser, Task
@@ -85,7 +85,7 @@ def make_plan(
         if node.op is RESULT:
             results[node.inputs[0]][node.attrs.position] = buffers[node]
         elif layout.is_call(node):
-            results[node] = {} if node.op in (LIBRARY, EXPECT) else {0: buffers[node]}
+            results[node] = {} if node.op in (LIBRARY, EXPECT, MEASURE) else {0: buffers[node]}
             views = [view(placement) for placement in layout.operands[node]]
             count = len(node.attrs.routine.operands) if node.op is LIBRARY else len(views)
             calls[node] = LibraryCall(node, views[:count], results[node], [each.buffer for each in views[count:]])

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import torch
-
 from tgrad.ir.calls import LIBRARY, MATMUL
 from tgrad.ir.printer import UniqueNames
+from tgrad.ir.size import same
 from tgrad.ir.updates import InPlace
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Launch, Renderer
+from tgrad.planner.layout import may_be_unbound
 from tgrad.planner.plan import LibraryCall, Plan, View
 
 Stops = Mapping[Kernel, Sequence[str]]
@@ -80,7 +81,8 @@ def make_schedule(
         last_use[view.buffer] = len(work)
     calls = [step for step in work if isinstance(step, LibraryCall)]
     wanted = [*outputs, *(view for call in calls for view in call.operands)]
-    layouts = {view.buffer: view for view in reversed(wanted) if is_whole(view)}
+    whole = [view for view in wanted if is_whole(view) and not may_be_unbound(view, view.buffer.shape)]
+    layouts = {view.buffer: view for view in reversed(whole)}
     seen_by_library = {buffer for call in calls if call.node.op is LIBRARY for buffer in _buffers(call)}
 
     steps: list[Instruction] = []
@@ -129,12 +131,12 @@ def _buffers(step: Launch | LibraryCall) -> list[Buffer]:
 
 
 def is_whole(view: View) -> bool:
-    return view.offset == 0 and torch.Size(view.shape).numel() == view.buffer.span and 0 not in view.strides
+    return same((view.offset, math.prod(view.shape)), (0, view.buffer.span)) and 0 not in view.strides
 
 
 def _is_same_layout(first: View, second: View) -> bool:
     same_kind = (first.buffer.dtype, first.buffer.device) == (second.buffer.dtype, second.buffer.device)
-    return same_kind and (first.shape, first.strides) == (second.shape, second.strides)
+    return same_kind and same((first.shape, first.strides), (second.shape, second.strides))
 
 
 def _in_place(call: LibraryCall) -> bool:
@@ -147,7 +149,7 @@ def _donated(call: LibraryCall, dead: Collection[Buffer], owned: Collection[Buff
         position = 0
     elif call.node.op is MATMUL and len(call.operands) == 3:
         position, result = 2, call.results[0]
-        if call.operands[2][1:] != View.of(result)[1:] or not is_whole(call.operands[2]):
+        if not same(call.operands[2][1:], View.of(result)[1:]) or not is_whole(call.operands[2]):
             return None
     else:
         return None

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import logging
+import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,19 +14,24 @@ import torch
 from tgrad import torch_private
 from tgrad.frontend.library import LibraryRoutine, OpCall, realigned
 from tgrad.frontend.schemas import Slot
-from tgrad.ir import Node, TensorType
-from tgrad.ir.calls import EXPECT, LIBRARY, MATMUL, matmul_function
+from tgrad.ir import Node, TensorType, size
+from tgrad.ir.calls import EXPECT, LIBRARY, MATMUL, MEASURE, bindings, matmul_function
+from tgrad.ir.conditions import Facts, checker, current_facts, due_at
+from tgrad.ir.size import Symbol, Values, exact_quotient, is_symbolic, same, symbols_in
 from tgrad.ir.updates import InPlace
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import BuiltKernel, Launch, Product
 from tgrad.planner.plan import LibraryCall, View
 from tgrad.planner.schedule import Allocate, Free, Schedule
-from tgrad.runtime.interpreter import as_operand, conformed
+from tgrad.runtime.interpreter import as_operand, at_present_sizes, conformed, left_conditions
 
 logger = logging.getLogger("tgrad")
 
 Program = Callable[[list[torch.Tensor]], Sequence[torch.Tensor]]
 """Empties the list of inputs that it is given, so that each can be freed at its last use."""
+
+_Checks = Mapping[Symbol, Callable[[Values], bool]]
+"""For each late symbol that a program binds, whether its conditions hold."""
 
 
 class ScheduleWriter:
@@ -40,6 +47,10 @@ class ScheduleWriter:
     def bind(self, value: object) -> str:
         """An expression for an object, in the generated code."""
         raise NotImplementedError
+
+    def spell(self, numbers: Any) -> str:
+        """An expression for a number or a tuple of them, in the names of their symbols and the module `math`."""
+        return repr(numbers)
 
     def launch(self, launch: Launch, tensors: Sequence[str]) -> None:
         raise NotImplementedError
@@ -57,10 +68,13 @@ class ScheduleWriter:
 
     def view(self, view: View, *, returned: bool = False) -> str:
         name = self._names[view.buffer]
-        if view == self._layouts[view.buffer]:
+        if same(view, self._layouts[view.buffer]):
             return name
-        offset = view.offset if view.buffer in self._at_offset_zero else f"{name}.storage_offset() + {view.offset}"
-        text = f"{name}.as_strided({view.shape}, {view.strides}{f', {offset}' if view.offset else ''})"
+        arguments = [self.spell(view.shape), self.spell(view.strides)]
+        if not same(view.offset, 0):
+            start = "" if view.buffer in self._at_offset_zero else f"{name}.storage_offset() + "
+            arguments.append(start + self.spell(view.offset))
+        text = f"{name}.as_strided({', '.join(arguments)})"
         return f"{text}.detach()" if returned else text  # autograd forbids changes to a view that a Function returns
 
     def free(self, buffers: Sequence[Buffer]) -> None:
@@ -95,7 +109,8 @@ class ScheduleWriter:
         self._at_offset_zero.add(buffer)
         if step.reused is None:
             options = f"dtype={self.bind(buffer.dtype)}, device={self.bind(buffer.device)}"
-            self.lines.append(f"{name} = {self.bind(torch.empty_strided)}({shape}, {strides}, {options})")
+            layout = f"{self.spell(shape)}, {self.spell(strides)}"
+            self.lines.append(f"{name} = {self.bind(torch.empty_strided)}({layout}, {options})")
         else:
             self.lines.append(f"{name} = {self._names[step.reused]}")
             self.free([step.reused])
@@ -113,12 +128,16 @@ class _ProgramWriter(ScheduleWriter):
         schedule: Schedule,
         kernels: Mapping[Kernel, BuiltKernel],
         products: Mapping[Node, Product],
+        checks: _Checks,
         labelled: bool,
     ) -> None:
         super().__init__(schedule)
-        self._kernels, self._products, self._labelled = kernels, products, labelled
-        self._namespace: dict[str, Any] = {}
+        self._kernels, self._products, self._checks, self._labelled = kernels, products, checks, labelled
+        self._namespace: dict[str, Any] = {"math": math}
         self._bound: dict[int, str] = {}
+        self._numbers: dict[int, str] = {}  # the variable for each symbolic number so far, by its id
+        self._symbols: set[Symbol] = set()  # those that are variables so far
+        self._has_values = False
 
     def bind(self, value: object) -> str:
         if id(value) not in self._bound:
@@ -126,12 +145,45 @@ class _ProgramWriter(ScheduleWriter):
             self._namespace[name] = value
         return self._bound[id(value)]
 
+    def spell(self, numbers: Any) -> str:
+        """Each symbolic number is computed once, just before its first use."""
+        if isinstance(numbers, tuple):
+            return f"({', '.join(map(self.spell, numbers))}{',' * (len(numbers) == 1)})"
+        if not is_symbolic(numbers):
+            return repr(numbers)
+        if id(numbers) not in self._numbers:
+            for symbol in sorted(numbers.symbols - self._symbols, key=lambda symbol: symbol.serial):
+                self._symbols.add(symbol)
+                self.lines.append(f"{symbol} = {self._values()}.get({self.bind(symbol)}, {self.bind(symbol.traced)})")
+            self.bind(numbers)  # which keeps its id its own
+            text = repr(numbers)
+            self._numbers[id(numbers)] = name = text if text.isidentifier() else f"number{len(self._numbers)}"
+            if name != text:
+                self.lines.append(f"{name} = {text}")
+        return self._numbers[id(numbers)]
+
+    def _values(self) -> str:
+        """The variable for the symbols' values in the running call."""
+        if not self._has_values:
+            self._has_values = True
+            self.lines.append(f"values = {self.bind(size.values.get)}()")
+        return "values"
+
+    def _set_late_symbols(self, found: Mapping[Symbol, str]) -> None:
+        for symbol, value in found.items():
+            self._symbols.add(symbol)
+            self.lines.append(f"{symbol} = {self._values()}[{self.bind(symbol)}] = {value}")
+        for name in map(self.bind, found):
+            self.lines.append(
+                f"if not {self.bind(self._checks)}[{name}](values): raise {self.bind(left_conditions)}({name})"
+            )
+
     def launch(self, launch: Launch, tensors: Sequence[str]) -> None:
         built = self._kernels[launch.kernel]
         arguments = [f"{tensor}.data_ptr()" for tensor in tensors] if built.is_native else list(tensors)
         if built.is_native:
             arguments.insert(0, f"{self.bind(torch.get_num_threads)}()" if built.is_parallel else "1")
-        line = f"{self.bind(built.function)}({', '.join([*arguments, *map(repr, built.scalars)])})"
+        line = f"{self.bind(built.function)}({', '.join([*arguments, *map(self.spell, built.scalars)])})"
         if built.on_failure is not None:
             line = f"if status := {line}: {self.bind(built.on_failure)}(status)"
         if self._labelled:
@@ -146,12 +198,17 @@ class _ProgramWriter(ScheduleWriter):
 
     def library_call(self, call: LibraryCall) -> None:
         node, operands = call.node, list(map(self.view, call.operands))
+        if node.op is MEASURE:
+            return self._set_late_symbols({node.attrs.symbol: f"{operands[0]}.item()"})
         if node.op is not LIBRARY:  # a check, or small work on another device
-            value = f"{self.bind(node.op.evaluate)}({', '.join([self.bind(node), *operands])})"
+            plain = self.bind(node)
+            if symbols_in((node.shape, node.attrs)):
+                plain = f"{self.bind(at_present_sizes)}({plain})"
+            value = f"{self.bind(node.op.evaluate)}({', '.join([plain, *operands])})"
             return self.lines.append(value) if node.op is EXPECT else self._take(call, value, [""])
         routine = node.attrs.routine
         for at, like in enumerate(routine.operands):
-            if call.operands[at].strides not in (like.strides, like.strides_for_copy):
+            if not any(same(call.operands[at].strides, strides) for strides in (like.strides, like.strides_for_copy)):
                 operands[at] = f"{self.bind(as_operand)}({operands[at]}, {self.bind(like)})"
         if isinstance(routine, LibraryRoutine) and routine.op_call is not None:
             return self._take(call, self._op(routine.op_call, call, operands), routine.op_call.result_paths)
@@ -163,7 +220,7 @@ class _ProgramWriter(ScheduleWriter):
         """The ATen op itself, with none of its routine's work for the general case."""
         for at, elements in op_call.alignments.items():
             view, like = call.operands[at], call.node.attrs.routine.operands[at]
-            if view.buffer not in self._at_offset_zero or view.offset % elements:
+            if view.buffer not in self._at_offset_zero or exact_quotient(view.offset, elements) is None:
                 copy = f"{self.bind(realigned)}(x{at}, {self.bind(like)})"
                 self.lines += [f"x{at} = {operands[at]}", f"if x{at}.storage_offset() % {elements}: x{at} = {copy}"]
                 operands[at] = f"x{at}"
@@ -171,7 +228,10 @@ class _ProgramWriter(ScheduleWriter):
         def spelled(value: Any) -> str:
             if isinstance(value, Slot):
                 return operands[value.position]
-            is_mixed = isinstance(value, list | tuple) and any(isinstance(item, Slot) for item in value)
+            if is_symbolic(value):
+                return self.spell(value)
+            is_list = isinstance(value, list | tuple)
+            is_mixed = is_list and (symbols_in(value) or any(isinstance(item, Slot) for item in value))
             return f"[{', '.join(map(spelled, value))}]" if is_mixed else self.bind(value)
 
         arguments = [*map(spelled, op_call.args)]
@@ -186,10 +246,12 @@ class _ProgramWriter(ScheduleWriter):
         """Names the results that are read. The rest of the program takes each to be of the type seen in tracing."""
         if value != "results":
             self.lines.append(f"results = {value}")
+        places = {symbol: place for symbol, place in bindings(call.node).items() if place is not None}
+        self._set_late_symbols({symbol: f"results{paths[at]}.shape[{axis}]" for symbol, (at, axis) in places.items()})
         for position, buffer in call.results.items():
             name = self.define(buffer)
             expected = self.bind(TensorType(buffer.shape, buffer.strides, buffer.dtype, buffer.device))
-            tests = f"{name}.shape != {buffer.shape} or {name}.stride() != {buffer.strides}"
+            tests = f"{name}.shape != {self.spell(buffer.shape)} or {name}.stride() != {self.spell(buffer.strides)}"
             self.lines.append(f"{name} = results{paths[position]}")
             self.lines.append(
                 f"if {tests} or {name}.dtype is not {self.bind(buffer.dtype)}: "
@@ -218,12 +280,15 @@ def make_program(
     device: torch.device,
     name: str,
 ) -> Program:
+    facts, checks = current_facts(), dict[Symbol, Callable[[Values], bool]]()
+
     @functools.cache
     def profiled() -> Program:
         """A second version, written only under torch.profiler, which shows each kernel by its name."""
-        return _ProgramWriter(schedule, kernels, products, labelled=True).program(name)
+        with Facts(facts).open() if facts else contextlib.nullcontext():
+            return _ProgramWriter(schedule, kernels, products, checks, labelled=True).program(name)
 
-    writer = _ProgramWriter(schedule, kernels, products, labelled=False)
+    writer = _ProgramWriter(schedule, kernels, products, checks, labelled=False)
     if device.type == "cuda" and torch.cuda.device_count() > 1:
         writer.divert(f"{writer.bind(torch.cuda.current_device)}() != {device.index}", functools.partial(_on, device))
     if schedule.calls:
@@ -232,7 +297,10 @@ def make_program(
     owner, flag = torch_private.profiler_flag()
     writer.divert(f"{writer.bind(owner)}.{flag}", lambda _, inputs: profiled()(inputs))
     logger.info("compiled %s: %d kernels, %d library calls", name, len(kernels), len(schedule.calls))
-    return writer.program(name)
+    program = writer.program(name)
+    late = [symbol for call in schedule.calls for symbol in bindings(call.node)]
+    checks |= {symbol: checker(due) for symbol, due in due_at(late).items()}  # last, to have all the conditions
+    return program
 
 
 def _unobserved(program: Program, inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:

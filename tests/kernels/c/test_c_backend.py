@@ -15,7 +15,6 @@ from tgrad.errors import EagerFallbackWarning
 from tgrad.ir.elementwise import DTYPES
 from tgrad.kernels.c import backend, tiling, toolchain
 from tgrad.kernels.c.prelude import prelude
-from tgrad.kernels.templates import Specialiser
 from tgrad.runtime import backends
 
 CLOSE = {"rtol": 1e-4, "atol": 1e-4}
@@ -43,7 +42,7 @@ def threads():
 def launches(monkeypatch):
     """Those of each program, starting from no builds."""
     seen, build = [], backend.CRenderer.build
-    monkeypatch.setattr(backend, "_builds", Specialiser())
+    monkeypatch.setattr(backend, "_functions", {})
     monkeypatch.setattr(backend.CRenderer, "build", lambda self, new: seen.append(new) or build(self, new))
     return seen
 
@@ -164,6 +163,18 @@ def test_only_real_lanes_fail_a_requirement():
     b[-1] = 0
     with pytest.raises(RuntimeError, match="ZeroDivisionError"):
         fn(a, b)
+
+
+def test_the_steps_of_an_unrolled_loop_share_a_build(launches):
+    def steps(x, w):
+        state = x[0]
+        for t in range(1, 9):
+            state = (state @ w + x[t] * (t + 0.5)).tanh()
+        return state
+
+    args = (torch.randn(9, 5, 24), torch.randn(24, 24) / 5)
+    torch.testing.assert_close((fn := jit(steps))(*args), steps(*args), **CLOSE)
+    assert len(launches[0]) >= 8 and tgrad.stats(fn).kernels_built <= 2
 
 
 def test_many_sizes_and_coefficients_share_a_few_builds(launches):

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -15,6 +15,8 @@ from tgrad.errors import BackendUnavailable
 from tgrad.ir import Node
 from tgrad.ir.elementwise import RequirementFailed
 from tgrad.ir.printer import DTYPE_NAMES, UniqueNames
+from tgrad.ir.size import Real, hint, same
+from tgrad.kernels.arguments import Number, choose_arguments, filled, symbolic
 from tgrad.kernels.c import toolchain
 from tgrad.kernels.c.loops import LoopNest
 from tgrad.kernels.c.prelude import prelude
@@ -23,7 +25,6 @@ from tgrad.kernels.c.tiling import Tiling, choose_tiling
 from tgrad.kernels.c.toolchain import vector_bytes
 from tgrad.kernels.kernel import Expr, Kernel, expr
 from tgrad.kernels.renderer import BuiltKernel, Limits, Product, Renderer, description
-from tgrad.kernels.templates import Number, Specialiser, filled
 from tgrad.kernels.transforms import coalesced, split
 
 _HUGE_PAGE_BYTES = 4 << 20
@@ -36,7 +37,7 @@ class CLaunch:
     kernel: Kernel
     lanes: int
     tiles: int
-    template: str  # with `@name@` for its name, `@k@` for buffer k, `@numbers@` where variables go, and holes
+    template: str  # with `@name@` for its name, `@k@` for buffer k, `@numbers@` where variables go, and marks
     numbers: Sequence[Number]
     messages: Sequence[str]
     can_fail: bool
@@ -47,22 +48,29 @@ class CLaunch:
         names = UniqueNames()
         pointers = [f"{names.new(buffer.name)}_ptr" for buffer in self.kernel.buffers]
         comments = "".join(f"// {line}\n" for line in description(self.kernel))
-        return comments + self.instance(UniqueNames().new(self.name), pointers, [])
+        return comments + self.instance(UniqueNames().new(self.name), pointers, symbolic(self.numbers))
+
+    def key(self, variable: Sequence[int]) -> Hashable:
+        """Equal for launches whose instances are equal."""
+        return self.template, *(_field(x) if at in variable else repr(x.value) for at, x in enumerate(self.numbers))
 
     def instance(self, name: str, pointers: Sequence[str], variable: Sequence[int]) -> str:
-        """Source that takes the `variable` holes as arguments, after the number of threads and the buffers."""
+        """Source that takes the `variable` numbers as arguments, after the number of threads and the buffers."""
         arguments = {
-            hole: f"args[{position}].{'f' if isinstance(self.numbers[hole].value, float) else 'i'}"
-            for position, hole in enumerate(variable, start=1 + len(pointers))
+            at: f"args[{position}].{_field(self.numbers[at])}"
+            for position, at in enumerate(variable, start=1 + len(pointers))
         }
         declarations = "".join(
-            f"    const {argument[-1]}64 number{hole} = {argument};\n" for hole, argument in arguments.items()
+            f"    const {argument[-1]}64 number{at} = {argument};\n" for at, argument in arguments.items()
         )
         words = {"name": name, "numbers": declarations, **{str(k): pointer for k, pointer in enumerate(pointers)}}
-        text = filled(
-            self.template, lambda hole: f"number{hole}" if hole in arguments else _literal(self.numbers[hole])
-        )
+        text = filled(self.template, lambda at: f"number{at}" if at in arguments else _literal(self.numbers[at]))
         return re.sub(r"@(\w+)@", lambda match: words[match[1]], text)
+
+
+def _field(number: Number) -> str:
+    """The member of the union `argument` that holds it."""
+    return "f" if isinstance(number.value, float | Real) else "i"
 
 
 def _literal(number: Number) -> str:
@@ -75,19 +83,19 @@ def _launch(kernel: Kernel, tiling: Tiling, name: str, is_finisher: bool) -> CLa
         f"{'const ' * (buffer not in written)}{_ELEMENT_TYPES[buffer.dtype]} *restrict @{k}@ = args[{k + 1}].p;"
         for k, buffer in enumerate(kernel.buffers)
     ]
-    counts, tiles = tiling.counts, math.prod(tiling.counts.values())
+    counts, tiles, mark = tiling.counts, math.prod(tiling.counts.values()), nest.marks.size
     for position, (axis, length) in enumerate(tiling.tile.items()):
         i, inside = nest.variables[axis], list(counts.values())[position + 1 :]
-        number = f"tile / {nest.hole((axis, 'inside'), math.prod(inside))}" if inside else "tile"
-        number += f" % {nest.hole((axis, 'count'), counts[axis])}" if position else ""
-        step, size = nest.hole((axis, "tile"), length), nest.hole(axis, axis.size)
+        number = f"tile / {mark(math.prod(inside), (axis, 'inside'))}" if inside else "tile"
+        number += f" % {mark(counts[axis], (axis, 'count'))}" if position else ""
+        step, size = mark(length, (axis, "tile")), mark(axis.size, axis)
         head.append(f"const i64 {i}_tile = {number}, {i}_start = {i}_tile * {step};")
         head.append(f"const i64 {i}_end = smaller({i}_start + {step}, {size});")
-    run = f"run_tiles(@name@_tile, args, {nest.hole('tiles', tiles)}, {nest.hole('scratch', nest.scratch_bytes)})"
+    run = f"run_tiles(@name@_tile, args, {mark(tiles, 'tiles')}, {mark(nest.scratch_bytes, 'scratch')})"
     advice = "".join(
-        f"    use_huge_pages(args[{k + 1}].p, {nest.hole((buffer, 'bytes'), nbytes)});\n"
+        f"    use_huge_pages(args[{k + 1}].p, {mark(nbytes, (buffer, 'bytes'))});\n"
         for k, buffer in enumerate(kernel.buffers)
-        if buffer in written and (nbytes := buffer.span * buffer.dtype.itemsize) >= _HUGE_PAGE_BYTES
+        if buffer in written and hint(nbytes := buffer.span * buffer.dtype.itemsize) >= _HUGE_PAGE_BYTES
     )
     lines = [
         "static i64 @name@_tile(const argument *args, i64 tile, void *scratch) {",
@@ -100,8 +108,8 @@ def _launch(kernel: Kernel, tiling: Tiling, name: str, is_finisher: bool) -> CLa
         f"@numbers@{advice}    return {run};",
         "}\n",
     ]
-    can_fail = bool(nest.messages or nest.scratch_bytes)
-    return CLaunch(name, kernel, tiling.lanes, tiles, "\n".join(lines), nest.numbers, nest.messages, can_fail)
+    can_fail = bool(nest.messages) or not same(nest.scratch_bytes, 0)
+    return CLaunch(name, kernel, tiling.lanes, tiles, "\n".join(lines), nest.marks.numbers, nest.messages, can_fail)
 
 
 def _without_masks(kernel: Kernel) -> Kernel:
@@ -115,16 +123,7 @@ def _without_masks(kernel: Kernel) -> Kernel:
     return kernel.with_stores(store.rewritten({}, unmasked) for store in kernel.stores)
 
 
-@dataclass(eq=False)
-class _Build:
-    """A template with its choice of variables. It has no function until a compiler run has succeeded."""
-
-    launch: CLaunch
-    variable: Sequence[int]
-    function: Callable[..., int] | None = None
-
-
-_builds: Specialiser[_Build] = Specialiser()
+_functions: dict[Hashable, Callable[..., int]] = {}  # all that were built, by `CLaunch.key`
 
 
 class CRenderer(Renderer[CLaunch]):
@@ -141,11 +140,16 @@ class CRenderer(Renderer[CLaunch]):
         return launches
 
     def build(self, launches: Sequence[CLaunch]) -> tuple[list[BuiltKernel], int]:
-        builds = [_builds.get(x.template, x.numbers, functools.partial(_Build, x))[0] for x in launches]
-        new = [build for build in dict.fromkeys(builds) if build.function is None]
+        variables = choose_arguments([(launch.template, launch.numbers) for launch in launches])
+        keys = list(map(CLaunch.key, launches, variables))
+        new = {
+            key: (x, variable)
+            for key, x, variable in zip(keys, launches, variables, strict=True)
+            if key not in _functions
+        }
         if new:
             _compile(new)
-        return list(map(_built, launches, builds)), len(new)
+        return list(map(_built, launches, variables, keys)), len(new)
 
     def product(self, node: Node) -> Product | None:
         try:
@@ -154,26 +158,23 @@ class CRenderer(Renderer[CLaunch]):
             raise BackendUnavailable(str(error)) from error
 
 
-def _compile(builds: Sequence[_Build]) -> None:
+def _compile(new: Mapping[Hashable, tuple[CLaunch, Sequence[int]]]) -> None:
     kernels = "\n".join(
-        build.launch.instance(
-            f"kernel{k}", [f"buffer{b}" for b in range(len(build.launch.kernel.buffers))], build.variable
-        )
-        for k, build in enumerate(builds)
+        launch.instance(f"kernel{k}", [f"buffer{b}" for b in range(len(launch.kernel.buffers))], variable)
+        for k, (launch, variable) in enumerate(new.values())
     )
     try:
-        library = toolchain.build(prelude({build.launch.lanes for build in builds}, used_by=kernels) + kernels)
-        for k, build in enumerate(builds):
-            build.function = library.function(f"kernel{k}")
+        library = toolchain.build(prelude({launch.lanes for launch, _ in new.values()}, used_by=kernels) + kernels)
+        _functions.update({key: library.function(f"kernel{k}") for k, key in enumerate(new)})
     except toolchain.ToolchainError as error:
         raise BackendUnavailable(str(error)) from error
 
 
-def _built(launch: CLaunch, build: _Build) -> BuiltKernel:
-    assert build.function is not None
-    scalars = [launch.numbers[hole].value for hole in build.variable]
+def _built(launch: CLaunch, variable: Sequence[int], key: Hashable) -> BuiltKernel:
+    scalars = [launch.numbers[at].value for at in variable]
     on_failure = functools.partial(_fail, launch.messages) if launch.can_fail else None
-    return BuiltKernel(build.function, scalars, is_native=True, is_parallel=launch.tiles > 1, on_failure=on_failure)
+    is_parallel = not same(launch.tiles, 1)
+    return BuiltKernel(_functions[key], scalars, is_native=True, is_parallel=is_parallel, on_failure=on_failure)
 
 
 def _fail(messages: Sequence[str], status: int) -> NoReturn:

@@ -8,23 +8,27 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from functools import cached_property
 from typing import NamedTuple
 
 import torch
 
 from tgrad.ir import HALVES, Scalar
+from tgrad.ir.conditions import known
 from tgrad.ir.printer import DTYPE_NAMES, INFIX
+from tgrad.ir.size import is_symbolic, same
+from tgrad.kernels.arguments import Marks
 from tgrad.kernels.c.prelude import STORED_TYPES
 from tgrad.kernels.c.tiling import RECORD_WIDTHS, Tiling
-from tgrad.kernels.index import Atom, Axis, Index, Lookup, Quotient
+from tgrad.kernels.index import Atom, Axis, Index, Lookup, Quotient, Remainder
 from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, walk
-from tgrad.kernels.templates import Number
 from tgrad.kernels.transforms import interleaved
 
 _BATCHED = ("exp", "sigmoid", "tanh", "log", "log1p")  # see batches.h
 _COMPARISONS = ("eq", "ne", "lt", "le")
+_CONSTANTS = ("const", "number")
 _PREFIX = {"neg": "-", "not": "~"}
 _WRAPS = {torch.uint8: "{} & 255", torch.int8: "{} << 24 >> 24", torch.int16: "{} << 16 >> 16"}
 
@@ -43,13 +47,13 @@ def compute_type(dtype: torch.dtype) -> str:
 class ExpressionWriter:
     """The lines of one kernel so far, and the values that are in scope after them.
 
-    The text names no buffer and no number: it has `@k@` for the kernel's buffer k, and holes.
+    The text names no buffer and no number: it has `@k@` for the kernel's buffer k, and marks for numbers.
     """
 
     def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
         self.kernel, self.tiling, self.vector, self.lanes = kernel, tiling, tiling.vector, tiling.lanes
         self.lines: list[str] = []
-        self.numbers: list[Number] = []
+        self.marks = Marks()
         self.messages: list[str] = []  # of the requirements
         self.known: dict[Expr, Sequence[str] | ScratchArray] = {}
         self.variables = {axis: "ijklmpqr"[k % 8] * (k // 8 + 1) for k, axis in enumerate(tiling.loops)}
@@ -57,11 +61,14 @@ class ExpressionWriter:
         self.copies = 1  # the unroll factor of the loop being written
         self.in_tail = False  # in a loop's remainder, only the first `n` lanes are active
         self.indent = "    "
-        self._holes: dict[Hashable, int] = {}
         self._serial = itertools.count()
         whole = [load for load in kernel.loads if not _may_overrun(load)]
         self._records = {load: group for group in interleaved(whole, self.vector, RECORD_WIDTHS) for load in group}
-        self._offset_type = torch.int64 if kernel.needs_wide_offsets else torch.int32
+
+    @cached_property
+    def _offset_type(self) -> torch.dtype:
+        """That of vectors of offsets. Most kernels have none, and so need no condition on their sizes."""
+        return torch.int64 if self.kernel.needs_wide_offsets else torch.int32
 
     def line(self, text: str) -> None:
         self.lines.append(self.indent + text)
@@ -78,23 +85,18 @@ class ExpressionWriter:
     def new_name(self, stem: str) -> str:
         return f"{stem}{next(self._serial)}"
 
-    def hole(self, role: Hashable, value: int | float, dtype: torch.dtype | None = None) -> str:
-        """Numbers share a hole only in the same role, so that a size which equals another makes no new template."""
-        if (role, value, dtype) not in self._holes:
-            self._holes[role, value, dtype] = len(self.numbers)
-            self.numbers.append(Number(value, dtype))
-        return f"<<{self._holes[role, value, dtype]}>>"
-
     def type(self, dtype: torch.dtype) -> str:
         return f"{compute_type(dtype)}x{self.lanes}"
 
     def literal(self, value: Scalar, dtype: torch.dtype) -> str:
-        if dtype == torch.bool:
+        if is_symbolic(value):
+            text = self.marks.constant(value, dtype)
+        elif dtype == torch.bool:
             text = "-1" if value else "0"
         elif not math.isfinite(value):
             text = repr(value).upper()
         else:
-            text = self.hole("constant", value, dtype) if value not in (0, 1) else repr(value)
+            text = self.marks.constant(value, dtype) if value not in (0, 1) else repr(value)
         return f"splat_{self.type(dtype)}({text})"
 
     def active_lanes(self) -> str:
@@ -114,13 +116,13 @@ class ExpressionWriter:
         return " + ".join(terms) or "0"
 
     def steps(self, axes: Sequence[Axis]) -> str:
-        return self.hole(("steps", *axes), math.prod(map(self.tiling.steps, axes)))
+        return self.marks.size(math.prod(map(self.tiling.steps, axes)), ("steps", *axes))
 
     def element(self, array: ScratchArray, copy: int = 0) -> str:
         return f"{array.name}[{self.place(array, copy)}]" if array.axes else array.name
 
     def text(self, value: Expr, copy: int = 0) -> str:
-        if value.op == "const":
+        if value.op in _CONSTANTS:
             return self.literal(value.attr, value.dtype)
         found = self.known[value]
         return self.element(found, copy) if isinstance(found, ScratchArray) else found[copy % len(found)]
@@ -131,7 +133,7 @@ class ExpressionWriter:
 
     def define(self, value: Expr) -> None:
         """Its operands must be known."""
-        if value in self.known or value.op == "const":
+        if value in self.known or value.op in _CONSTANTS:
             return
         copies = range(self.copies if self.vector in value.axes else 1)
         if value.op == "require":
@@ -196,15 +198,15 @@ class ExpressionWriter:
     def scalar(self, index: Index, copy: int = 0) -> str:
         """The value of an index in the first lane."""
         terms = [self._scaled(self._scalar_atom(atom, copy), atom, factor) for atom, factor in index.terms.items()]
-        if index.constant:
-            terms.append(self.hole("offset", index.constant))
+        if not same(index.constant, 0):
+            terms.append(self.marks.constant(index.constant))
         return " + ".join(terms) or "0"
 
     def _scaled(self, text: str, atom: Atom, factor: int, cast: str = "") -> str:
-        if factor == 1:
+        if same(factor, 1):
             return text
         is_record = atom is self.vector and factor in RECORD_WIDTHS
-        return f"{text} * {factor if is_record else cast + self.hole(atom, factor)}"
+        return f"{text} * {factor if is_record else cast + self.marks.size(factor, atom)}"
 
     def _scalar_atom(self, atom: Atom, copy: int) -> str:
         if isinstance(atom, Axis):
@@ -213,7 +215,7 @@ class ExpressionWriter:
         if isinstance(atom, Lookup):
             return f"(i64){self.text(atom.value)}[0]"
         sign = "/" if isinstance(atom, Quotient) else "%"
-        return f"(({self.scalar(atom.operand, copy)}) {sign} {self.hole('divisor', atom.divisor)})"
+        return f"(({self.scalar(atom.operand, copy)}) {sign} {self.marks.size(atom.divisor, 'divisor')})"
 
     def _lanes_of(self, index: Index, copy: int) -> str:
         """The value of an index in every lane."""
@@ -227,10 +229,17 @@ class ExpressionWriter:
             elif isinstance(atom, Lookup):
                 text = self._cast(self.text(atom.value, copy), atom.value.dtype, self._offset_type)
             else:
-                sign = "/" if isinstance(atom, Quotient) else "%"
-                text = f"(({self._lanes_of(atom.operand, copy)}) {sign} {cast}{self.hole('divisor', atom.divisor)})"
+                text = self._divided_lanes(atom, f"({self._lanes_of(atom.operand, copy)})", cast)
             terms.append(self._scaled(text, atom, factor, cast))
         return " + ".join(terms)
+
+    def _divided_lanes(self, atom: Quotient | Remainder, dividend: str, cast: str) -> str:
+        divisor = self.marks.size(atom.divisor, "divisor")
+        if is_symbolic(atom.divisor) and self._offset_type == torch.int32:
+            # C would divide lane by lane, unless the divisor is a literal.
+            op = "idiv" if isinstance(atom, Quotient) else "fmod"
+            return self.operation(op, torch.int32, dividend, f"splat_{self.type(torch.int32)}({divisor})")
+        return f"({dividend} {'/' if isinstance(atom, Quotient) else '%'} {cast}{divisor})"
 
     def pointer(self, buffer: Buffer) -> str:
         return f"@{self.kernel.buffers.index(buffer)}@"
@@ -250,23 +259,27 @@ class ExpressionWriter:
         if _may_overrun(access):
             # A lane that points outside the buffer is never used, so it may read any element in its place.
             if stride is not None:
-                place = f"{self.scalar(offset, copy)}, {self._stride(stride)}, {self.hole(buffer, buffer.span)}"
+                place = f"{self.scalar(offset, copy)}, {self._stride(stride)}, {self.marks.size(buffer.span, buffer)}"
                 return f"load_within_{suffix}({self.pointer(buffer)}, {place})"
             offsets = self._lanes_of(offset, copy)
-            end = self.hole(buffer, min(buffer.span, torch.iinfo(self._offset_type).max))
+            most = torch.iinfo(self._offset_type).max
+            if is_symbolic(buffer.span):
+                end = f"smaller({self.marks.size(buffer.span)}, {most})"
+            else:
+                end = self.marks.size(min(buffer.span, most), buffer)
             inside = f"within_{self.type(self._offset_type)}({offsets}, {end})"
             return f"gather_{suffix}({self.pointer(buffer)}, {offsets}, {inside})"
         if stride is None:
             return f"gather_{suffix}({self.pointer(buffer)}, {self._lanes_of(offset, copy)}, {self.active_lanes()})"
         address = self.address(access, copy)
-        if stride == 0:
+        if same(stride, 0):
             return f"load_one_{suffix}({address})"
-        if stride == 1:
+        if same(stride, 1):
             return f"load_part_{suffix}({address}, n)" if self.in_tail else f"load_{suffix}({address})"
         return f"load_strided_{suffix}({address}, {self._stride(stride)}, {count})"
 
     def _stride(self, stride: int) -> str:
-        return str(stride) if abs(stride) <= 1 else self.hole(self.vector, stride)
+        return str(stride) if type(stride) is int and abs(stride) <= 1 else self.marks.size(stride, self.vector)
 
     def _load_records(self, group: Sequence[Access], copies: range) -> None:
         buffer, names = group[0].buffer, [self._names(copies) for _ in group]
@@ -297,7 +310,9 @@ class ExpressionWriter:
         count = "n" if self.in_tail else self.lanes
         value = self.text(store.value, copy)
         combine = "add" if store.combine == "sum" else "maximum"
-        if self.vector in store.axes and not stride:  # lanes may collide, so they go one by one
+        if self.vector in store.axes and (
+            stride is None or same(stride, 0)
+        ):  # lanes may collide, so they go one by one
             offsets = self.new_name("offsets")
             self.line(f"{self.type(self._offset_type)} {offsets} = {self._lanes_of(offset, copy)};")
             address = f"{self.pointer(buffer)} + {offsets}[lane]"
@@ -309,9 +324,9 @@ class ExpressionWriter:
         address = self.address(store.target, copy)
         if store.combine:
             value = self.operation(combine, buffer.dtype, self._load(store.target, copy), value)
-        if not stride:
+        if stride is None or same(stride, 0):
             self.line(f"store_one_{suffix}({address}, {value});")
-        elif stride != 1:
+        elif not same(stride, 1):
             self.line(f"store_strided_{suffix}({address}, {self._stride(stride)}, {value}, {count});")
         elif self.in_tail:
             self.line(f"store_part_{suffix}({address}, {value}, n);")
@@ -321,4 +336,4 @@ class ExpressionWriter:
 
 def _may_overrun(access: Access) -> bool:
     low, high = access.offset.bounds
-    return low < 0 or high >= access.buffer.span
+    return not (known(low, ">=", 0) and known(high, "<", access.buffer.span))

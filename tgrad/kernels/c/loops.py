@@ -16,6 +16,7 @@ import torch
 
 from tgrad.ir import HALVES
 from tgrad.ir.reductions import COMBINERS, identity
+from tgrad.ir.size import hint
 from tgrad.kernels.c.expressions import ExpressionWriter, ScratchArray, compute_type
 from tgrad.kernels.c.tiling import (
     RECORD_WIDTHS,
@@ -23,6 +24,7 @@ from tgrad.kernels.c.tiling import (
     WORTH_KEEPING,
     Tiling,
     cost,
+    divides,
     frontier,
     is_streamed,
     prefetches,
@@ -158,7 +160,7 @@ class LoopNest(ExpressionWriter):
         if axis in self.tiling.tile:
             start, end = f"{name}_start", f"{name}_end"
         else:
-            start, end = "0", self.hole(axis, axis.size)
+            start, end = "0", self.marks.size(axis.size, axis)
         step = self.lanes * self.tiling.unroll if axis is self.vector else 1
         header = f"{name} < {end}; {name}++" if step == 1 else f"{name} + {step} <= {end}; {name} += {step}"
         with self.block(f"for (i64 {name} = {start}; {header})"):
@@ -169,7 +171,7 @@ class LoopNest(ExpressionWriter):
             self._write(tasks, loops[1:])
             self.copies = 1
             self._carry(accumulators, loops, step)
-        if axis.size % step:
+        if not divides(step, axis.size):
             with self.block(f"for (i64 {name} = {end} - {end} % {step}; {name} < {end}; {name} += {self.lanes})"):
                 self.line(f"const i64 n = smaller({end} - {name}, {self.lanes});")
                 self.in_tail = True
@@ -236,7 +238,9 @@ class LoopNest(ExpressionWriter):
         if not array.axes:
             self.line(f"{self.type(value.dtype)} {array.name} = {initial};")
             return array
-        self.line(f"{self.type(value.dtype)} *{array.name} = scratch + {self.hole(array.name, self.scratch_bytes)};")
+        self.line(
+            f"{self.type(value.dtype)} *{array.name} = scratch + {self.marks.size(self.scratch_bytes, array.name)};"
+        )
         # The gap keeps arrays whose sizes are powers of two out of each other's cache sets.
         self.scratch_bytes += self._bytes(value, array.axes) // 128 * 128 + 384
         if initial:
@@ -256,7 +260,7 @@ class LoopNest(ExpressionWriter):
         for value in frontier(roots, set(available).__contains__, is_recomputed):
             axes = [axis for axis in loops if axis in value.axes]
             costly = cost(self.missing([value]), self.vector) >= WORTH_KEEPING
-            if axes and costly and self._bytes(value, axes) <= _MOST_KEPT_BYTES:
+            if axes and costly and hint(self._bytes(value, axes)) <= _MOST_KEPT_BYTES:
                 chosen.append(_Task(value.axes, [value], into=self._array("kept", value, loops)))
         return chosen
 

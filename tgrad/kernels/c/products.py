@@ -7,18 +7,21 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import torch
 
 from tgrad.ir import Node
+from tgrad.ir.calls import matmul_function
 from tgrad.ir.printer import DTYPE_NAMES
+from tgrad.ir.size import hint, symbols_in
 from tgrad.kernels.c import toolchain
 from tgrad.kernels.c.prelude import instantiated, prelude
 from tgrad.kernels.renderer import Product
 
 _FEWEST_MULTIPLICATIONS = 1 << 24
 _SHORTEST_SIDE = 16
+_GROWTH = 2  # a product that would be large at this multiple of its symbolic sizes' hints chooses on each call
 _DEPTH, _ROWS = 256, 6  # as in products.h
 _TILES_PER_THREAD = 4
 _SMALL_RESULT = 1 << 16  # too few elements to share out among threads, so the depth is cut instead
@@ -32,11 +35,27 @@ def library_is_slow() -> bool:
 
 def product_for(node: Node) -> Product | None:
     """None leaves the product to torch."""
-    sides = (*node.shape[-2:], node.inputs[0].shape[-1])
-    is_large = node.numel * sides[2] >= _FEWEST_MULTIPLICATIONS and min(sides) >= _SHORTEST_SIDE
+    sides = (*node.shape, node.inputs[0].shape[-1])
+    may_grow = bool(symbols_in(sides))
+    is_large = _is_large([side if type(side) is int else _GROWTH * hint(side) for side in sides])
     if not (is_large and node.dtype in (torch.float32, torch.float64) and library_is_slow()):
         return None
-    return compiled_product(node.dtype, toolchain.vector_bytes())
+    own = compiled_product(node.dtype, toolchain.vector_bytes())
+    return functools.partial(_by_size, own, matmul_function(node)) if may_grow else own
+
+
+def _is_large(sides: Sequence[int]) -> bool:
+    """For the shape of the result, and then the depth."""
+    return math.prod(sides) >= _FEWEST_MULTIPLICATIONS and min(sides[-3:]) >= _SHORTEST_SIDE
+
+
+def _by_size(
+    own: Product, library: Product, a: torch.Tensor, b: torch.Tensor, *bias: torch.Tensor, in_place: bool = False
+) -> torch.Tensor:
+    *sides, depth = a.shape
+    if _is_large((*sides, b.shape[-1], depth)):
+        return own(a, b, *bias, in_place=in_place)
+    return library(*bias, a, b, out=bias[0]) if in_place else library(*bias, a, b)
 
 
 def compiled_product(dtype: torch.dtype, register_bytes: int) -> Product:

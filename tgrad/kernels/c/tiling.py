@@ -1,6 +1,7 @@
 """Decides how a kernel runs on a CPU: the order of its loops, its vector axis, and the tiles that threads take.
 
-Nothing here depends on the number of threads, so neither do the results.
+Nothing here depends on the number of threads, so neither do the results. Tile lengths are constants, chosen for the
+hints of symbolic sizes. The number of tiles then follows the sizes.
 """
 
 from __future__ import annotations
@@ -10,15 +11,16 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from tgrad.ir.size import exact_quotient, hint, is_symbolic
 from tgrad.kernels.index import Axis, Index
-from tgrad.kernels.kernel import Access, Expr, Kernel, Store, extent, walk
+from tgrad.kernels.kernel import Access, Expr, Kernel, Store, extent_hint, walk
 from tgrad.kernels.transforms import interleaved
 
 RECORD_WIDTHS = (2, 3, 4)
 REDUCING_OPS = ("reduce", "scan")  # each takes a pass of its own
 WORTH_KEEPING = 3  # the cost above which a value is read back from scratch memory instead of being computed again
 
-_COSTS = {"const": 0, "reduce": 0, "div": 5, "sqrt": 8, "rsqrt": 12, "pow": 50, "idiv": 20, "fmod": 20}
+_COSTS = {"const": 0, "number": 0, "reduce": 0, "div": 5, "sqrt": 8, "rsqrt": 12, "pow": 50, "idiv": 20, "fmod": 20}
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "erfc", "sin", "cos", "tan"), 16)
 _COSTS |= dict.fromkeys(("asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh", "acosh", "atanh", "hypot"), 24)
 _TILE_WORK = 1 << 17  # in cost times elements: about 10 us, which repays waking a thread
@@ -50,14 +52,19 @@ class Tiling:
 
 
 def _ceil_div(a: int, b: int) -> int:
-    return -(-a // b)
+    return (a + b - 1) // b
+
+
+def divides(divisor: int, size: int) -> bool:
+    """At every value of a symbolic size."""
+    return exact_quotient(size, divisor) is not None
 
 
 def cost(values: Iterable[Expr], vector: Axis) -> int:
     """Roughly the cycles for one vector of each value."""
 
     def cycles(value: Expr) -> int:
-        is_strided_load = value.op == "load" and value.attr.offset.stride(vector) not in (0, 1)
+        is_strided_load = value.op == "load" and not value.attr.offset.moves_by(vector, 0, 1)
         return 4 if is_strided_load else _COSTS.get(value.op, 1)
 
     return sum(map(cycles, values))
@@ -76,9 +83,9 @@ def choose_tiling(kernel: Kernel, register_bytes: int) -> Tiling:
         return Tiling((), Axis(1), register_bytes // 8, 1, {})
     vector = min(reversed(kernel.axes), key=lambda axis: _cost_per_element(kernel, axis, lanes(axis)))
     loops = _loop_order(kernel, vector)
-    work = extent(kernel.axes) * (cost(kernel.values, vector) + len(kernel.stores))
+    work = extent_hint(kernel.axes) * (cost(kernel.values, vector) + len(kernel.stores))
     unroll = _unroll(kernel, vector, lanes(vector)) if loops[-1] is vector and work > 8 * _TILE_WORK else 1
-    tile = _tile(kernel, loops, vector, lanes(vector) * unroll, min(work // _TILE_WORK, _MOST_TILES))
+    tile = _tile(kernel, loops, vector, lanes(vector) * unroll, work)
     return Tiling(loops, vector, lanes(vector), unroll, tile)
 
 
@@ -87,26 +94,26 @@ def _cost_per_element(kernel: Kernel, vector: Axis, lanes: int) -> float:
     records = {access for group in interleaved(kernel.accesses, vector, RECORD_WIDTHS) for access in group}
 
     def access_cost(access: Access) -> float:
-        if access.offset.stride(vector) in (0, 1):
+        if access.offset.moves_by(vector, 0, 1):
             return 1
-        reuse = extent(kernel.axes) / extent(access.offset.axes | {vector})
+        reuse = extent_hint(kernel.axes) / extent_hint(access.offset.axes | {vector})
         shuffle_or_gather = 3 if access in records else 2 * lanes
         return shuffle_or_gather / min(reuse, 2)
 
     arithmetic = cost((value for value in kernel.values if value.op != "load"), vector)
     iteration = sum(map(access_cost, kernel.accesses)) + arithmetic
     across_lanes = 8 * sum(value.op == "reduce" and vector in value.attr.axes for value in kernel.values)
-    remainder = 8 * len(kernel.accesses) if vector.size % lanes else 0
-    whole_loop = iteration * _ceil_div(vector.size, lanes) + (across_lanes + remainder)
+    remainder = 0 if divides(lanes, vector.size) else 8 * len(kernel.accesses)
+    whole_loop = iteration * _ceil_div(vector.hint, lanes) + (across_lanes + remainder)
     # The planner puts last the axis that suits the caches best.
     penalty = 1 if vector is kernel.axes[-1] else 1.5
-    return whole_loop / vector.size * penalty
+    return whole_loop / vector.hint * penalty
 
 
 def _loop_order(kernel: Kernel, vector: Axis) -> tuple[Axis, ...]:
     """A row's loops go inside the others. The vector loop is innermost, except for short axes of smaller stride."""
     after = kernel.axes[kernel.axes.index(vector) + 1 :]
-    inside = after if extent(after) <= 64 else ()
+    inside = after if extent_hint(after) <= 64 else ()
     outside = [axis for axis in kernel.axes if axis is not vector and axis not in inside]
     return (*sorted(outside, key=lambda axis: axis in kernel.inner), vector, *inside)
 
@@ -119,30 +126,38 @@ def _unroll(kernel: Kernel, vector: Axis, lanes: int) -> int:
         return 1
     most = 4 if has_long_chains and len(varying) <= 50 else 2
     # A factor fits if it leaves less than one vector over, or if the remainder is a small share of the loop.
-    fits = (n for n in (4, 2, 1) if vector.size % (n * lanes) < lanes or vector.size >= 16 * n * lanes)
+    if is_symbolic(vector.size):
+        fits = (n for n in (4, 2, 1) if n == 1 or divides(n * lanes, vector.size) or vector.hint >= 4 * n * lanes)
+    else:
+        fits = (n for n in (4, 2, 1) if vector.size % (n * lanes) < lanes or vector.size >= 16 * n * lanes)
     return min(most, next(fits))
 
 
-def _tile(kernel: Kernel, loops: Sequence[Axis], vector: Axis, step: int, wanted: int) -> dict[Axis, int]:
-    """The tile's length along each axis that is cut: short enough for the caches, and to give `wanted` tiles."""
+def _tile(kernel: Kernel, loops: Sequence[Axis], vector: Axis, step: int, work: int) -> dict[Axis, int]:
+    """The tile's length along each axis that is cut: short enough for the caches, and to share out the work."""
+    wanted = min(work // _TILE_WORK, _MOST_TILES)
     # Two tiles must not scatter into one element.
     scatters = [store.target.offset for store in kernel.stores if store.combine]
     free = [axis for axis in loops if axis not in kernel.inner and all(axis in offset.terms for offset in scatters)]
     longest = _cache_blocks(kernel, loops, vector)
     tile = {}
     for axis in free:
-        if axis.size > longest.get(axis, axis.size):
+        if axis.hint > longest.get(axis, axis.hint):
             tile[axis] = longest[axis]
     for axis in free:
-        others = math.prod(_ceil_div(other.size, length) for other, length in tile.items() if other is not axis)
+        others = math.prod(_ceil_div(other.hint, length) for other, length in tile.items() if other is not axis)
         pieces = _ceil_div(max(wanted, 1), others)
-        length = max(_ceil_div(axis.size, pieces), _shortest_tile(kernel, loops, axis, vector))
-        if length < tile.get(axis, axis.size):
+        length = max(_ceil_div(axis.hint, pieces), _shortest_tile(kernel, loops, axis, vector))
+        if length < tile.get(axis, axis.hint):
             tile[axis] = length
+    # A kernel that is too small to share out may grow. Cutting a reduced axis would cost a second launch now.
+    growing = [axis for axis in free if is_symbolic(axis.size) and not any(axis in axes for axes in kernel.reduced)]
+    for axis in growing[:1] if not tile and 8 * work > _TILE_WORK else ():
+        tile[axis] = max(axis.hint, 2 * _TILE_WORK * axis.hint // work)
     if vector in tile:
         grain = max(step, 64 if vector is loops[-1] and tile[vector] > 64 else 16)  # tiles share no cache line
         tile[vector] = _ceil_div(tile[vector], grain) * grain
-    return {axis: tile[axis] for axis in loops if tile.get(axis, axis.size) < axis.size}
+    return {axis: tile[axis] for axis in loops if axis in tile and (tile[axis] < axis.hint or axis in growing)}
 
 
 def _invariants(kernel: Kernel, axis: Axis, vector: Axis) -> list[Expr]:
@@ -155,7 +170,9 @@ def _invariants(kernel: Kernel, axis: Axis, vector: Axis) -> list[Expr]:
 
 def _shortest_tile(kernel: Kernel, loops: Sequence[Axis], axis: Axis, vector: Axis) -> int:
     """Below this length, a tile spends too much on partial results, on starting up, or on what it could reuse."""
-    lengths = [_ceil_div(_ELEMENTS_PER_PARTIAL * axis.size, extent(axes)) for axes in kernel.reduced if axis in axes]
+    lengths = [
+        _ceil_div(_ELEMENTS_PER_PARTIAL * axis.hint, extent_hint(axes)) for axes in kernel.reduced if axis in axes
+    ]
     if axis is loops[-1]:
         lengths.append(256)
     elif axis is not vector:
@@ -177,21 +194,25 @@ def _cache_blocks(kernel: Kernel, loops: Sequence[Axis], vector: Axis) -> dict[A
     if held:
         longest[vector] = max(256, _FIRST_CACHE // sum(value.dtype.itemsize for value in held))
     if kernel.inner & {*outer}:
-        longest[vector] = min(longest.get(vector, vector.size), max(32, _SECOND_CACHE // (4 * extent(kernel.inner))))
+        longest[vector] = min(
+            longest.get(vector, vector.hint), max(32, _SECOND_CACHE // (4 * extent_hint(kernel.inner)))
+        )
     for value in reductions:
         first = min(map(loops.index, value.attr.axes))
         kept = [axis for axis in loops[first:] if axis in value.axes]
         room = _SECOND_CACHE // 64
         for axis in reversed(kept):
             if axis is not vector:
-                longest[axis] = min(longest.get(axis, axis.size), max(room, 1))
-            room //= _ceil_div(min(axis.size, longest.get(axis, axis.size)), 16 if axis is vector else 1)
+                longest[axis] = min(longest.get(axis, axis.hint), max(room, 1))
+            room //= _ceil_div(min(axis.hint, longest.get(axis, axis.hint)), 16 if axis is vector else 1)
     # The rows of a transpose may fall in only a few cache sets. A tile takes no more rows than those sets can hold.
     for buffer, offset in kernel.accesses:
-        across = [axis for axis in outer if offset.stride(axis) == 1]
-        stride = abs(offset.stride(vector) or 0)
+        across = [axis for axis in outer if offset.moves_by(axis, 1)]
+        step = offset.stride(vector)
+        stride = 0 if step is None else abs(hint(step))
         if across and stride >= 16 and not kernel.reduced:
             sets = _PAGE // max(math.gcd(stride * buffer.dtype.itemsize, _PAGE), _LINE)
+            sets = min(sets, 8) if is_symbolic(step) else sets  # it may become a power of two
             longest |= {vector: max(16, _LINE // buffer.dtype.itemsize, _WAYS * sets), across[0]: 1024}
     return longest
 
@@ -204,8 +225,8 @@ def is_streamed(stores: Sequence[Store], tiling: Tiling) -> bool:
         stores[0].target.nbytes * len(stores) >= _STREAMED_BYTES
         and not stores[0].combine
         and tiling.loops[-1:] == (vector,)
-        and offset.stride(vector) == len(stores)
-        and all(step * buffer.dtype.itemsize % _LINE == 0 for step in steps)
+        and offset.moves_by(vector, len(stores))
+        and all(divides(_LINE, step * buffer.dtype.itemsize) for step in steps)
     )
 
 
@@ -220,19 +241,21 @@ def prefetches(accesses: Iterable[Access], inner: frozenset[Axis], tiling: Tilin
     vector, found = tiling.vector, list[Prefetch]()
     row = inner if vector in inner else frozenset()
     outer = [axis for axis in tiling.loops[:-1] if axis not in row]
-    for access in sorted(accesses, key=lambda access: -access.offset.constant):
+    for access in sorted(accesses, key=lambda access: -hint(access.offset.constant)):
         buffer, offset = access
-        stride = offset.stride(vector) or 0
         runs = offset.is_affine and offset.axes == {*tiling.loops} and tiling.loops[-1:] == (vector,)
-        if not runs or stride not in (1, *RECORD_WIDTHS) or access.nbytes < _PREFETCHED_BYTES:
+        if not runs or not offset.moves_by(vector, 1, *RECORD_WIDTHS) or access.nbytes < _PREFETCHED_BYTES:
             continue
-        run = stride * tiling.tile.get(vector, extent(row | {vector}))
+        stride = offset.terms[vector]
+        run = stride * tiling.tile.get(vector, extent_hint(row | {vector}))
         ahead = _BYTES_AHEAD // buffer.dtype.itemsize
         # An access that closely follows a prefetched one needs no prefetch of its own.
         prefetched = [
-            x.access.offset for x in found if x.access.buffer is buffer and x.access.offset.terms == offset.terms
+            x.access.offset
+            for x in found
+            if x.access.buffer is buffer and Index(x.access.offset.terms) == Index(offset.terms)
         ]
-        if any(other.constant - offset.constant < stride * vector.size for other in prefetched):
+        if any(hint(other.constant - offset.constant) < stride * vector.hint for other in prefetched):
             continue
         if outer and (row or vector in tiling.tile or run < 4 * ahead):
             ahead = offset.terms[outer[-1]] * _ceil_div(ahead, run)
