@@ -9,9 +9,9 @@ import torch
 
 from tests.fuzz.reference import ReferenceRenderer
 from tgrad import policy
+from tgrad.kernels import arguments
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import Limits
-from tgrad.kernels.templates import Specialiser
 from tgrad.runtime import backends
 
 BACKENDS = ("interpreter", "planner", "c", "triton")
@@ -39,7 +39,7 @@ SETTINGS = {
     "register_bytes": [16, 32],  # of the C back end's vectors
     "registers": [1, 1, 1024, 4096],  # of a tiny GPU, on which small tensors take many blocks
     "wide_offsets": [1],  # as if a tensor had more than 2**31 elements
-    "variable_numbers": [1],  # as if every size and coefficient had been seen with another value
+    "variable_numbers": [1],  # as if every size and coefficient differed between the launches of a program
 }
 """Values that take small tensors down the paths of large ones. Each is of the Policy, a constant, or made up here."""
 
@@ -86,11 +86,6 @@ def _poisoned(*args, allocate=torch.empty_strided, **options):
     return allocate(*args, **options).fill_(99)
 
 
-def _all_variable(_, key, numbers, build):
-    holes = list(range(len(numbers)))
-    return build(holes), holes
-
-
 @contextlib.contextmanager
 def prepared(backend, settings):
     """Gives the name to pass to tgrad.jit. "planner" is the real planner with the reference evaluation of kernels."""
@@ -110,7 +105,7 @@ def prepared(backend, settings):
         if "wide_offsets" in settings:
             stack.enter_context(mock.patch.object(Kernel, "needs_wide_offsets", True))
         if "variable_numbers" in settings:
-            stack.enter_context(mock.patch.object(Specialiser, "get", _all_variable))
+            stack.enter_context(mock.patch.object(arguments, "_varies", lambda numbers: True))
         stack.enter_context(mock.patch.object(policy, "DEFAULT", _policy(settings)))
         stack.enter_context(mock.patch.object(backends, "_renderer", renderer))
         stack.enter_context(mock.patch.object(torch, "empty_strided", _poisoned))
