@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from tgrad.ir.conditions import demand
 from tgrad.ir.movement import BROADCAST, broadcast
 from tgrad.ir.node import Kind, Node, Operand, Primitive, Shape, make
 from tgrad.ir.size import is_symbolic
@@ -35,9 +36,13 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
     if len(set(shapes)) == 1:
         return shapes[0]
     rank = max(map(len, shapes))
-    columns = zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True)
-    # Of two spellings of one size, a constant is the more useful.
-    return tuple(min((size for size in column if size != 1), key=is_symbolic, default=1) for column in columns)
+    common = []
+    for column in zip(*((1,) * (rank - len(shape)) + shape for shape in shapes), strict=True):
+        sizes = [size for size in column if size != 1]
+        common.append(min(sizes, key=is_symbolic, default=1))  # of two spellings, a constant is the more useful
+        if not all(size is common[-1] or demand(size, "==", common[-1]) for size in sizes):
+            raise ValueError(f"cannot broadcast {list(shapes)} together")
+    return tuple(common)
 
 
 def _apply(op: Primitive, operands: Sequence[Node], attrs: tuple[Any, ...], dtype: torch.dtype) -> Node:

@@ -87,12 +87,11 @@ def broadcast(x: Node, shape: Sequence[int]) -> Node:
     shape = tuple(shape)
     if shape == x.shape:
         return x
-    if x.op is BROADCAST:
-        x = x.inputs[0]
-    x = reshape(x, (1,) * (len(shape) - x.ndim) + x.shape)
-    pairs = list(zip(x.shape, shape, strict=True))
+    pairs = list(zip((1,) * (len(shape) - x.ndim) + x.shape, shape, strict=True))
     if any(old != 1 and not demand(old, "==", new) for old, new in pairs):
         raise ValueError(f"cannot broadcast {x} to {shape}")
+    if x.op is BROADCAST:
+        return broadcast(x.inputs[0], shape)
     x = reshape(x, [new if old != 1 or new == 1 else 1 for old, new in pairs])
     if shape == x.shape:
         return x

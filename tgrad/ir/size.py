@@ -196,6 +196,14 @@ class _Symbolic:
     def __round__(self, digits: Any = None) -> Any:
         return rounded("round", self) if digits is None else round(fixed(self), digits)
 
+    @property
+    def real(self) -> Any:
+        return self
+
+    @property
+    def imag(self) -> Any:
+        return 0
+
     def __deepcopy__(self, memo: object) -> Any:
         return self
 
