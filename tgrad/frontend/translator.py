@@ -29,6 +29,7 @@ from tgrad.frontend.values import (
     without_kernels,
 )
 from tgrad.ir import Node, TensorType
+from tgrad.ir.size import concrete
 
 # These never read their first argument, and yet eager gives it a gradient of zeros.
 _OVERWRITING = {"copy", "fill", "zero", "uniform", "bernoulli", "exponential", "random"}
@@ -183,14 +184,16 @@ def _no_key(device: torch.device) -> NoReturn:
 
 
 def fitted(value: Value, tensor: torch.Tensor) -> Node:
-    """A lowering's result in eager's dtype and shape. It may have kept reduced axes, or not yet be broadcast."""
+    """A lowering's result in eager's dtype and rank. It may have kept or dropped axes of size 1."""
 
     def fit(node: Node) -> Node:
-        to_shape = ir.reshape if node.numel == tensor.numel() else ir.broadcast
-        return to_shape(node, tuple(tensor.shape))
+        sizes = [size for size in node.shape if size != 1]
+        if concrete(sizes) != [size for size in tensor.shape if size != 1]:
+            raise ValueError(f"the lowering gave {node}, where eager gave the shape {tuple(tensor.shape)}")
+        return ir.reshape(node, [1 if size == 1 else sizes.pop(0) for size in tensor.shape])
 
-    shape, _, dtype, device = packed_type(tensor)
-    if not tensor.numel():
-        return ir.full(0, shape, dtype, device)
+    if not tensor.numel():  # some ops return an empty vector for a result that they do not compute
+        has_shape = concrete(value.shape) == tensor.shape
+        value = ir.full(0, value.shape if has_shape else tensor.shape, tensor.dtype.to_real(), tensor.device)
     value = convert(value, tensor.dtype)
     return pack(Complex(fit(value.re), fit(value.im))) if isinstance(value, Complex) else fit(value)

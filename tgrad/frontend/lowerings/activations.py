@@ -7,9 +7,9 @@ import math
 from tgrad import ir
 from tgrad.frontend.lowerings.derivatives import with_derivatives
 from tgrad.frontend.lowerings.logic import clamped
-from tgrad.frontend.lowerings.registry import Scalars, axis_of, lowers, pointwise
+from tgrad.frontend.lowerings.registry import Scalars, Site, assume, axis_of, convertible, lowers, pointwise, rounded_to
 from tgrad.frontend.schemas import aten
-from tgrad.ir import Node, Scalar
+from tgrad.ir import Node, Operand, Scalar
 
 _GELU_SCALE, _GELU_CUBIC = math.sqrt(2 / math.pi), 0.044715
 
@@ -62,7 +62,7 @@ def is_at_most(x: Node, limit: Scalar) -> Node:
 
 @lowers(aten.threshold.default)
 def threshold(x: Node, limit: Scalar, value: Scalar) -> Node:
-    return ir.where(is_at_most(x, limit), value, x)
+    return ir.where(is_at_most(x, limit), convertible(value, x.dtype), x)
 
 
 def _elu_vjp(g: Node, y: Node, x: Node, alpha: float, scale: float, input_scale: float) -> Node:
@@ -107,6 +107,7 @@ def _hardtanh(x: Node, low: Scalar, high: Scalar) -> Node:
 
 @lowers(aten.hardtanh.default)
 def hardtanh(x: Node, low: Scalar = -1, high: Scalar = 1) -> Node:
+    low, high = (convertible(bound, x.dtype) for bound in (low, high))
     return _hardtanh(ir.widen(x), low, high) if x.dtype.is_signed else NotImplemented
 
 
@@ -123,16 +124,23 @@ def hardswish(x: Node) -> Node:
 
 
 @pointwise(aten.hardshrink.default, rounded=Scalars.ALL)
-def hardshrink(x: Node, limit: float = 0.5) -> Node:
+def hardshrink(x: Node, limit: Operand = 0.5) -> Node:
     return ir.where(ir.absolute(x) <= limit, 0, x)
 
 
-@pointwise(aten.softshrink.default, rounded=Scalars.ALL)
-def softshrink(x: Node, limit: float = 0.5) -> Node:
-    return ir.where(ir.absolute(x) <= limit, 0, x - ir.where(x > 0, ir.full_like(x, limit), -limit))
+def shrunk(x: Node, limit: Operand) -> Node:
+    step = limit if isinstance(limit, Node) else ir.full_like(x, limit)
+    return ir.where(ir.absolute(x) <= limit, 0, x - ir.where(x > 0, step, -limit))
+
+
+@pointwise(aten.softshrink.default)
+def softshrink(site: Site, x: Node, limit: float = 0.5) -> Node:
+    assume(limit >= 0)
+    return shrunk(x, rounded_to(convertible(limit, site.dtype), site.dtype, x.dtype, x.device))
 
 
 @pointwise(aten.glu.default)
 def glu(x: Node, dim: int = -1) -> Node:
     axis, half = axis_of(x, dim), x.shape[dim] // 2
+    assume(x.shape[dim] % 2 == 0)
     return ir.narrow(x, axis, 0, half) * ir.sigmoid(ir.narrow(x, axis, half, half))

@@ -11,6 +11,7 @@ from tgrad.frontend.lowerings.derivatives import Elementwise, with_derivatives
 from tgrad.frontend.lowerings.registry import Lowered, Scalars, Site, pointwise
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
+from tgrad.ir.size import is_symbolic
 
 _FUNCTIONS = "exp expm1 log log1p sqrt rsqrt sigmoid sin cos tan asin acos atan sinh cosh tanh asinh acosh atanh erf"
 for _name in (*_FUNCTIONS.split(), "erfc"):
@@ -19,22 +20,18 @@ for _name in ("atan2", "hypot", "copysign"):
     pointwise(getattr(aten, _name))(getattr(ir, _name))
 
 
-def _scaled(x: Operand, alpha: Scalar) -> Operand:
-    return x if alpha == 1 else x * alpha
-
-
 @pointwise(aten.add.Tensor, aten.add.Scalar, rounded=Scalars.AS_IN_SUMS)
-def add(a: Node, b: Operand, alpha: Scalar = 1) -> Node:
-    return a + _scaled(b, alpha)
+def add(a: Node, b: Operand, alpha: Operand = 1) -> Node:
+    return a + b * alpha
 
 
 @pointwise(aten.sub.Tensor, aten.sub.Scalar, rounded=Scalars.AS_IN_SUMS)
-def sub(a: Node, b: Operand, alpha: Scalar = 1) -> Node:
-    return a - _scaled(b, alpha)
+def sub(a: Node, b: Operand, alpha: Operand = 1) -> Node:
+    return a - b * alpha
 
 
 @pointwise(aten.rsub.Tensor, aten.rsub.Scalar, rounded=Scalars.AS_IN_SUMS)
-def rsub(a: Node, b: Operand, alpha: Scalar = 1) -> Node:
+def rsub(a: Node, b: Operand, alpha: Operand = 1) -> Node:
     return b - a * alpha
 
 
@@ -113,11 +110,25 @@ def _power_vjp(g: Node, y: Node, x: Node, exponent: Scalar, dtype: torch.dtype |
 constant_power = ir.differentiated_by(_power_vjp)(_power_of)
 
 
+def _changing_power_vjp(g: Node, y: Node, x: Node, exponent: Scalar, dtype: torch.dtype) -> Node:
+    factor = ir.full_like(x, exponent, ())
+    return ir.where(ir.eq(factor, 0), 0, g * (factor * _changing_power(x, exponent - 1, dtype)))
+
+
+@ir.differentiated_by(_changing_power_vjp)
+def _changing_power(x: Node, exponent: Scalar, dtype: torch.dtype) -> Node:
+    """For a symbolic exponent. Eager takes a root for 0.5 and -0.5, which differs from `pow` at -inf and -0.0."""
+    n = ir.cast(ir.full(exponent, (), dtype, x.device), x.dtype)
+    return ir.where(ir.eq(n, 0.5), ir.sqrt(x), ir.where(ir.eq(n, -0.5), ir.rsqrt(x), ir.power(x, n)))
+
+
 @pointwise(aten.pow.Tensor_Scalar, aten.pow.Tensor_Tensor)
 def power(site: Site, x: Node, exponent: Operand) -> Lowered:
-    if not x.dtype.is_floating_point and (isinstance(exponent, Node) or exponent not in (0, 1, 2, 3)):
+    if isinstance(exponent, Node):
+        return ir.power(x, exponent) if x.dtype.is_floating_point else NotImplemented
+    if not x.dtype.is_floating_point and (is_symbolic(exponent) or exponent not in (0, 1, 2, 3)):
         return NotImplemented
-    return ir.power(x, exponent) if isinstance(exponent, Node) else constant_power(x, exponent, site.dtype)
+    return (_changing_power if is_symbolic(exponent) else constant_power)(x, exponent, site.dtype)
 
 
 pointwise(aten.pow.Scalar, rounded=Scalars.ALL)(power)

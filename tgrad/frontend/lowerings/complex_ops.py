@@ -10,10 +10,12 @@ import torch
 
 from tgrad import ir
 from tgrad.frontend.lowerings import complex_functions as functions
-from tgrad.frontend.lowerings.registry import REAL, Site, axes_of, lowers_complex, promoted_dtype
+from tgrad.frontend.lowerings.creation import FILLING, broadcast, factory
+from tgrad.frontend.lowerings.registry import REAL, Lowered, Site, axes_of, lowers_complex, promoted_dtype
 from tgrad.frontend.schemas import Op, aten
 from tgrad.frontend.values import Complex, Value, convert
-from tgrad.ir import Node
+from tgrad.ir import Node, Shape
+from tgrad.ir.size import is_symbolic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -112,7 +114,9 @@ _POWERS: dict[complex, Callable[[Complex], Complex]] = {
 
 
 @lowers_complex(aten.pow.Tensor_Scalar)
-def constant_power(site: Site, base: Value, exponent: complex) -> Complex:
+def constant_power(site: Site, base: Value, exponent: complex) -> Complex | Lowered:
+    if is_symbolic(exponent):
+        return NotImplemented
     z = _as_complex(base, site.dtype, site.device)
     return _POWERS[exponent](z) if exponent in _POWERS else functions.power(z, exponent)
 
@@ -146,7 +150,9 @@ def masked_fill(site: Site, z: Complex, mask: Node, value: Value | complex) -> C
     return where(site, mask, value, z)
 
 
-lowers_complex(aten.complex.default)(lambda re, im: Complex(re, im))
+@lowers_complex(aten.complex.default)
+def from_parts(re: Node, im: Node) -> Value:
+    return broadcast(Complex(re, im), ir.common_shape([re.shape, im.shape]))
 
 
 def _polar_vjp(g: Sequence[Node | None], y: Sequence[Node], operands: Sequence[Node], _: object) -> list[Node]:
@@ -158,23 +164,16 @@ def _polar_vjp(g: Sequence[Node | None], y: Sequence[Node], operands: Sequence[N
 
 
 @lowers_complex(aten.polar.default)
-def polar(site: Site, size: Node, turn: Node) -> Complex:
+def polar(size: Node, turn: Node) -> Complex:
     parts = [size * ir.cos(turn), size * ir.sin(turn)]
     if not size.tracked:
         return Complex(*parts)
-    return Complex(*ir.with_rule(parts, [ir.broadcast(x, site.shape) for x in (size, turn)], _polar_vjp))
+    return Complex(*ir.with_rule(parts, [ir.broadcast(x, parts[0].shape) for x in (size, turn)], _polar_vjp))
 
 
-@lowers_complex(aten.ones, aten.ones_like, aten.new_ones)
-def ones(site: Site, *_: object, **__: object) -> Value:
-    return ir.full(1, site.shape, site.dtype.to_real(), site.device)
-
-
-@lowers_complex(
-    aten.full.default, aten.full_like, aten.new_full, aten.scalar_tensor, aten.fill.Scalar, aten.fill.Tensor
-)
-def full(site: Site, *args: Any, **_: object) -> Value:
-    return _as_complex(args[-1], torch.promote_types(site.dtype, torch.complex64), site.device)
+@factory(*FILLING, by=lowers_complex)
+def full(site: Site, shape: Shape, *args: Any, **_: object) -> Value:
+    return broadcast(_as_complex(args[-1], torch.promote_types(site.dtype, torch.complex64), site.device), shape)
 
 
 def _total(z: Complex) -> Complex:

@@ -11,6 +11,7 @@ from tgrad import ir, torch_private
 from tgrad.autodiff.reverse import vjp
 from tgrad.frontend.library import default_autograd
 from tgrad.ir import Node, Operand
+from tgrad.ir.size import concrete
 
 Elementwise = Callable[..., Node]
 
@@ -73,7 +74,7 @@ def gradient_of(g: Node, function: Callable[..., Node], *args: Any, by: int = 0)
     (gradient,) = vjp([y], [slot], [placeholders[by]])
     if gradient is None:
         return ir.full_like(args[by], 0)
-    g = ir.reshape(g, y.shape) if g.numel == y.numel else ir.broadcast(g, y.shape)
+    g = ir.reshape(g, y.shape) if concrete(g.numel) == concrete(y.numel) else ir.broadcast(g, y.shape)
     g = ir.cast(g, y.dtype)
     replaced = {old: new for old, new in zip(placeholders, args, strict=True) if isinstance(new, Node)}
     return ir.rebuild([gradient], {slot: g, **replaced})[0]

@@ -7,9 +7,10 @@ import math
 from tgrad import ir
 from tgrad.frontend.lowerings.arithmetic import constant_power
 from tgrad.frontend.lowerings.reductions import Dims, share_among_winners
-from tgrad.frontend.lowerings.registry import Site, axes_of, axis_of, lowers, pointwise
+from tgrad.frontend.lowerings.registry import Lowered, Site, assume, axes_of, axis_of, lowers, pointwise
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
+from tgrad.ir.size import is_symbolic
 
 
 def _norm_vjp(g: Node, y: Node, x: Node, order: float, axes: tuple[int, ...]) -> Node | list[None]:
@@ -39,18 +40,23 @@ def norm_over(x: Node, order: float, axes: tuple[int, ...]) -> Node:
 @lowers(aten.linalg_vector_norm.default, aten.norm.Scalar, aten.norm.ScalarOpt_dim, aten.norm.ScalarOpt_dim_dtype)
 def vector_norm(
     site: Site, x: Node, order: float | None = 2, dims: Dims = None, keepdim: bool = False, dtype: object = None
-) -> Node:
+) -> Lowered:
+    if is_symbolic(order):
+        return NotImplemented
     return norm_over(ir.widen(ir.cast(x, site.dtype)), 2 if order is None else order, tuple(axes_of(x, dims)))
 
 
 @pointwise(aten.dist.default)
-def dist(a: Node, b: Node, order: float = 2) -> Node:
+def dist(a: Node, b: Node, order: float = 2) -> Lowered:
     gap = a - b
-    return norm_over(gap, order, tuple(range(gap.ndim)))
+    return NotImplemented if is_symbolic(order) else norm_over(gap, order, tuple(range(gap.ndim)))
 
 
 @pointwise(aten.renorm.default)
-def renorm(x: Node, order: float, dim: int, limit: float) -> Node:
+def renorm(x: Node, order: float, dim: int, limit: float) -> Lowered:
+    if is_symbolic(order):
+        return NotImplemented
+    assume(limit >= 0)
     norm = norm_over(x, order, tuple(axis for axis in range(x.ndim) if axis != axis_of(x, dim)))
     return x * ir.where(norm > limit, limit / (norm + 1e-7), 1)
 

@@ -35,10 +35,8 @@ for _name in (
     "glu",
 ):
     pointwise(getattr(aten, f"{_name}_backward").default)(_backward_of(getattr(activations, _name)))
-for _name in ("hardshrink", "softshrink"):
-    pointwise(getattr(aten, f"{_name}_backward").default, rounded=Scalars.ALL)(
-        _backward_of(getattr(activations, _name))
-    )
+pointwise(aten.hardshrink_backward.default, rounded=Scalars.ALL)(_backward_of(activations.hardshrink))
+pointwise(aten.softshrink_backward.default, rounded=Scalars.ALL)(_backward_of(activations.shrunk))
 for _name in ("mse_loss", "smooth_l1_loss", "huber_loss", "soft_margin_loss", "binary_cross_entropy"):
     pointwise(getattr(aten, f"{_name}_backward").default)(_backward_of(getattr(losses, _name)))
 lowers(aten.multi_margin_loss_backward.default)(_backward_of(losses.multi_margin_loss))
@@ -158,8 +156,9 @@ def rms_norm_backward(
 @lowers(aten.native_group_norm_backward.default)
 def group_norm_backward(g: Node, x: Node, mean: Node, rstd: Node, weight: Node | None, *sizes: Any) -> Sequence[Node]:
     batch, channels, pixels, groups, _ = sizes
-    x = ir.reshape(x, (batch, groups, channels // groups, pixels))
-    return _norm_backward(g, x, mean, rstd, weight, (groups, channels // groups, 1), (2, 3))
+    grouped = ir.reshape(x, (batch, groups, channels // groups, pixels))
+    gradient, *others = _norm_backward(g, grouped, mean, rstd, weight, (groups, channels // groups, 1), (2, 3))
+    return ir.reshape(gradient, x.shape), *(ir.reshape(each, (channels,)) for each in others)
 
 
 def _batch_norm_backward(g: Node, x: Node, weight: Node | None, mean: Node, rstd: Node) -> Sequence[Node]:

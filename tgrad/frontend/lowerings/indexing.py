@@ -43,7 +43,8 @@ def index_select(x: Node, dim: int, index: Node) -> Node:
 
 @lowers(aten.take.default, linear=True)
 def take_flat(x: Node, index: Node) -> Node:
-    return take(ir.reshape(x, (x.numel,)), ir.checked_index(index, x.numel, from_end=True), 0)
+    taken = take(ir.reshape(x, (x.numel,)), ir.checked_index(index, x.numel, from_end=True), 0)
+    return ir.reshape(taken, index.shape)
 
 
 @ir.differentiated_by(lambda g, y, x, frozen: (ir.where(frozen, 0, g), None))
@@ -60,12 +61,13 @@ def _with_gradient_over(x: Node, divisor: Node) -> Node:
 def embedding(table: Node, index: Node, padding: int = -1, by_frequency: bool = False, sparse: bool = False) -> Lowered:
     if sparse:
         return NotImplemented
+    shape = (*index.shape, table.shape[1])
     index = ir.checked_index(ir.reshape(index, (index.numel,)), table.shape[0])
     rows = take(table, index, 0)
     if by_frequency:
         counts = ir.scatter(ir.full_like(index, 0, table.shape[:1]), index, ir.full_like(index, 1), 0, "sum")
         rows = _with_gradient_over(rows, ir.cast(along(take(counts, index, 0), 0, 2), rows.dtype))
-    return rows if padding < 0 else _frozen_where(rows, along(ir.eq(index, padding), 0, 2))
+    return ir.reshape(rows if padding < 0 else _frozen_where(rows, along(ir.eq(index, padding), 0, 2)), shape)
 
 
 class Subscript(NamedTuple):
@@ -88,7 +90,7 @@ class Subscript(NamedTuple):
         position = ir.full(0, (), ir.index_dtype(size), x.device)
         for axis, index in given.items():
             checked = ir.cast(ir.checked_index(index, x.shape[axis], from_end=True), position.dtype)
-            position = position * x.shape[axis] + checked
+            position = checked if axis == min(given) else position * x.shape[axis] + checked
         sizes = [x.shape[axis] for axis in rest]
         return Subscript([*rest[:at], *given, *rest[at:]], (*sizes[:at], size, *sizes[at:]), at, position)
 
@@ -104,6 +106,8 @@ class Subscript(NamedTuple):
 
 
 @lowers(aten.index.Tensor, aten._unsafe_index.Tensor, linear=True)
-def index(x: Node, indices: Sequence[Node | None]) -> Node:
+def index(x: Node, indices: Sequence[Node | None]) -> Lowered:
     subscript = Subscript.of(x, indices)
-    return NotImplemented if subscript is None else take(subscript.fold(x), subscript.positions, subscript.axis)
+    if subscript is None:
+        return NotImplemented
+    return ir.reshape(take(subscript.fold(x), subscript.positions, subscript.axis), subscript.picked_shape)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import math
 import operator
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from tgrad import ir
 from tgrad.frontend.lowerings.derivatives import Elementwise, eager_derivative, with_derivatives, zero_derivative
-from tgrad.frontend.lowerings.registry import Scalars, Site, lowers, pointwise
+from tgrad.frontend.lowerings.registry import Site, convertible, lowers, pointwise, rounded_to
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
 
@@ -103,7 +104,7 @@ def where(site: Site, condition: Node, a: Node, b: Node) -> Node:
 
 @lowers(aten.masked_fill.Scalar, aten.masked_fill.Tensor)
 def masked_fill(x: Node, mask: Node, value: Operand) -> Node:
-    return ir.where(mask, ir.cast(value, x.dtype) if isinstance(value, Node) else value, x)
+    return ir.where(mask, ir.cast(value, x.dtype) if isinstance(value, Node) else convertible(value, x.dtype), x)
 
 
 @lowers(aten.nan_to_num.default)
@@ -113,7 +114,7 @@ def nan_to_num(x: Node, nan: float | None = None, posinf: float | None = None, n
     largest = torch.finfo(x.dtype).max
     y = ir.where(ir.eq(x, math.inf), largest if posinf is None else posinf, x)
     y = ir.where(ir.eq(x, -math.inf), -largest if neginf is None else neginf, y)
-    return ir.where(ir.isnan(x), nan or 0, y)
+    return ir.where(ir.isnan(x), 0 if nan is None else nan, y)
 
 
 # Releases of torch differ in what a tie does to the gradient of these ops.
@@ -149,8 +150,21 @@ def _within(x: Node, low: Operand | None, high: Operand | None, below: Elementwi
     return below(x, high) if low is None else below(low, x) if high is None else below(low, x) & below(x, high)
 
 
-def _vjp_between_numbers(g: Node, y: Node, x: Node, low: Scalar | None, high: Scalar | None) -> Node:
-    return ir.where(_within(x, low, high, operator.le if _DERIVATIVE_AT_BOUND else operator.lt), g, 0)
+def _bounds(x: Node, low: Scalar | None, high: Scalar | None, dtype: torch.dtype) -> tuple[Any, ...]:
+    return tuple(n if n is None else rounded_to(n, dtype, x.dtype, x.device) for n in (low, high))
+
+
+def _vjp_between_numbers(
+    g: Node, y: Node, x: Node, low: Scalar | None, high: Scalar | None, dtype: torch.dtype
+) -> Node:
+    lowest, highest = _bounds(x, low, high, dtype)
+    return ir.where(_within(x, lowest, highest, operator.le if _DERIVATIVE_AT_BOUND else operator.lt), g, 0)
+
+
+@ir.differentiated_by(_vjp_between_numbers)
+def _between_numbers(x: Node, low: Scalar | None, high: Scalar | None, dtype: torch.dtype) -> Node:
+    """The bounds are rounded to `dtype`."""
+    return clamped(x, *_bounds(x, low, high, dtype))
 
 
 def _vjp_between_tensors(g: Node, y: Node, x: Node, low: Node, high: Node) -> list[Node]:
@@ -174,24 +188,25 @@ def _one_sided(extreme: Elementwise, beats: Elementwise) -> Elementwise:
     return extreme if _CLAMP_SPLITS_TIES else rules(extreme)
 
 
-_between_numbers = ir.differentiated_by(_vjp_between_numbers)(clamped)
 _between_tensors = ir.differentiated_by(_vjp_between_tensors)(clamped)
 _at_least, _at_most = _one_sided(ir.maximum, operator.gt), _one_sided(ir.minimum, operator.lt)
 
 
-@pointwise(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor, rounded=Scalars.ALL)
-def clamp(x: Node, low: Operand | None = None, high: Operand | None = None) -> Node:
+@pointwise(aten.clamp.default, aten.clamp.Tensor, aten.clamp_min.default, aten.clamp_min.Tensor)
+def clamp(site: Site, x: Node, low: Operand | None = None, high: Operand | None = None) -> Node:
     if isinstance(low, Node) and isinstance(high, Node):
         shape = ir.common_shape([x.shape, low.shape, high.shape])
         return _between_tensors(*(ir.broadcast(operand, shape) for operand in (x, low, high)))
     if isinstance(low, Node) or isinstance(high, Node):
         return _at_least(x, low) if high is None else _at_most(x, high)
+    dtype = site.dtype if site.dtype in ir.HALVES else x.dtype
+    low, high = convertible(low, dtype), convertible(high, dtype)
     if not x.dtype.is_floating_point and x.dtype != torch.bool:  # a bound beyond the dtype's range must not wrap
         limits = torch.iinfo(x.dtype)
         low, high = (None if n is None else min(max(n, limits.min), limits.max) for n in (low, high))
-    return _between_numbers(x, low, high)
+    return _between_numbers(x, low, high, dtype)
 
 
-@pointwise(aten.clamp_max.default, aten.clamp_max.Tensor, rounded=Scalars.ALL)
-def clamp_max(x: Node, high: Operand) -> Node:
-    return clamp(x, None, high)
+@pointwise(aten.clamp_max.default, aten.clamp_max.Tensor)
+def clamp_max(site: Site, x: Node, high: Operand) -> Node:
+    return clamp(site, x, None, high)

@@ -11,9 +11,11 @@ from tgrad.frontend.lowerings.activations import log_sigmoid, softplus
 from tgrad.frontend.lowerings.arithmetic import constant_power
 from tgrad.frontend.lowerings.derivatives import with_derivatives
 from tgrad.frontend.lowerings.reductions import mean_over
-from tgrad.frontend.lowerings.registry import along, at_least_1d, lowers, pointwise
+from tgrad.frontend.lowerings.registry import along, assume, at_least_1d, lowers, pointwise
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
+from tgrad.ir.conditions import known
+from tgrad.ir.size import fixed
 
 NONE, MEAN, SUM = range(3)
 
@@ -28,7 +30,8 @@ def mse_loss(x: Node, target: Node, reduction: int = MEAN) -> Node:
 
 
 def _huber_vjp(g: Node, y: Node, gap: Node, knee: float, scale: float) -> Node:
-    return g * (ir.sign(gap) if knee == 0 else ir.where(ir.absolute(gap) >= knee, ir.sign(gap), gap / knee)) * scale
+    is_sharp = known(knee, "==", 0)
+    return g * (ir.sign(gap) if is_sharp else ir.where(ir.absolute(gap) >= knee, ir.sign(gap), gap / knee)) * scale
 
 
 @ir.differentiated_by(_huber_vjp)
@@ -40,11 +43,13 @@ def _huber(gap: Node, knee: float, scale: float) -> Node:
 
 @pointwise(aten.smooth_l1_loss.default)
 def smooth_l1_loss(x: Node, target: Node, reduction: int = MEAN, beta: float = 1.0) -> Node:
+    assume(beta >= 0)
     return reduced(_huber(x - target, beta, 1), reduction)
 
 
 @pointwise(aten.huber_loss.default)
 def huber_loss(x: Node, target: Node, reduction: int = MEAN, delta: float = 1.0) -> Node:
+    assume(delta > 0)
     return reduced(_huber(x - target, delta, delta), reduction)
 
 
@@ -88,6 +93,7 @@ def binary_cross_entropy_with_logits(
 @lowers(aten.nll_loss_forward.default, aten.nll_loss2d_forward.default)
 def nll_loss(x: Node, target: Node, weight: Node | None, reduction: int, ignore_index: int) -> tuple[Node, Node]:
     axis = min(1, x.ndim - 1)
+    target = ir.with_sizes(target, (x.shape[0], *x.shape[2:])) if axis else target
     classes, target = x.shape[axis], ir.reshape(target, ir.resized(x.shape, axis, 1))
     target = ir.cast(target, torch.int64)
     counted = ir.ne(target, ignore_index)
@@ -112,7 +118,7 @@ def multi_margin_loss(
     index = ir.checked_index(along(target, 0, 2), classes)
     shortfall = margin - ir.gather(x, index, 1) + x
     counted = (shortfall > 0) & ir.ne(ir.positions(x.shape, 1, x.device), index)
-    loss = mean_over(ir.where(counted, constant_power(shortfall, p), 0), [1])
+    loss = mean_over(ir.where(counted, constant_power(shortfall, fixed(p)), 0), [1])
     if weight is not None:
         loss = loss * ir.gather(ir.broadcast(ir.cast(weight, x.dtype), x.shape), index, 1)
     return reduced(loss, reduction)

@@ -11,9 +11,10 @@ import torch
 from tgrad import ir
 from tgrad.frontend.lowerings.moments import centre, squared_deviations
 from tgrad.frontend.lowerings.reductions import count, mean_over
-from tgrad.frontend.lowerings.registry import Site, along, axes_of, lowers
+from tgrad.frontend.lowerings.registry import Site, along, assume, axes_of, lowers
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
+from tgrad.ir.conditions import decide
 
 
 def _shifted(x: Node, axes: Sequence[int]) -> Node:
@@ -77,11 +78,19 @@ def _affine(x: Node, weight: Node | None, bias: Node | None, shape: Sequence[int
     return x if bias is None else x + ir.reshape(ir.cast(bias, x.dtype), shape)
 
 
+def _last_axes(x: Node, shape: Sequence[int], *parameters: Node | None) -> range:
+    """The axes to normalise. They must be of `shape`, like the parameters."""
+    axes = range(x.ndim - len(shape), x.ndim)
+    for own in (x.shape[axes.start :], *(each.shape for each in parameters if each is not None)):
+        assume(*(decide(a, "==", b) for a, b in zip(own, shape, strict=True)))
+    return axes
+
+
 @lowers(aten.native_layer_norm.default)
 def layer_norm(x: Node, shape: Sequence[int], weight: Node | None, bias: Node | None, eps: float) -> Any:
     if x.dtype in ir.HALVES and math.prod(shape) == 1:  # eager's result is then its own rounding error
         return NotImplemented
-    y, mean, rstd = _standardised(x, range(x.ndim - len(shape), x.ndim), eps)
+    y, mean, rstd = _standardised(x, _last_axes(x, shape, weight, bias), eps)
     return _affine(y, weight, bias, shape), mean, rstd
 
 
@@ -90,13 +99,13 @@ def group_norm(
     x: Node, weight: Node | None, bias: Node | None, batch: int, channels: int, pixels: int, groups: int, eps: float
 ) -> Sequence[Node]:
     y, mean, rstd = _standardised(ir.reshape(x, (batch, groups, channels // groups, pixels)), (2, 3), eps)
-    return _affine(y, weight, bias, (groups, channels // groups, 1)), mean, rstd
+    return ir.reshape(_affine(y, weight, bias, (groups, channels // groups, 1)), x.shape), mean, rstd
 
 
 @lowers(aten._fused_rms_norm.default)
 def rms_norm(x: Node, shape: Sequence[int], weight: Node | None, eps: float | None) -> Sequence[Node]:
     x = ir.widen(x)
-    mean_square = mean_over(x * x, range(x.ndim - len(shape), x.ndim))
+    mean_square = mean_over(x * x, _last_axes(x, shape, weight))
     rstd = ir.rsqrt(mean_square + (torch.finfo(x.dtype).eps if eps is None else eps))
     return _affine(x * rstd, weight, None, shape), rstd
 
@@ -152,7 +161,7 @@ def batch_norm_in_eval(site: Site, *args: Any) -> Sequence[Node]:
 @lowers(aten.cudnn_batch_norm.default)
 def batch_norm_with_workspace(site: Site, *args: Any) -> Sequence[Node]:
     """The last result is scratch memory for cuDNN's backward op, whose lowering does not read it."""
-    return *batch_norm(site, *args), ir.full(0, (), torch.uint8, site.device)
+    return *batch_norm(site, *args), ir.full(0, site.results[-1].shape, torch.uint8, site.device)
 
 
 @lowers(aten._batch_norm_with_update.default)

@@ -11,13 +11,16 @@ from typing import Any, NamedTuple
 import torch
 
 from tgrad import ir
+from tgrad.frontend.lowerings.creation import valid_shape
 from tgrad.frontend.lowerings.indexing import take
 from tgrad.frontend.lowerings.reductions import mean_over
-from tgrad.frontend.lowerings.registry import Lowered, Site, along, lowers
+from tgrad.frontend.lowerings.registry import Lowered, along, assume, lowers
 from tgrad.frontend.lowerings.scatters import assigned
 from tgrad.frontend.lowerings.views import take_strided
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
+from tgrad.ir.conditions import known
+from tgrad.ir.size import exact_quotient, is_symbolic, symbols_in
 
 MOST_TAPS = 9  # along one axis; wider windows are left to the library, which loops over them
 
@@ -30,11 +33,26 @@ class Tap(NamedTuple):
     inside: Node
 
 
-def _sliding(x: Node, axis: int, windows: int, size: int, stride: int, padding: int, dilation: int = 1) -> list[Tap]:
-    length, starts = x.shape[axis], along(ir.positions((windows,), 0, x.device), axis, x.ndim) * stride
+def _windows(length: int, size: int, stride: int, padding: int, dilation: int, ceil_mode: bool = False) -> int:
+    room = length + 2 * padding - dilation * (size - 1) - 1
+    last = (room + (stride - 1 if ceil_mode else 0)) // stride
+    if ceil_mode and last * stride >= length + padding:  # no window may start in the padding at the end
+        last -= 1
+    assume(last >= 0)
+    return last + 1
+
+
+def _sliding(
+    x: Node, axis: int, size: int, stride: int, padding: int, dilation: int = 1, ceil_mode: bool = False
+) -> list[Tap]:
+    length = x.shape[axis]
+    windows = _windows(length, size, stride, padding, dilation, ceil_mode)
+    starts = along(ir.positions((windows,), 0, x.device), axis, x.ndim) * stride
 
     def tap(first: int) -> Tap:
         overhang = first + (windows - 1) * stride + 1 - length
+        if is_symbolic(overhang):  # it varies with a remainder of the length, and a bound does as well
+            overhang = 0 if known(overhang, "<=", 0) else padding + stride
 
         def read(y: Node) -> Node:
             before = max(-first, 0)
@@ -50,7 +68,7 @@ def _sliding(x: Node, axis: int, windows: int, size: int, stride: int, padding: 
 def _adaptive(x: Node, axis: int, windows: int) -> list[Tap]:
     length = x.shape[axis]
     if length % windows == 0:
-        return _sliding(x, axis, windows, length // windows, length // windows, 0)
+        return _sliding(x, axis, length // windows, length // windows, 0)
     at = along(ir.iota(windows, ir.index_dtype((length + 1) * windows), x.device), axis, x.ndim)
     starts, ends = ir.idiv(at * length, windows), ir.idiv((at + 1) * length + (windows - 1), windows)
     widest = max(-(-(n + 1) * length // windows) - n * length // windows for n in range(windows))
@@ -93,7 +111,6 @@ def _per_axis(x: Node, rank: int, *options: Sequence[int]) -> list[tuple[int, ..
 
 def max_pool(
     rank: int,
-    site: Site,
     x: Node,
     size: Sequence[int],
     stride: Sequence[int] = (),
@@ -104,16 +121,19 @@ def max_pool(
     axes = _per_axis(x, rank, size, stride or size, padding, dilation)
     if any(gap > x.shape[axis] for axis, *_, gap in axes):  # a window could miss the input altogether
         return NotImplemented
-    return _largest(x, {axis: _sliding(x, axis, site.shape[axis], *options) for axis, *options in axes})
+    return _largest(
+        x, {axis: _sliding(x, axis, n, step, margin, gap, ceil_mode) for axis, n, step, margin, gap in axes}
+    )
 
 
 def adaptive_max_pool(x: Node, sizes: Sequence[int]) -> Any:
+    if symbols_in((sizes, x.shape[-len(sizes) :])):  # the number of taps would vary
+        return NotImplemented
     return _largest(x, {axis: _adaptive(x, axis, size) for axis, size in _per_axis(x, len(sizes), sizes)})
 
 
 def avg_pool(
     rank: int,
-    site: Site,
     x: Node,
     size: Sequence[int],
     stride: Sequence[int] = (),
@@ -127,7 +147,8 @@ def avg_pool(
     x = ir.widen(x)
     counts = ir.full_like(x, 1, ())
     for axis, width, step, margin in _per_axis(x, rank, size, stride or size, padding):
-        taps = _sliding(x, axis, site.shape[axis], width, step, margin)
+        assume(rank == 2 or width <= x.shape[axis])
+        taps = _sliding(x, axis, width, step, margin, ceil_mode=ceil_mode)
         if count_padding and not ceil_mode:
             counts = counts * width
         else:
@@ -142,10 +163,11 @@ def avg_pool(
 def adaptive_avg_pool(x: Node, sizes: Sequence[int]) -> Lowered:
     x = ir.widen(x)
     for axis, size in _per_axis(x, len(sizes), sizes):
-        if x.shape[axis] % size == 0:
-            blocks = ir.reshape(x, (*x.shape[:axis], size, x.shape[axis] // size, *x.shape[axis + 1 :]))
+        assume(size > 0)
+        if (width := exact_quotient(x.shape[axis], size)) is not None:
+            blocks = ir.reshape(x, (*x.shape[:axis], size, width, *x.shape[axis + 1 :]))
             x = ir.squeeze(mean_over(blocks, [axis + 1]), [axis + 1])
-        elif x.shape[axis] < MOST_TAPS * size:
+        elif not symbols_in((x.shape[axis], size)) and x.shape[axis] < MOST_TAPS * size:
             taps = _adaptive(x, axis, size)
             x = _sum(x, taps) / _count([tap.inside for tap in taps], x)
         else:
@@ -163,15 +185,20 @@ for _rank in (2, 3):
 def im2col(
     x: Node, size: Sequence[int], dilation: Sequence[int], padding: Sequence[int], stride: Sequence[int]
 ) -> Node:
+    *batch, channels = x.shape[:-2]
     x = ir.reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
     for axis, width, step, margin, gap in reversed(_per_axis(x, 2, size, stride, padding, dilation)):
-        x = ir.pad(x, axis, margin, margin)
-        x = take_strided(x, axis, (width, (x.shape[axis] - gap * (width - 1) - 1) // step + 1), (gap, step), 0)
-    return ir.permute(x, (0, 1, 3, 2, 4))
+        windows = _windows(x.shape[axis], width, step, margin, gap)
+        x = take_strided(ir.pad(x, axis, margin, margin), axis, (width, windows), (gap, step), 0)
+    _, height, rows, width, columns = x.shape
+    return ir.reshape(ir.permute(x, (0, 1, 3, 2, 4)), (*batch, channels * height * width, rows * columns))
 
 
 @lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)
 def max_unpool(x: Node, index: Node, sizes: Sequence[int], *_: object) -> Node:
-    planes, area = math.prod(x.shape[: -len(sizes)]), math.prod(sizes)
-    x, index = (ir.reshape(each, (planes, x.numel // planes)) for each in (x, index))
-    return assigned(ir.full_like(x, 0, (planes, area)), ir.checked_index(index, area), x, 1)
+    batch, area = x.shape[: -len(sizes)], math.prod(valid_shape(sizes))
+    rows = (math.prod(batch), math.prod(x.shape[len(batch) :]))
+    x, index = ir.reshape(x, rows), ir.reshape(ir.with_sizes(index, x.shape), rows)
+    return ir.reshape(
+        assigned(ir.full_like(x, 0, (rows[0], area)), ir.checked_index(index, area), x, 1), (*batch, *sizes)
+    )

@@ -7,6 +7,7 @@ from tgrad.frontend.lowerings.derivatives import with_zero_gradient
 from tgrad.frontend.lowerings.registry import lowers, pointwise
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
+from tgrad.ir.conditions import known
 
 lowers(aten.mm.default, aten.bmm.default)(ir.matmul)
 
@@ -18,7 +19,7 @@ def _scaled_sum(bias: Node, product: Node, beta: Scalar, alpha: Scalar) -> Node:
 
 @lowers(aten.addmm.default, aten.baddbmm.default)
 def addmm(bias: Node, a: Node, b: Node, beta: Scalar = 1, alpha: Scalar = 1) -> Node:
-    if beta != 1 or alpha != 1:
+    if not (known(beta, "==", 1) and known(alpha, "==", 1)):
         # A product rounded to a half before it is scaled could overflow.
         return _scaled_sum(bias, ir.matmul(a, b), beta, alpha) if a.dtype not in ir.HALVES else NotImplemented
     return ir.matmul(a, b, ir.reshape(bias, (1,) * (a.ndim - bias.ndim) + bias.shape))

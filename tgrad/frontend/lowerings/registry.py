@@ -1,8 +1,11 @@
 """How a lowering is declared.
 
-A lowering takes an ATen op's arguments, with nodes for tensors, and returns a node or a tuple of them. Results are
-then broadcast and cast to the types that eager gave. It returns NotImplemented to leave a call to the library. The
-in-place and `out=` forms of an op use its lowering too. A first parameter named `site` receives the `Site`.
+A lowering takes an ATen op's arguments, with nodes for tensors, and returns a node or a tuple of them. Each must have
+eager's shape apart from axes of size 1, and is cast to eager's dtype. It returns NotImplemented to leave a call to the
+library. The in-place and `out=` forms of an op use its lowering too. A first parameter named `site` gets the `Site`.
+
+Sizes and numbers may be symbolic. A lowering computes shapes from its arguments, and states with `assume` whatever
+eager checks of them and the IR's builders do not.
 """
 
 from __future__ import annotations
@@ -19,24 +22,22 @@ import torch
 from tgrad import ir
 from tgrad.frontend.schemas import Op, map_instances
 from tgrad.frontend.values import Complex, Value, convert
-from tgrad.ir import Node, Shape, TensorType
+from tgrad.ir import Node, Operand, Scalar, TensorType
+from tgrad.ir.size import Real, Size, fixed, is_symbolic, real
 
 F = TypeVar("F", bound=Callable[..., Any])
+T = TypeVar("T")
 
 
 @dataclass
 class Site:
     """One call of an op: the types of eager's results, and what a lowering may ask of the recorder."""
 
-    results: Sequence[TensorType]
+    results: Sequence[TensorType]  # at the sizes of this call alone
     random_key: Callable[[torch.device], Node]  # new int32 words, drawn afresh on each call of the program
     position: int = 0  # which view is wanted, of an op that returns several
     writes: dict[int, Node] = field(default_factory=dict)  # new values of arguments, by position
     from_cpu: Collection[Node] = ()  # arguments that eager had on the CPU, when the results are not
-
-    @property
-    def shape(self) -> Shape:
-        return self.results[0].shape
 
     @property
     def dtype(self) -> torch.dtype:
@@ -56,7 +57,7 @@ ON_EMPTY: set[Op] = set()
 """The ops whose lowerings also make results with elements from arguments without any."""
 
 
-def _overloads(ops: Sequence[Op]) -> list[Op]:
+def overloads(ops: Sequence[Op]) -> list[Op]:
     found = []
     for op in ops:
         is_packet = hasattr(op, "overloads")
@@ -71,7 +72,7 @@ def _with_site(function: Lowering) -> Lowering:
 
 
 def _register(table: dict[Op, Lowering], ops: Sequence[Op], lowering: Lowering) -> None:
-    for op in _overloads(ops):
+    for op in overloads(ops):
         table[op] = lowering
 
 
@@ -97,7 +98,7 @@ def lowers(*ops: Op, linear: bool = False, on_empty: bool = False) -> Callable[[
 
     def register(function: F) -> F:
         _register(REAL, ops, _with_site(function))
-        ON_EMPTY.update(_overloads(ops) if on_empty else ())
+        ON_EMPTY.update(overloads(ops) if on_empty else ())
         if linear:
             _register(COMPLEX, ops, _on_each_part(_with_site(function)))
         return function
@@ -121,6 +122,7 @@ def promoted_dtype(operands: Sequence[Any]) -> torch.dtype:
 
     numbers = {bool: torch.bool, int: torch.int64, float: torch.get_default_dtype()}
     numbers[complex] = torch.promote_types(numbers[float], torch.complex64)
+    numbers |= {Size: numbers[int], Real: numbers[float]}
     values = [x for x in operands if isinstance(x, Value)]
     tiers = (
         [x.dtype for x in values if x.ndim],
@@ -174,17 +176,48 @@ def pointwise(*ops: Op, widen: bool = True, rounded: Scalars = Scalars.TENSORS) 
                 is_rounded = dtype in ir.HALVES and _is_rounded(rounded, site, x, position)
                 if isinstance(x, Node):
                     return ir.cast(ir.cast(x, dtype) if is_rounded else x, arithmetic)
-                return ir.representable(x, dtype) if is_rounded and isinstance(x, int | float) else x
+                is_number = isinstance(x, int | float | Size | Real)
+                return rounded_to(x, dtype, arithmetic, site.device) if is_rounded and is_number else x
 
             first, *rest = (promoted(x, position) for position, x in enumerate(args))
             if not isinstance(first, Node):
                 first = ir.full(first, (), arithmetic, site.device)
-            return lowering(site, first, *rest, **{name: promoted(x, len(args)) for name, x in kwargs.items()})
+            options = {name: promoted(convertible(x, dtype), len(args)) for name, x in kwargs.items()}
+            return lowering(site, first, *rest, **options)
 
         _register(REAL, ops, lower)
         return function
 
     return register
+
+
+def assume(*checked: bool) -> None:
+    """What eager has just checked. Evaluating it makes it a condition, since later calls run no such check."""
+    if not all(checked):
+        raise ValueError("eager accepted arguments that the lowering does not")
+
+
+def is_whole(number: object) -> bool:
+    return isinstance(number, int | Size)
+
+
+def convertible(number: T, dtype: torch.dtype) -> T:
+    """For a number that eager refuses to convert if it overflows `dtype`."""
+    value: Any = number
+    if not is_symbolic(value) or dtype in (torch.bool, torch.float64):
+        return number
+    if dtype.is_floating_point:
+        fits = (is_whole(value) and dtype != torch.float16) or real("abs", value) <= torch.finfo(dtype).max
+    else:
+        fits = torch.iinfo(dtype).min <= value <= torch.iinfo(dtype).max
+    return number if fits else fixed(number)
+
+
+def rounded_to(number: Scalar, dtype: torch.dtype, arithmetic: torch.dtype, device: torch.device) -> Operand:
+    """The nearest value of `dtype`, for use in the dtype `arithmetic`. A symbolic number is rounded by the kernel."""
+    if is_symbolic(number):
+        return ir.cast(ir.full(number, (), dtype, device), arithmetic)
+    return ir.representable(number, dtype)
 
 
 def axis_of(x: Value, dim: int) -> int:

@@ -20,7 +20,7 @@ def cumsum(site: Site, x: Node, dim: int, dtype: object = None) -> Lowered:
         return NotImplemented
     if x.dtype.is_floating_point:
         x = ir.cast(x, precise_dtype(x.dtype, x.device)) + 0  # a sum starts from +0.0
-    return ir.reshape(ir.scan(x, axis), site.shape)
+    return ir.scan(x, axis)
 
 
 def running_extreme(kind: str, x: Node, dim: int) -> Lowered:

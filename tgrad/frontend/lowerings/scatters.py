@@ -12,7 +12,7 @@ from tgrad.frontend.aliasing import written_through
 from tgrad.frontend.lowerings import views
 from tgrad.frontend.lowerings.derivatives import overwriting
 from tgrad.frontend.lowerings.indexing import Subscript, cropped_to
-from tgrad.frontend.lowerings.registry import Lowered, along, at_least_1d, axis_of, lowers
+from tgrad.frontend.lowerings.registry import Lowered, along, at_least_1d, axis_of, convertible, lowers
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Operand, Scalar
 
@@ -49,7 +49,11 @@ def assigned(base: Node, index: Node, source: Node, axis: int) -> Node:
 
 def _scattered(how: Scatter, base: Node, dim: int, index: Node, source: Operand) -> Node:
     base, index, axis = at_least_1d(base), at_least_1d(index), axis_of(base, dim)
-    source = at_least_1d(source) if isinstance(source, Node) else ir.full_like(base, source, index.shape)
+    source = (
+        at_least_1d(source)
+        if isinstance(source, Node)
+        else ir.full_like(base, convertible(source, base.dtype), index.shape)
+    )
     source = ir.narrow(cropped_to(source, index, axis), axis, 0, index.shape[axis])
     part = how(cropped_to(base, index, axis), ir.checked_index(index, base.shape[axis]), source, axis)
     return written_through(lambda x: cropped_to(x, index, axis), base, part)
@@ -95,7 +99,8 @@ def _at_slices(how: Scatter, base: Node, dim: int, index: Node, source: Node, *,
     base, axis = at_least_1d(base), axis_of(base, dim)
     line = along(ir.checked_index(index, base.shape[axis], from_end=from_end), axis, base.ndim)
     shape = ir.resized(base.shape, axis, index.numel)
-    return how(base, line, ir.reshape(source, shape) if source.ndim else ir.broadcast(source, shape), axis)
+    source = ir.with_sizes(source, shape) if source.ndim == base.ndim else ir.broadcast(source, shape)
+    return how(base, line, source, axis)
 
 
 @lowers(aten.index_add.default)
@@ -118,16 +123,14 @@ def index_copy(base: Node, dim: int, index: Node, source: Node) -> Node:
 def index_fill(base: Node, dim: int, index: Node, value: Operand) -> Node:
     base, axis = at_least_1d(base), axis_of(base, dim)
     line = along(ir.checked_index(index, base.shape[axis], from_end=True), axis, base.ndim)
-    return ir.where(
-        _last_writer(base, line, axis) < 0, base, ir.cast(value, base.dtype) if isinstance(value, Node) else value
-    )
+    value = ir.cast(value, base.dtype) if isinstance(value, Node) else convertible(value, base.dtype)
+    return ir.where(_last_writer(base, line, axis) < 0, base, value)
 
 
 @lowers(aten.put.default, linear=True)
 def put(base: Node, index: Node, source: Node, accumulate: bool = False) -> Node:
-    return _at_slices(
-        added if accumulate else assigned, ir.reshape(base, (base.numel,)), 0, index, source, from_end=True
-    )
+    flat, source = ir.reshape(base, (base.numel,)), ir.reshape(source, (source.numel,))
+    return ir.reshape(_at_slices(added if accumulate else assigned, flat, 0, index, source, from_end=True), base.shape)
 
 
 def _under_mask(base: Node, indices: Sequence[Node | None], values: Node, accumulate: bool) -> Lowered:

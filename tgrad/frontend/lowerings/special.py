@@ -15,6 +15,7 @@ from tgrad.frontend.lowerings.logic import clamped, isinf
 from tgrad.frontend.lowerings.registry import Lowered, Scalars, Site, pointwise
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
+from tgrad.ir.size import is_symbolic
 
 _BERNOULLI = (1 / 6, -1 / 30, 1 / 42, -1 / 30, 5 / 66, -691 / 2730, 7 / 6, -3617 / 510)  # B2, B4, ...
 _ROOT_PI = math.sqrt(math.pi)
@@ -92,7 +93,7 @@ def _logit(x: Node, eps: float | None, dtype: torch.dtype) -> Node:
 
 @pointwise(aten.logit.default)
 def logit(site: Site, x: Node, eps: float | None = None) -> Lowered:
-    if eps is not None and not 0 <= eps <= 0.5:
+    if eps is not None and (is_symbolic(eps) or not 0 <= eps <= 0.5):
         return NotImplemented
     return _logit(x, eps, site.dtype if x.device.type == "cpu" else x.dtype)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections.abc import Callable, Sequence
 
 import torch
@@ -10,21 +11,32 @@ import torch
 from tgrad import ir
 from tgrad.frontend.lowerings.indexing import take
 from tgrad.frontend.lowerings.logic import clamped
-from tgrad.frontend.lowerings.registry import Lowered, lowers
+from tgrad.frontend.lowerings.registry import Lowered, assume, lowers
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
+from tgrad.ir.conditions import decide
+from tgrad.ir.size import exact_quotient
 
 Weights = Callable[[Node], list[Node]]
 """From the distance past the sample on the left, the weights of the nearest few samples, left to right."""
 
 
-def _axes(x: Node, sizes: Sequence[int], scales: Sequence[float | None]) -> list[tuple[int, int, float]]:
-    """Each axis with its new size, and how far a step in the result moves in the input."""
-    factors = [*scales, *[None] * len(sizes)]
-    return [
-        (2 + at, size, 1 / factor if factor else x.shape[2 + at] / size)
-        for at, (size, factor) in enumerate(zip(sizes, factors, strict=False))
-    ]
+def _axes(sizes: Sequence[int], scales: Sequence[float | None]) -> list[tuple[int, int, float | None]]:
+    """Each axis with its new size, and its scale if one is given."""
+    assume(*(size > 0 for size in sizes))
+    return list(zip(itertools.count(2), sizes, [*scales, *[None] * len(sizes)], strict=False))
+
+
+def _step(length: int, size: int, scale: float | None) -> float:
+    """How far a step in the result moves in the input."""
+    return 1 / scale if scale else length / size
+
+
+def _repeats(length: int, size: int, scale: float | None) -> int | None:
+    """How often each element is repeated, if that is all that happens."""
+    if not scale:
+        return exact_quotient(size, length)
+    return round(scale) if scale == round(scale) and decide(size, "==", round(scale) * length) else None
 
 
 def _places(size: int, dtype: torch.dtype, device: torch.device) -> Node:
@@ -32,17 +44,15 @@ def _places(size: int, dtype: torch.dtype, device: torch.device) -> Node:
 
 
 def nearest(offset: float, x: Node, sizes: Sequence[int], *scales: float | None) -> Lowered:
-    for axis, size, step in _axes(x, sizes, scales):
+    for axis, size, scale in _axes(sizes, scales):
         length = x.shape[axis]
-        if size % length == 0 and step == length / size:
-            repeated = ir.broadcast(
-                ir.unsqueeze(x, axis + 1), (*x.shape[: axis + 1], size // length, *x.shape[axis + 1 :])
-            )
-            x = ir.reshape(repeated, ir.resized(x.shape, axis, size))
-        elif size in (length, 2 * length):  # here eager ignores the scale in some of its kernels and not in others
-            return NotImplemented
+        if (repeats := _repeats(length, size, scale)) is not None:
+            repeated = ir.broadcast(ir.unsqueeze(x, axis + 1), (*x.shape[: axis + 1], repeats, *x.shape[axis + 1 :]))
+            x = ir.reshape(repeated, ir.resized(x.shape, axis, length * repeats))
+        elif scale and (decide(size, "==", length) or decide(size, "==", 2 * length)):
+            return NotImplemented  # here eager ignores the scale in some of its kernels and not in others
         else:
-            source = (_places(size, torch.float32, x.device) + offset) * step
+            source = (_places(size, torch.float32, x.device) + offset) * _step(length, size, scale)
             x = take(x, ir.minimum(ir.cast(source, ir.index_dtype(length)), length - 1), axis)
     return x
 
@@ -63,13 +73,16 @@ def interpolated(
     if not x.dtype.is_floating_point:
         return NotImplemented
     x = ir.widen(x)
-    for axis, size, step in _axes(x, sizes, scales):
+    for axis, size, scale in _axes(sizes, scales):
         length, places = x.shape[axis], ir.unsqueeze(_places(size, x.dtype, x.device), 1)
-        if size == length:
-            if align_corners or step == 1:
+        if decide(size, "==", length):
+            if align_corners or not scale or scale == 1:
                 continue
             return NotImplemented  # as for `nearest`
-        source = places * ((length - 1) / max(size - 1, 1)) if align_corners else (places + 0.5) * step - 0.5
+        if align_corners:
+            source = places * ((length - 1) / max(size - 1, 1))
+        else:
+            source = (places + 0.5) * _step(length, size, scale) - 0.5
         source = ir.maximum(source, 0) if weights_at is _linear else source
         left = ir.minimum(ir.floor(source), length - 1)
         weights = ir.concat(weights_at(ir.minimum(source - left, 1)), 1)

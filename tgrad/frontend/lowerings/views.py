@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,23 +11,44 @@ import torch
 from tgrad import ir
 from tgrad.errors import Unsupported
 from tgrad.frontend.aliasing import Alias, ViewOp
-from tgrad.frontend.lowerings.registry import REAL, Site, axis_of, lowers, lowers_complex
+from tgrad.frontend.lowerings.registry import REAL, Site, assume, axis_of, lowers, lowers_complex
 from tgrad.frontend.schemas import Op, aten, name_of
 from tgrad.frontend.values import Complex, pack, packed_type
 from tgrad.ir import Node
+from tgrad.ir.conditions import decide
+from tgrad.ir.size import concrete, is_symbolic
 from tgrad.ir.strides import is_dense, span
 
+_FAR = 2**62  # beyond the end of any axis
 
-@lowers(
-    aten.view.default, aten._unsafe_view, aten._reshape_alias, aten.squeeze, aten.unsqueeze, aten.alias, linear=True
-)
-def view(site: Site, x: Node, *_: object) -> Node:
-    return ir.reshape(x, site.shape)
+
+@lowers(aten.view.default, aten._unsafe_view, aten._reshape_alias, linear=True)
+def view(x: Node, shape: Sequence[int], *_: object) -> Node:
+    assume(*(size >= -1 for size in shape if size < 0))
+    given = math.prod(size for size in shape if size >= 0)
+    return ir.reshape(x, [size if size >= 0 else x.numel // given for size in shape])
+
+
+@lowers(aten.alias, linear=True)
+def same_view(x: Node) -> Node:
+    return x
+
+
+@lowers(aten.squeeze, linear=True)
+def squeeze(x: Node, dims: int | Sequence[int] | None = None) -> Node:
+    dims = range(x.ndim) if dims is None else [dims] if isinstance(dims, int) else dims
+    return ir.squeeze(x, [axis_of(x, dim) for dim in dims if x.ndim and x.shape[dim] == 1])
+
+
+@lowers(aten.unsqueeze, linear=True)
+def unsqueeze(x: Node, dim: int) -> Node:
+    return ir.unsqueeze(x, dim % (x.ndim + 1))
 
 
 @lowers(aten.expand, linear=True)
-def expand(site: Site, x: Node, size: Sequence[int], implicit: bool = False) -> Node:
-    return ir.broadcast(x, site.shape)
+def expand(x: Node, shape: Sequence[int], implicit: bool = False) -> Node:
+    assume(*(size >= -1 for size in shape if size < 0))
+    return ir.broadcast(x, [size if size >= 0 else x.shape[at - len(shape)] for at, size in enumerate(shape)])
 
 
 @lowers(aten.permute, linear=True)
@@ -39,26 +61,60 @@ def transpose(x: Node, first: int = 0, second: int = -1) -> Node:
     return ir.swap_axes(x, first, second) if x.ndim else x
 
 
+def _from_start(index: int, size: int) -> int:
+    return index if index >= 0 else index + size
+
+
 @lowers(aten.select.int, linear=True)
 def select(x: Node, dim: int, index: int) -> Node:
-    return ir.select(x, axis_of(x, dim), index % x.shape[dim])
+    return ir.select(x, axis_of(x, dim), _from_start(index, x.shape[dim]))
+
+
+def _slice_bound(index: int, size: int) -> int:
+    if not is_symbolic(index) and abs(index) >= _FAR:
+        return size if index > 0 else 0
+    return min(index, size) if index >= 0 else max(index + size, 0)
+
+
+def _every_nth(x: Node, axis: int, start: int, size: int, step: int) -> Node:
+    return (
+        take_strided(x, axis, (size,), (step,), start)
+        if is_symbolic(step)
+        else ir.every_nth(x, axis, start, size, step)
+    )
 
 
 @lowers(aten.slice.Tensor, linear=True)
 def slice_(x: Node, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1) -> Node:
-    chosen = range(x.shape[dim])[start:end:step]
-    return ir.every_nth(x, axis_of(x, dim), chosen.start if chosen else 0, len(chosen), step)
+    assume(step > 0)
+    axis, size = axis_of(x, dim), x.shape[dim]
+    start, end = 0 if start is None else _slice_bound(start, size), size if end is None else _slice_bound(end, size)
+    if end <= start:
+        return ir.narrow(x, axis, 0, 0)
+    return _every_nth(x, axis, start, (end - start + step - 1) // step, step)
 
 
 @lowers(aten.unbind.int, linear=True)
 def unbind(site: Site, x: Node, dim: int = 0) -> Node:
+    assume(decide(x.shape[dim], "==", concrete(x.shape[dim])))  # Python has seen how many pieces there are
     return select(x, dim, site.position)
 
 
-@lowers(aten.split.Tensor, aten.unsafe_split.Tensor, aten.split_with_sizes, aten.unsafe_split_with_sizes, linear=True)
-def split(site: Site, x: Node, sizes: int | Sequence[int], dim: int = 0) -> Node:
-    start = sizes * site.position if isinstance(sizes, int) else sum(sizes[: site.position])
-    return ir.narrow(x, axis_of(x, dim), start, site.shape[dim])
+@lowers(aten.split.Tensor, aten.unsafe_split.Tensor, linear=True)
+def split(site: Site, x: Node, size: int, dim: int = 0) -> Node:
+    length = x.shape[dim]
+    if length <= size:
+        return x
+    pieces = -(-concrete(length) // concrete(size))
+    assume((pieces - 1) * size < length <= pieces * size)  # Python has seen how many pieces there are
+    start = size * site.position
+    return ir.narrow(x, axis_of(x, dim), start, size if site.position < pieces - 1 else length - start)
+
+
+@lowers(aten.split_with_sizes, aten.unsafe_split_with_sizes, linear=True)
+def split_with_sizes(site: Site, x: Node, sizes: Sequence[int], dim: int = 0) -> Node:
+    assume(decide(sum(sizes), "==", x.shape[dim]), *(size >= 0 for size in sizes))
+    return ir.narrow(x, axis_of(x, dim), sum(sizes[: site.position]), sizes[site.position])
 
 
 def take_strided(x: Node, axis: int, shape: Sequence[int], strides: Sequence[int], offset: int) -> Node:
@@ -83,7 +139,7 @@ def diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
     flat = ir.reshape(x, (*x.shape[:-2], rows * columns))
     length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
     start = 0 if not length else offset if offset >= 0 else -offset * columns
-    return ir.every_nth(flat, flat.ndim - 1, start, length, columns + 1)
+    return _every_nth(flat, flat.ndim - 1, start, length, columns + 1)
 
 
 @lowers(aten.unfold, linear=True)
@@ -91,6 +147,7 @@ def unfold(x: Node, dim: int, size: int, step: int) -> Node:
     if not x.ndim:
         return ir.narrow(ir.reshape(x, (1,)), 0, 0, size)
     axis = axis_of(x, dim)
+    assume(0 <= size <= x.shape[axis], step > 0)
     return _moved_last(take_strided(x, axis, ((x.shape[axis] - size) // step + 1, size), (step, 1), 0), axis + 1)
 
 
@@ -111,7 +168,7 @@ for _view in [op for op in REAL if op.is_view]:
 
 @lowers(aten.narrow_copy.default, linear=True)
 def narrow_copy(x: Node, dim: int, start: int, length: int) -> Node:
-    return ir.narrow(x, axis_of(x, dim), start % x.shape[dim], length)
+    return ir.narrow(x, axis_of(x, dim), _from_start(start, x.shape[dim]), length)
 
 
 def strided_view_op(
