@@ -155,7 +155,8 @@ def fit_32_bits(numbers: Iterable[int]) -> bool:
     for number in distinct:
         # A bound on each product of symbols is enough, and a whole program has only a few of those to check.
         terms = terms_of(number)
-        most = (2**31 >> sum(map(abs, terms.values())).bit_length()) - 1
+        weight = sum(abs(factor) for monomial, factor in terms.items() if monomial)
+        most = (2**31 - 1 - abs(terms.get((), 0))) // max(weight, 1)
         products = [polynomial({monomial: 1}) for monomial in terms if monomial]
         if all(abs(concrete(product)) <= most for product in products):
             holds = all(-most <= product <= most for product in products)
