@@ -46,15 +46,34 @@ def unwrap(fn: Any) -> Any:
 
 @overload
 def jit(
-    fn: F, /, *, backend: str = "auto", strict: bool = False, save_inputs: bool = True, autotune: bool = False
+    fn: F,
+    /,
+    *,
+    backend: str = "auto",
+    strict: bool = False,
+    save_inputs: bool = True,
+    autotune: bool = False,
+    dynamic: bool = True,
 ) -> F: ...
 @overload
 def jit(
-    *, backend: str = "auto", strict: bool = False, save_inputs: bool = True, autotune: bool = False
+    *,
+    backend: str = "auto",
+    strict: bool = False,
+    save_inputs: bool = True,
+    autotune: bool = False,
+    dynamic: bool = True,
 ) -> Callable[[F], F]: ...
 @outside_dynamo
 def jit(
-    fn: Any = None, /, *, backend: str = "auto", strict: bool = False, save_inputs: bool = True, autotune: bool = False
+    fn: Any = None,
+    /,
+    *,
+    backend: str = "auto",
+    strict: bool = False,
+    save_inputs: bool = True,
+    autotune: bool = False,
+    dynamic: bool = True,
 ) -> Any:
     """Compiles a function, method or module, forward and backward, on its first call.
 
@@ -63,9 +82,10 @@ def jit(
         strict: raise NotCompilable instead of warning and running eagerly.
         save_inputs: let the backward pass read the inputs. Pass False if they are changed in place before it runs.
         autotune: time each large GPU kernel under several launch settings when it is built. Results are kept on disk.
+        dynamic: make sizes and numbers symbolic once they are seen to change. If False, each value gets its own trace.
     """
     check_backend(backend)
-    options = Options(backend, strict, save_inputs, autotune)
+    options = Options(backend, strict, save_inputs, autotune, dynamic)
     if fn is None:
         return functools.partial(jit, **options._asdict())
     if not callable(fn) or isinstance(fn, type):

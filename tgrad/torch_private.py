@@ -137,7 +137,7 @@ _has_storage = _C._has_storage
 
 
 def storage_id(tensor: torch.Tensor) -> int:
-    return int(_C._storage_id(tensor))
+    return int(_C._storage_id(getattr(tensor, "real_tensor", tensor)))  # one with symbolic sizes has none of its own
 
 
 def has_bytes(tensor: torch.Tensor) -> bool:
@@ -162,6 +162,26 @@ def set_version(tensor: torch.Tensor, value: int) -> None:
 def tensor_without_storage(subclass: Any, like: torch.Tensor, device: torch.device) -> Any:
     layout = {"strides": like.stride(), "storage_offset": like.storage_offset()}
     return subclass._make_wrapper_subclass(subclass, like.shape, dtype=like.dtype, device=device, **layout)
+
+
+SYM_IS_CONTIGUOUS = torch.ops.aten.sym_is_contiguous.default
+
+
+def tensor_with_sizes(subclass: Any, like: torch.Tensor, shape: Any, strides: Any, offset: Any) -> Any:
+    """Without storage. Its sizes may be symbolic."""
+    options = {"strides": strides, "storage_offset": offset, "dtype": like.dtype, "device": like.device}
+    tensor = subclass._make_wrapper_subclass(subclass, shape, **options)
+    _C._set_conj(tensor, like.is_conj())
+    _C._set_neg(tensor, like.is_neg())
+    return tensor
+
+
+def set_sizes(tensor: torch.Tensor, shape: Any, strides: Any, offset: Any) -> None:
+    """Of a tensor without storage."""
+    meta = _C.DispatchKeySet(_C.DispatchKey.Meta)
+    torch.ops.aten.set_.source_Storage_storage_offset.redispatch(
+        meta, tensor, tensor.untyped_storage(), offset, shape, strides
+    )
 
 
 def generator_id(generator: Any) -> int:

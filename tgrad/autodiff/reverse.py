@@ -9,11 +9,13 @@ from collections.abc import Sequence
 from typing import Any
 
 from tgrad.ir.calls import RESULT
+from tgrad.ir.conditions import known
 from tgrad.ir.elementwise import add, cast, widen
 from tgrad.ir.graph import ancestors
 from tgrad.ir.markers import CUSTOM, CUSTOM_RESULT
-from tgrad.ir.movement import PAD, concat, pad, resized
+from tgrad.ir.movement import PAD, concat, pad, resized, with_sizes
 from tgrad.ir.node import Node, coming_from
+from tgrad.ir.size import hint
 from tgrad.ir.sources import full_like
 
 
@@ -55,8 +57,8 @@ def backpropagate(outputs: Sequence[Node], cotangents: Sequence[Node], inputs: S
             needed = [x in active for x in node.inputs]
             for x, need, term in zip(node.inputs, needed, node.op.derivative(node, incoming, needed), strict=True):
                 if need and term is not None:
-                    assert (term.shape, term.dtype) == (x.shape, x.dtype), f"{node} sent {term} to {x}"
-                    terms[x].append(term)
+                    assert term.dtype == x.dtype, f"{node} sent {term} to {x}"
+                    terms[x].append(with_sizes(term, x.shape))
     return gradients
 
 
@@ -84,9 +86,9 @@ def _joined(pads: Sequence[Node], axis: int) -> list[Node]:
     by_place: dict[tuple[int, int], list[Node]] = defaultdict(list)
     for term in pads:
         by_place[term.attrs.before, term.attrs.before + term.inputs[0].shape[axis]].append(term.inputs[0])
-    places = sorted(by_place)
+    places = sorted(by_place, key=hint)
     like, size = pads[0], pads[0].shape[axis]
-    if len(places) == 1 or any(start < end for (_, end), (start, _) in itertools.pairwise(places)):
+    if len(places) == 1 or not all(known(end, "<=", start) for (_, end), (start, _) in itertools.pairwise(places)):
         return [pad(total(by_place[start, end]), axis, start, size - end) for start, end in places]
     pieces, filled = [], 0
     for start, end in [*places, (size, size)]:

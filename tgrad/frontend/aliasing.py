@@ -21,8 +21,9 @@ from tgrad import ir, torch_private
 from tgrad.autodiff.reverse import vjp
 from tgrad.errors import Unsupported
 from tgrad.frontend.partial_writes import SliceWrite, Window, window_of
-from tgrad.frontend.values import library_type, packed_type
+from tgrad.frontend.values import library_type, packed_type, storage_offset
 from tgrad.ir import Node, TensorType
+from tgrad.ir.size import hint
 from tgrad.ir.sources import CONST
 from tgrad.ir.strides import dense_strides, same_layout
 from tgrad.ir.updates import PartialWrite, update
@@ -127,7 +128,7 @@ class Memory:
 
     def bind(self, tensor: torch.Tensor, value: Node, *, external: bool = False) -> Cell:
         """Makes `tensor` the owner of new memory that holds `value`."""
-        cell = Cell(value, library_type(tensor), tensor.is_complex(), int(tensor.storage_offset()))
+        cell = Cell(value, library_type(tensor), tensor.is_complex(), storage_offset(tensor))
         if external:
             cell.source, cell.version = tensor, torch_private.version(tensor)
         self._aliases[tensor] = Alias(cell, History(value if external or torch.is_grad_enabled() else None))
@@ -144,7 +145,7 @@ class Memory:
         """Follows a change that moved no element, like the one by which global pooling marks a channels-last result."""
         alias, new = self.alias(tensor), packed_type(tensor)
         old = alias.cell.type
-        is_own = not (alias.view_ops or tensor.storage_offset()) and alias.cell.source is None
+        is_own = not (alias.view_ops or storage_offset(tensor)) and alias.cell.source is None
         stays = is_own and new.shape == old.shape and same_layout(old.shape, old.strides, new.strides)
         if stays:
             alias.cell.type = new
@@ -202,7 +203,7 @@ class Memory:
         if cell.frozen:
             raise Unsupported("it writes to memory that a custom autograd.Function returned as a view")
         recorded = torch.is_grad_enabled() and bumps_version
-        if by is None and value.numel < cell.value.numel and (window := self.window(tensor)) is not None:
+        if by is None and hint(value.numel) < hint(cell.value.numel) and (window := self.window(tensor)) is not None:
             like = TensorType(value.shape, dense_strides(value.shape, window.strides), value.dtype, value.device)
             by = SliceWrite(window, [cell.type, like]), [value]
         if alias.view_ops:

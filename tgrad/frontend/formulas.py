@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -14,7 +14,8 @@ from tgrad.frontend import schemas
 from tgrad.frontend.library import Formula, LibraryRoutine, default_autograd, sample
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.undo import bookmark
-from tgrad.ir import Node
+from tgrad.frontend.values import plain
+from tgrad.ir import Node, TensorType
 
 _KEPT_FORMULAS = 512
 _LONGEST_FORMULA = 64  # more ops are a loop in torch, as over a matrix's columns, with little to fuse
@@ -56,12 +57,20 @@ class ValuesWithheld(torch_private.DispatchMode):
 
 
 def _host_storages(values: Any) -> Iterable[torch.UntypedStorage]:
-    tensors = (x for x in schemas.tensors_in(values) if x.is_cpu and torch_private.has_bytes(x))
+    tensors = (x for x in map(plain, schemas.tensors_in(values)) if x.is_cpu and torch_private.has_bytes(x))
     return {x.untyped_storage() for x in tensors}
 
 
 def record_formula(routine: LibraryRoutine, present: tuple[bool, ...], needed: tuple[bool, ...]) -> Formula | None:
     """Torch's derivative of a library call, or None if it is long or depends on the operands' values."""
+    return cached(
+        routine, present, needed, lambda: recorded(Recorder(refuse, None, record_formula), routine, present, needed)
+    )
+
+
+def cached(
+    routine: LibraryRoutine, present: tuple[bool, ...], needed: tuple[bool, ...], record: Callable[[], Formula | None]
+) -> Formula | None:
     key = (routine.signature, present, needed, torch.are_deterministic_algorithms_enabled())
     if key not in _formulas:
         if len(_formulas) >= _KEPT_FORMULAS:
@@ -69,7 +78,7 @@ def record_formula(routine: LibraryRoutine, present: tuple[bool, ...], needed: t
         rewind = bookmark(routine.generators)
         try:
             with default_autograd(), torch.autograd.set_multithreading_enabled(False):
-                _formulas[key] = _recorded(Recorder(_refuse, record_formula=record_formula), routine, present, needed)
+                _formulas[key] = record()
         except (RuntimeError, IndexError, Unsupported):  # there is none, or it rejects or reads the samples
             _formulas[key] = None
         finally:
@@ -77,22 +86,28 @@ def record_formula(routine: LibraryRoutine, present: tuple[bool, ...], needed: t
     return _formulas.get(key)
 
 
-def _refuse(tensor: torch.Tensor) -> None:
+def refuse(tensor: torch.Tensor) -> None:
     raise Unsupported("the formula uses a tensor of unknown origin")
 
 
-def _recorded(
-    recorder: Recorder, routine: LibraryRoutine, present: Sequence[bool], needed: Sequence[bool]
+def recorded(
+    recorder: Recorder,
+    routine: LibraryRoutine,
+    present: Sequence[bool],
+    needed: Sequence[bool],
+    typed: Callable[[torch.Tensor, TensorType], torch.Tensor] = lambda tensor, like: tensor,
 ) -> Formula | None:
+    """`typed` gives a sample the sizes of the operand or the result that it stands for."""
+
     def placeholder(tensor: torch.Tensor) -> Node:
         tracked = tensor.dtype in ir.DTYPES
-        node = ir.placeholder("operand", tensor.shape, tensor.dtype, tensor.device, tracked=tracked)
+        node = ir.placeholder("operand", TensorType.of(tensor).shape, tensor.dtype, tensor.device, tracked=tracked)
         recorder.memory.bind(tensor.requires_grad_(node.tracked), node, external=True)
         return node
 
-    tensors = routine.samples()
+    tensors = list(map(typed, routine.samples(), routine.operands))
     operands = [placeholder(tensor) for tensor in tensors]
-    seeds = {at: sample(like) for at, like in enumerate(routine.results) if present[at]}
+    seeds = {at: typed(sample(like), like) for at, like in enumerate(routine.results) if present[at]}
     cotangents = [placeholder(seeds[at]) if at in seeds else None for at in range(len(present))]
     wanted = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]
     with recorder.recording(), ValuesWithheld():
@@ -106,4 +121,6 @@ def _recorded(
     if recorder.op_count > _LONGEST_FORMULA:
         return None
     gradients = iter([None if g is None else recorder.memory.read(g) for g in found])
-    return Formula(operands, recorder.library_results[0], cotangents, [next(gradients) if n else None for n in needed])
+    own = [next(gradients) if need else None for need in needed]
+    own = [None if g is None else ir.with_sizes(g, x.shape) for g, x in zip(own, operands, strict=True)]
+    return Formula(operands, recorder.library_results[0], cotangents, own)

@@ -6,6 +6,7 @@ import contextlib
 import enum
 import traceback
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -16,9 +17,11 @@ from tgrad.errors import Unsupported
 from tgrad.frontend import cudnn_rnn, schemas, values
 from tgrad.frontend.schemas import Op, tensors_in
 from tgrad.frontend.undo import Generator, generators_of
-from tgrad.frontend.values import as_real, library_type
+from tgrad.frontend.values import as_real, library_type, plain
 from tgrad.ir import Node, TensorType
 from tgrad.ir.calls import copied_as, result
+from tgrad.ir.conditions import Condition
+from tgrad.ir.size import Symbol, concrete, symbols_in
 from tgrad.ir.strides import dense_strides, span
 
 Function = Callable[..., Sequence[torch.Tensor]]
@@ -35,6 +38,7 @@ class Formula(NamedTuple):
     results: Sequence[Node]
     cotangents: Sequence[Node | None]
     gradients: Sequence[Node | None]
+    conditions: Sequence[Condition] = ()  # on symbols, under which it holds
 
 
 RecordFormula = Callable[["LibraryRoutine", tuple[bool, ...], tuple[bool, ...]], Formula | None]
@@ -63,6 +67,8 @@ class LibraryRoutine:
     generators: Sequence[Generator] = ()  # those that it may draw from
     op_call: OpCall | None = None
     linear_in: Sequence[int] = ()  # operands in each of which it is known to be linear
+    is_symbolic: bool = False
+    binds: Mapping[Symbol, tuple[int, int]] = field(default_factory=dict)  # see `ir.calls.bindings`
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.function(*tensors)
@@ -121,6 +127,7 @@ def _dense(tensor: TensorType) -> TensorType:
 
 
 def sample(like: TensorType) -> torch.Tensor:
+    like = concrete(like)
     fill = 0.5 if like.dtype.is_floating_point else 0
     memory = torch.full((span(like.shape, like.strides),), fill, dtype=like.dtype, device=like.device)
     return memory.as_strided(like.shape, like.strides).detach()
@@ -139,6 +146,8 @@ def default_autograd() -> Iterator[None]:
 
 
 Caller = Callable[[list[torch.Tensor]], Any]
+as_arguments: ContextVar[Callable[[Any], Any]] = ContextVar("as_arguments", default=concrete)
+"""How a routine hands its symbolic numbers to its op. They stay symbolic while its derivative is recorded."""
 
 
 def bound_to_slots(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[Caller, list[torch.Tensor], Any]:
@@ -146,14 +155,17 @@ def bound_to_slots(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tu
     (slotted_args, slotted_kwargs), operands = schemas.with_slots((tuple(args), dict(kwargs)))
     complexes = [at for at, tensor in enumerate(operands) if tensor.is_complex()]
     run = cudnn_rnn.run_forward if op is cudnn_rnn.FORWARD else op
+    slotted, is_symbolic = (slotted_args, slotted_kwargs), bool(symbols_in((args, kwargs)))
 
     def call_op(tensors: list[torch.Tensor]) -> Any:
         for at in complexes:
             tensors[at] = _as_complex(tensors[at])
-        call_kwargs = {name: schemas.filled(value, tensors) for name, value in slotted_kwargs.items()}
-        return run(*schemas.filled(slotted_args, tensors), **call_kwargs)
+        given, keywords = as_arguments.get()(slotted) if is_symbolic else slotted
+        return run(
+            *schemas.filled(given, tensors), **{name: schemas.filled(x, tensors) for name, x in keywords.items()}
+        )
 
-    return call_op, operands, (slotted_args, slotted_kwargs)
+    return call_op, operands, slotted
 
 
 def raised_by_op(error: Exception) -> bool:
@@ -203,7 +215,7 @@ def routine_for(
     alignments = {
         at: _ALIGNMENT // types[at].dtype.itemsize
         for at, tensor in enumerate(operands)
-        if tensor.storage_offset() * tensor.element_size() % _ALIGNMENT == 0
+        if plain(tensor).storage_offset() * tensor.element_size() % _ALIGNMENT == 0
     }
     is_resolved = all(map(values.is_resolved, (*operands, *results))) and op is not cudnn_rnn.FORWARD
     is_direct = is_resolved and op.namespace == "aten" and not (writes or must_copy or has_flag or reads_grad_mode)
@@ -223,12 +235,13 @@ def routine_for(
         return [*found, as_flag(_numbers_in(returned) == expected)] if has_flag else found
 
     known = {
-        at: tensor.clone()
+        at: plain(tensor).clone()
         for at, tensor in enumerate(operands)
-        if not types[at].dtype.is_floating_point and tensor.numel() <= _KEPT_SAMPLE_SIZE
+        if not types[at].dtype.is_floating_point and plain(tensor).numel() <= _KEPT_SAMPLE_SIZE
     }
     is_random = schemas.is_random(op, args, kwargs)
     result_types = [_dense(library_type(tensor)) for tensor in results]
+    symbols = symbols_in((slotted, types, result_types))
     routine = LibraryRoutine(
         schemas.name_of(op),
         function,
@@ -239,11 +252,12 @@ def routine_for(
         record_formula=record_formula
         if op.namespace == "aten" and not schemas.shape_depends_on_values(op, args)
         else None,
-        signature=(op, repr(slotted), tuple(types), tuple(tensor.is_complex() for tensor in operands)),
+        signature=(op, repr(slotted), symbols, tuple(types), tuple(tensor.is_complex() for tensor in operands)),
         known_operands=known,
         generators=generators_of(args, kwargs) if is_random else (),
         op_call=OpCall(op, slotted[0], slotted[1], alignments, list(_paths_to_tensors(output))) if is_direct else None,
         linear_in=_linear_operands(op, len(operands)),
+        is_symbolic=bool(symbols),
     )
     return routine, operands, results
 

@@ -116,7 +116,7 @@ class Linearization:
         if not (recorded and x.requires_grad):
             source = (x.clone() if x.is_inference() else x.detach()).requires_grad_()
             self._leaves.append(source)
-        fresh = source.clone()
+        fresh = source.clone() if self._tracer is None else self._tracer.copy_like(source, x)
 
         def bind() -> None:
             assert self._tracer is not None
@@ -131,7 +131,10 @@ class Linearization:
     ) -> None:
         assert self._tracer is not None
         likes = self._nodes if derive is reverse.vjp else self._variables
-        given = [ir.cast(self._read(seed), like.dtype) for seed, like in zip(seeds, likes, strict=True)]
+        given = [
+            ir.with_sizes(ir.cast(self._read(seed), like.dtype), like.shape)
+            for seed, like in zip(seeds, likes, strict=True)
+        ]
         nodes = derive(self._nodes, given, self._variables)
         types = map(packed_type, results)
         filled = [ir.full(0, t.shape, t.dtype, t.device) if x is None else x for x, t in zip(nodes, types, strict=True)]
@@ -155,7 +158,9 @@ class Linearization:
         """Zeros for None. In a trace each is a copy, since a gradient may be a view or another one."""
         results = [torch.zeros_like(like) if g is None else g for g, like in zip(found, likes, strict=True)]
         results = [g if create_graph and self._requires_grad(g) else g.detach() for g in results]
-        return results if self._tracer is None else [torch_private.materialized(g).clone() for g in results]
+        if self._tracer is None:
+            return results
+        return list(map(self._tracer.copy_like, map(torch_private.materialized, results), likes))
 
     def _released(self, tree: Any, recorded: bool) -> Any:
         with self._unrecorded():

@@ -14,8 +14,10 @@ from tgrad import ir
 from tgrad.frontend import schemas
 from tgrad.frontend.out_of_memory import is_out_of_memory
 from tgrad.frontend.schemas import Op, aten
+from tgrad.frontend.values import storage_offset
 from tgrad.ir import Shape, TensorType
 from tgrad.ir.elementwise import RequirementFailed
+from tgrad.ir.size import concrete, hint
 from tgrad.ir.strides import may_overlap
 from tgrad.ir.updates import Journal
 
@@ -28,17 +30,19 @@ class Window(NamedTuple):
     offset: int
 
     def of(self, base: torch.Tensor) -> torch.Tensor:
-        if self.shape == base.shape and self.strides == base.stride():
+        shape, strides, offset = concrete(self)
+        if shape == base.shape and strides == base.stride():
             return base
-        return base.as_strided(self.shape, self.strides, base.storage_offset() + self.offset)
+        return base.as_strided(shape, strides, base.storage_offset() + offset)
 
 
 def window_of(view: torch.Tensor, base: TensorType, base_offset: int) -> Window | None:
     """None unless the view's elements are plain, distinct elements of the base."""
     reads_same_values = view.dtype == base.dtype and view.dtype in ir.DTYPES and not view.is_neg()
-    if not reads_same_values or may_overlap(view.shape, view.stride()) or may_overlap(base.shape, base.strides):
+    (shape, strides, _, _), offset = TensorType.of(view), storage_offset(view)
+    if not reads_same_values or offset is None or may_overlap(shape, strides) or may_overlap(base.shape, base.strides):
         return None
-    return Window(tuple(view.shape), view.stride(), int(view.storage_offset()) - base_offset)
+    return Window(shape, strides, offset - base_offset)
 
 
 class Indexing(NamedTuple):
@@ -134,7 +138,7 @@ class SliceWrite:
 
     @property
     def elements(self) -> int:
-        return math.prod(self.window.shape)
+        return math.prod(hint(self.window.shape))
 
     def apply(self, base: torch.Tensor, operands: Sequence[torch.Tensor], journal: Journal | None) -> None:
         view = self.window.of(base)
@@ -160,7 +164,7 @@ class IndexedWrite:
         return schemas.name_of(self.op)
 
     def apply(self, base: torch.Tensor, operands: Sequence[torch.Tensor], journal: Journal | None) -> None:
-        args = [self.window.of(base), *schemas.filled(self.args, operands)]
+        args = [self.window.of(base), *schemas.filled(concrete(self.args), operands)]
         if journal is not None:
             try:
                 journal.append(functools.partial(self.indexing.write, args, self.indexing.read(args)))
@@ -168,4 +172,4 @@ class IndexedWrite:
                 if is_out_of_memory(error):
                     raise
                 raise RequirementFailed("index out of range") from error
-        self.op(*args, **self.kwargs)
+        self.op(*args, **concrete(self.kwargs))

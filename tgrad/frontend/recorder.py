@@ -17,14 +17,13 @@ from tgrad.frontend.aliasing import Cell, Memory
 from tgrad.frontend.draws import Draws
 from tgrad.frontend.guards import suspend_trace_hook, user_line
 from tgrad.frontend.library import RecordFormula
+from tgrad.frontend.observed import Observed
 from tgrad.frontend.out_of_memory import is_out_of_memory, run_on_shapes
 from tgrad.frontend.schemas import Op, aten, tensors_in
 from tgrad.frontend.transcript import Transcript
-from tgrad.frontend.translator import Translator, fitted
+from tgrad.frontend.translator import Translator
 from tgrad.frontend.unseen import ReadOnlyArguments, blank_value, formula_reads_values, holds_only
-from tgrad.frontend.values import (
-    packed_type,
-)
+from tgrad.frontend.values import convert, pack, packed_type
 from tgrad.ir import Node
 from tgrad.ir.strides import may_overlap
 
@@ -45,6 +44,8 @@ class Recorder(torch_private.DispatchMode):
     `record_formula` gives the derivatives of library calls, which it records with a Recorder of its own.
     """
 
+    translator_type = Translator
+
     def __init__(
         self,
         on_unknown: Callable[[torch.Tensor], None],
@@ -62,6 +63,8 @@ class Recorder(torch_private.DispatchMode):
         self.op_count = 0
         self.has_stopped = False  # it has failed, and no longer looks at ops at all
         self.data_dependent = False  # some shape came from values
+        self.sized_by: list[Node] = []  # the library calls whose results' sizes Python may have relied on
+        self.observed = Observed()
         self.accepts_literals = True
         self.out_of_memory: Exception | None = None  # if set, the run's results have shapes and no values
         self.new_views: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # (source, view), while someone asks
@@ -70,7 +73,7 @@ class Recorder(torch_private.DispatchMode):
         self._blank: set[Cell] = set()  # from `empty`, and not used since
         self._whole_storages: Any = WeakIdKeyDictionary()  # tensors that `set_` pointed at a storage, and their views
         self._made_in_handlers: list[Node] = []  # by ops whose errors the function might catch
-        self._translator = Translator(self.memory, self.draws, record_formula)
+        self._translator = self.translator_type(self.memory, self.draws, record_formula)
 
     @contextlib.contextmanager
     def recording(self) -> Iterator[None]:
@@ -92,6 +95,10 @@ class Recorder(torch_private.DispatchMode):
 
     def check_unused_ops(self, inputs: Collection[Node], results: Sequence[Node]) -> None:
         """An op whose result is not used must still run if the function might catch its error."""
+        live = set(ir.ancestors([*results, *self.checks]))
+        for call in [call for call in self.sized_by if call not in live]:  # its sizes are checked only if it runs
+            if all(x in inputs or x in self.constants or x.op.kind is not ir.Kind.INPUT for x in ir.ancestors([call])):
+                self.checks.append(call)
         used, known = [*results, *self.checks], {*inputs, *self.constants}
         for flag in caught_errors.unused_that_may_raise(self._made_in_handlers, used, known):
             with ir.coming_from(flag.origin):
@@ -160,7 +167,7 @@ class Recorder(torch_private.DispatchMode):
                 self.attempt(self._record_error, error, op, args, kwargs)
             raise
         self.attempt(read_only.check)
-        self.attempt(self.transcript.add_call, op, args, kwargs, output)
+        self.attempt(self._transcribe, op, args, kwargs, output)
         with ir.coming_from(origin):
             self.attempt(self._record, op, args, kwargs, output)
         return output
@@ -173,6 +180,9 @@ class Recorder(torch_private.DispatchMode):
                 raise
             self.out_of_memory = error.with_traceback(None)
         return run_on_shapes(op, args, kwargs, self.out_of_memory)
+
+    def _transcribe(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
+        self.transcript.add_call(op, args, kwargs, output)
 
     def _prepare(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         if op.namespace in ("c10d", "_c10d_functional"):
@@ -206,40 +216,61 @@ class Recorder(torch_private.DispatchMode):
         if op is aten.lift_fresh.default:
             self._record_literal(output)
         elif op is aten.detach.default:
-            self.memory.bind_detached(output, args[0])
+            self._record_detached(output, args[0])
         elif op is aten._local_scalar_dense.default and not args[0].is_complex():
-            self._check(self.memory.read(args[0], differentiable=False), output)
+            self._record_item(args[0], output)
         elif torch.Tag.inplace_view in op.tags:
             self._record_reshaping_in_place(op, args, kwargs)
         elif schemas.is_view(op):
             for position, view in enumerate(tensors_in(output)):
-                self.memory.bind_view(view, args[0], self._translator.view_op(op, args, kwargs, output, position))
+                view_op = self._translator.view_op(op, args, kwargs, output, position)
+                view = self._translator.new_view(view, args[0], view_op)
+                self.memory.bind_view(view, args[0], view_op)
                 if self.new_views is not None:
                     self.new_views.append((args[0], view))
         elif schemas.is_uninitialised(op):
-            self._record_uninitialised(output, schemas.written(op, args, kwargs))
+            self._record_uninitialised(output, self._shape_of_new(op, args, output), schemas.written(op, args, kwargs))
         else:
             self.random |= schemas.is_random(op, args, kwargs)
             if not self._translator.lower(op, args, kwargs, output):
                 self._record_library_call(op, args, kwargs, output)
             if (first := next(tensors_in(output), None)) is not None and caught_errors.is_in_handler():
-                self._made_in_handlers.append(self.memory.alias(first).cell.value)
+                self._made_in_handlers.append(self.memory.alias(self._translator.standing_for(first)).cell.value)
+
+    def _record_detached(self, detached: torch.Tensor, source: torch.Tensor) -> None:
+        self.memory.bind_detached(detached, source)
+
+    def _record_item(self, tensor: torch.Tensor, value: ir.Scalar) -> None:
+        self.observed.add_item(value)
+        self._check(self.memory.read(tensor, differentiable=False), value)
 
     def _record_library_call(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
+        self.observed.add_results(op, args, schemas.fresh_results(op, args, kwargs, output))
+        self._call_library(op, args, kwargs, output)
+
+    def _call_library(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
         results, flag = self._translator.call_library(op, args, kwargs, output)
         self.library_results.append(results)
-        self.data_dependent |= schemas.shape_depends_on_values(op, args)
+        if schemas.shape_depends_on_values(op, args):
+            self.data_dependent = True
+            self.sized_by.append(results[0].inputs[0])
         if flag is not None:
             self._check(flag, True)
 
-    def _record_uninitialised(self, tensor: torch.Tensor, writes: Sequence[tuple[torch.Tensor, bool]]) -> None:
-        shape, strides, _, device = packed_type(tensor)
-        if may_overlap(shape, strides):
+    def _shape_of_new(self, op: Op, args: Sequence[Any], tensor: torch.Tensor) -> ir.Shape:
+        return tuple(tensor.shape)
+
+    def _record_uninitialised(
+        self, tensor: torch.Tensor, shape: ir.Shape, writes: Sequence[tuple[torch.Tensor, bool]]
+    ) -> None:
+        like = packed_type(tensor)
+        if may_overlap(like.shape, like.strides):
             raise Unsupported("it makes a tensor whose elements share memory")
         fill = blank_value(tensor.dtype)
         tensor.fill_(fill)  # so that the two runs can be compared
-        value = ir.full(fill, tensor.shape, tensor.dtype.to_real(), device)
-        self._translator.store(tensor, fitted(value, tensor), writes)
+        value = ir.full(fill, shape, tensor.dtype.to_real(), like.device)
+        self._translator.store(tensor, pack(convert(value, tensor.dtype)), writes)
+        tensor = self._translator.standing_for(tensor)
         if tensor.is_cpu and not self.out_of_memory and self.memory.alias(tensor).cell.source is None:
             self._blank.add(self.memory.alias(tensor).cell)
 

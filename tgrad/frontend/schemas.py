@@ -106,6 +106,11 @@ def written(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[tupl
     ]
 
 
+def fresh_results(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> list[torch.Tensor]:
+    targets = [x for x, _ in written(op, args, kwargs)]
+    return [y for y in tensors_in(output) if not any(y is x for x in targets)]
+
+
 def out_parameters(op: Op) -> list[str]:
     return [parameter.name for parameter in torch_private.schema(op).arguments if parameter.is_out]
 

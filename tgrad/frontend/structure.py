@@ -25,6 +25,8 @@ from tgrad.frontend.guards.bytecode import instructions
 from tgrad.frontend.guards.kinds import has_identity, is_handle
 from tgrad.frontend.guards.values import MISSING, contents, is_value, layout_of, slot
 from tgrad.frontend.out_of_memory import ShapeOnlyTensor
+from tgrad.frontend.values import plain
+from tgrad.ir.size import concrete
 
 Build = Callable[[Sequence[Any]], Any]
 
@@ -35,6 +37,7 @@ _SCALARS: dict[type, Callable[[Any], Any]] = {
     str: str.__str__,
     bytes: bytes.__bytes__,
 }
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _MAPPINGS = (dict, OrderedDict, defaultdict)
 _FILLED_BY = {list: list.extend, deque: deque.extend, set: set.update}
 _LITERALS: dict[type, str] = {list: "[]", dict: "{}"}
@@ -64,6 +67,8 @@ class Structure:
         if id(value) in self._made:
             return self._made[id(value)]
         kind = type(value)
+        if issubclass(kind, _SYMBOLIC) or (kind is torch.Size and any(isinstance(n, _SYMBOLIC) for n in value)):
+            return self._symbolic(value)
         if is_value(value):
             return self._constant(value)
         if issubclass(kind, type | enum.Enum):
@@ -84,6 +89,13 @@ class Structure:
             self.constants.append(value)
         return self._made[id(value)]
 
+    def _symbolic(self, value: Any) -> str:
+        if type(value) is torch.Size:
+            return self._call(torch.Size, self._tuple(value))
+        if type(value) is torch.SymBool:
+            return self._constant(bool(value))
+        return self._call(concrete, self._constant(value.node.number))
+
     def _leaf(self, value: Any) -> str:
         self._made[id(value)] = f"found[{len(self.leaves)}]"
         self.leaves.append(value)
@@ -101,7 +113,7 @@ class Structure:
         return f"({''.join(self._expression(item) + ', ' for item in items)})"
 
     def _tensor(self, tensor: torch.Tensor) -> str:
-        if type(tensor) not in (torch.Tensor, ShapeOnlyTensor):
+        if type(plain(tensor)) not in (torch.Tensor, ShapeOnlyTensor):
             raise Unsupported(f"it returns a new {type(tensor).__name__}, which tgrad cannot rebuild")
         if tensor.is_leaf and tensor.grad is not None:
             raise Unsupported("it returns a new tensor whose .grad it has set")
@@ -122,8 +134,8 @@ class Structure:
             raise Unsupported(f"it returns a new {kind.__name__} that has a finalizer or a weak reference")
         self._check_is_reusable(kind)
         if base in _SCALARS:
-            plain = self._constant(_SCALARS[base](value))
-            var = self._define(value, self._call(base.__new__, self._constant(kind), plain))
+            own = self._constant(_SCALARS[base](value))
+            var = self._define(value, self._call(base.__new__, self._constant(kind), own))
         elif base in (tuple, frozenset):
             items = self._tuple(base.__iter__(value))
             if id(value) in self._made:  # one of its items holds it

@@ -15,6 +15,8 @@ from tgrad.frontend.structure import Build
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.undo import Generator
 from tgrad.ir import Graph, Shape
+from tgrad.ir.conditions import Facts
+from tgrad.ir.size import Symbol
 
 
 class Write(NamedTuple):
@@ -51,6 +53,8 @@ class Trace:
     trusted: Collection[int]  # other inputs that may be saved, as long as torch owns their memory
     gradient_sources: Mapping[int, int]  # see `history.gradient_sources`
     backward_states: Sequence[BackwardState]
+    facts: Facts | None = None  # if it has symbols. Their values are then the last of the externals
+    symbols: Sequence[Symbol] = ()
 
     def volatile_inputs(self, save_inputs: bool) -> set[int]:
         """Those that may change, noticed or not, before the backward pass."""

@@ -29,8 +29,9 @@ from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.structure import Structure
 from tgrad.frontend.trace import Trace, Write
 from tgrad.frontend.undo import Undo
-from tgrad.frontend.values import as_real, is_resolved, packed_type
+from tgrad.frontend.values import as_real, is_resolved, packed_type, plain, real_strides
 from tgrad.ir import Graph, Node, Shape
+from tgrad.ir.size import concrete
 from tgrad.ir.strides import dense_strides
 
 active_tracer: ContextVar[Tracer | None] = ContextVar("active_tracer", default=None)
@@ -75,11 +76,11 @@ class Tracer:
     """After `run`, either `failure` says why the eager result must stand, or `trace` and `externals` are set."""
 
     trace: Trace
+    blind_spots_type = BlindSpots
 
     def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._call: Callable[[], Any] = lambda: fn(*args, **kwargs)
-        self.recorder = Recorder(self._bind_input, self._before_effect, record_formula)
-        self.watcher = Watcher(fn, args, kwargs, self._on_event)
+        self.fn, self.args, self.kwargs = fn, args, kwargs
+        self.recorder, self.watcher = self._new_recorder(), self._new_watcher()
         self.transcript = self.recorder.transcript
         self.undo = Undo()
         self.failure: Unsupported | None = None
@@ -91,10 +92,16 @@ class Tracer:
         self._differentiated: list[torch.Tensor] = []
         self._arguments = list(schemas.tensors_in((args, kwargs)))
         self._constant_arguments = [x for x in self._arguments if not x.requires_grad]
-        self._blind_spots = BlindSpots(self.recorder)
+        self._blind_spots = self.blind_spots_type(self.recorder)
         self._functions = CustomFunctionTracer(self.recorder, self.watcher)
         self._first_autograd_node = torch_private.next_autograd_sequence_number()
         self._outer_autograd_node = torch_private.running_autograd_sequence_number()
+
+    def _new_recorder(self) -> Recorder:
+        return Recorder(self._bind_input, self._before_effect, record_formula)
+
+    def _new_watcher(self) -> Watcher:
+        return Watcher(self.fn, self.args, self.kwargs, self._on_event)
 
     def run(self) -> Any:
         token = active_tracer.set(self)
@@ -109,7 +116,7 @@ class Tracer:
                 self.recorder.recording(),
                 self.watcher.watching(),
             ):
-                output = self._call()
+                output = self.fn(*self.args, **self.kwargs)
             self._conclude(output)
         finally:
             active_tracer.reset(token)
@@ -122,7 +129,7 @@ class Tracer:
         return output
 
     def _conclude(self, output: Any) -> None:
-        effect = self._side_effect()
+        effect = self.side_effect()
         self.had_side_effect = effect is not None
         if self.watcher.problem is None and effect is None:
             self.recorder.attempt(self._finish, output)
@@ -133,7 +140,7 @@ class Tracer:
         """The tensors from before the call that it has read."""
         return [cell.source for cell in self._inputs.values() if cell.source is not None]
 
-    def _side_effect(self) -> Unsupported | None:
+    def side_effect(self) -> Unsupported | None:
         """`x.requires_grad_()` on an argument does not count: the compiled call repeats it."""
         changed = [x for x in self._constant_arguments if x.requires_grad and x.is_leaf]
         for x in changed:
@@ -145,10 +152,15 @@ class Tracer:
 
     def rewind(self) -> list[Expected]:
         """Undoes the run and frees its autograd graph. Returns eager's value of each result, where that is at hand."""
+        expected = self._values()
+        self.undo()
+        return [None] * len(expected) if self.recorder.out_of_memory else expected
+
+    def _values(self) -> list[Expected]:
         expected: list[Expected] = [None] * len(self.trace.results)
         for leaf, spec in zip(self._leaves, self.trace.output_specs, strict=True):
             if not (spec.is_external or spec.view_ops):
-                expected[spec.position] = as_real(leaf.detach())
+                expected[spec.position] = as_real(plain(leaf).detach())
         for write in self.trace.writes:
             target = self.externals[write.target]
             if parts := self.undo.written_parts(target):
@@ -156,8 +168,7 @@ class Tracer:
             else:
                 expected[write.result] = as_real(target.detach()).clone()
         self._leaves.clear()
-        self.undo()
-        return [None] * len(expected) if self.recorder.out_of_memory else expected
+        return expected
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -170,6 +181,10 @@ class Tracer:
         finally:
             active_tracer.reset(token)
             sys.setprofile(hook)
+
+    def copy_like(self, tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        """While paused: a clone, with its sizes spelled as those of `like`."""
+        return tensor.clone()
 
     def _on_event(self, frame: FrameType, event: str, argument: Any) -> None:
         if event == "call" and torch_private.starts_another_tracer(frame.f_code):
@@ -200,11 +215,11 @@ class Tracer:
     def _bind_input(self, tensor: torch.Tensor) -> None:
         if not self.watcher.knows(tensor):
             raise Unsupported("it uses a tensor that tgrad cannot trace back to an argument or to Python state")
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+        if type(plain(tensor)) not in (torch.Tensor, torch.nn.Parameter):
             raise Unsupported(f"it uses a tensor of the subclass {type(tensor).__name__}")
         shape, _, dtype, device = packed_type(tensor)
         node = ir.placeholder(self.watcher.name_of(tensor), shape, dtype, device, tracked=tensor.requires_grad)
-        self.transcript.add_input(tensor)
+        self.transcript.add_input(plain(tensor))
         self._inputs[node] = self.recorder.memory.bind(tensor, node, external=True)
 
     def _before_effect(self, op: schemas.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
@@ -221,7 +236,8 @@ class Tracer:
                 now = torch_private.next_autograd_sequence_number()
                 self._first_writes.setdefault(id(source), now - 1 if recorded else now)  # its own node exists already
                 window = self.recorder.memory.window(tensor) if args and tensor is args[0] else None
-                self.undo.before_write(source, window and written_part(window, op, args))
+                real_args = schemas.map_instances(torch.Tensor, plain, concrete(args))
+                self.undo.before_write(plain(source), window and written_part(concrete(window), op, real_args))
         if schemas.is_random(op, args, kwargs):
             self.undo.before_draw(args, kwargs)
             if self._functions.is_in_reentrant_checkpoint:  # if its replay ran eagerly, it would draw other numbers
@@ -235,39 +251,17 @@ class Tracer:
             raise Unsupported("it draws from a torch.Generator that it makes itself")
 
     def _finish(self, output: Any) -> None:
-        structure = Structure(output, self.watcher.knows)
-        self._leaves = structure.leaves
-        self.watcher.pin_addresses_in(structure.constants)
-        memory = self.recorder.memory
-        for tensor in (*schemas.tensors_in(self._leaves), *self._differentiated):
-            memory.alias(tensor)
+        computed = self._computed(output)
         self.transcript.finish(self._leaves)
-        sources = self.inputs
-        self.externals = list(sources)
-        results, output_specs = plan_outputs(self._leaves, memory, self._external_position)
-        writes = self._add_written_inputs(results)
         states, read_in_backward = self._backward_states()
-        outputs, since = list(schemas.tensors_in(self._leaves)), self._first_autograd_node
+        sources, outputs, since = self.inputs, list(schemas.tensors_in(self._leaves)), self._first_autograd_node
         safe_to_save = history.saved_inputs(outputs, sources, since)
         safe_to_save |= {position for position, x in enumerate(sources) if id(x) in read_in_backward}
-        constants = self.recorder.constants
-        self.recorder.check_unused_ops(self._inputs, [result.node for result in results])
-        effects = sorted([*self.recorder.checks, *self.recorder.draws.calls], key=lambda node: node.serial)
-        nodes = without_variables([*(result.node for result in results), *effects])
-        results = [result._replace(node=node) for result, node in zip(results, nodes, strict=False)]
         trusted = {position for position, x in enumerate(sources) if history.is_trusted(x, self._arguments)}
         self.trace = Trace(
-            graph=Graph([*self._inputs, *constants], nodes[: len(results)], nodes[len(results) :]),
-            input_strides=[tensor.stride() for tensor in (*map(as_real, sources), *constants.values())],
-            constants=list(constants.values()),
+            **computed,
             unresolved_inputs=[position for position, tensor in enumerate(sources) if not is_resolved(tensor)],
-            results=results,
-            writes=writes,
-            output_specs=output_specs,
-            build=structure.build,
-            random=self.recorder.random,
             generators=self.undo.generators,
-            depends_on_values=bool(self.recorder.checks) or self.recorder.data_dependent,
             transcript=self.transcript,
             differentiated_inputs=sorted({self._external_position(x) for x in self._differentiated}),
             made_to_require_grad=[self._external_position(x) for x in self._constant_arguments if x.requires_grad],
@@ -276,6 +270,33 @@ class Tracer:
             gradient_sources=history.gradient_sources(outputs, sources, since),
             backward_states=states,
         )
+
+    def _computed(self, output: Any) -> dict[str, Any]:
+        """The fields of the trace that say what the call computes and returns."""
+        structure = Structure(output, self.watcher.knows)
+        self._leaves = structure.leaves
+        self.watcher.pin_addresses_in(structure.constants)
+        recorder, constants = self.recorder, self.recorder.constants
+        for tensor in (*schemas.tensors_in(self._leaves), *self._differentiated):
+            recorder.memory.alias(tensor)
+        self.externals = list(self.inputs)
+        results, output_specs = plan_outputs(self._leaves, recorder.memory, self._external_position)
+        writes = self._add_written_inputs(results)
+        recorder.check_unused_ops(self._inputs, [result.node for result in results])
+        effects = sorted({*recorder.checks, *recorder.draws.calls}, key=lambda node: node.serial)
+        nodes = without_variables([*(result.node for result in results), *effects])
+        results = [result._replace(node=node) for result, node in zip(results, nodes, strict=False)]
+        return {
+            "graph": Graph([*self._inputs, *constants], nodes[: len(results)], nodes[len(results) :]),
+            "input_strides": [*map(real_strides, self.inputs), *(tensor.stride() for tensor in constants.values())],
+            "constants": list(constants.values()),
+            "results": results,
+            "writes": writes,
+            "output_specs": output_specs,
+            "build": structure.build,
+            "random": recorder.random,
+            "depends_on_values": bool(recorder.checks) or recorder.data_dependent,
+        }
 
     def _add_written_inputs(self, results: list[Result]) -> list[Write]:
         """Appends the new value of each input that the call wrote to."""

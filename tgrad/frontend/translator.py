@@ -25,11 +25,12 @@ from tgrad.frontend.values import (
     library_type,
     pack,
     packed_type,
+    plain,
     unpack,
     without_kernels,
 )
 from tgrad.ir import Node, TensorType
-from tgrad.ir.size import concrete
+from tgrad.ir.size import concrete, symbols_in
 
 # These never read their first argument, and yet eager gives it a gradient of zeros.
 _OVERWRITING = {"copy", "fill", "zero", "uniform", "bernoulli", "exponential", "random"}
@@ -46,10 +47,12 @@ class Translator:
         source, *rest = args
         dtype, several = source.dtype, not isinstance(output, torch.Tensor)
         view = output[position] if several else output
-        site = Site([TensorType.of(view)], _no_key, position=position)
+        site = Site([TensorType.of(plain(view))], _no_key, position=position)
+        is_symbolic = bool(symbols_in((rest, kwargs)))
 
         def replay(tensor: torch.Tensor) -> torch.Tensor:
-            replayed: torch.Tensor = op(tensor, *rest, **kwargs)[position] if several else op(tensor, *rest, **kwargs)
+            views = op(tensor, *concrete(rest), **concrete(kwargs)) if is_symbolic else op(tensor, *rest, **kwargs)
+            replayed: torch.Tensor = views[position] if several else views
             return replayed
 
         if schemas.name_of(op) == "as_strided":
@@ -61,6 +64,14 @@ class Translator:
         if view.is_floating_point() and not has_kernels(view.dtype) and self._memory.read(source).tracked:
             raise without_kernels(view.dtype)
         return ViewOp(lambda node: ir.library(routine, [node])[position], replay, writable=False)
+
+    def new_view(self, view: torch.Tensor, source: torch.Tensor, view_op: ViewOp) -> torch.Tensor:
+        """What the function gets for a view that an op has made."""
+        return view
+
+    def standing_for(self, result: torch.Tensor) -> torch.Tensor:
+        """What the function gets for a result that has been stored."""
+        return result
 
     def lower(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> bool:
         """False if no lowering takes this call."""
@@ -78,7 +89,7 @@ class Translator:
         ):
             return False
         from_cpu: set[Node] = set()
-        site = Site([TensorType.of(tensor) for tensor in results], self._draws.key, from_cpu=from_cpu)
+        site = Site([TensorType.of(plain(tensor)) for tensor in results], self._draws.key, from_cpu=from_cpu)
         operands = list(tensors_in((args, inputs)))
 
         def value_of(tensor: torch.Tensor) -> Value:
@@ -89,10 +100,10 @@ class Translator:
                     from_cpu.add(value)
             return unpack(value, tensor.dtype)
 
-        if not any(tensor.numel() for tensor in (*results, *(tensor for tensor, _ in writes))):
+        if not any(plain(tensor).numel() for tensor in (*results, *(tensor for tensor, _ in writes))):
             nothing = [ir.full(0, shape, dtype, device) for shape, _, dtype, device in map(packed_type, results)]
             values = with_zero_gradient(nothing, [self._memory.read(tensor) for tensor in operands])
-        elif lowered_op not in ON_EMPTY and not all(tensor.numel() for tensor in (results[0], *operands)):
+        elif lowered_op not in ON_EMPTY and not all(plain(tensor).numel() for tensor in (results[0], *operands)):
             return False
         else:
             call_args, call_kwargs = map_instances(torch.Tensor, value_of, (args, inputs))
@@ -100,11 +111,11 @@ class Translator:
             if lowered is NotImplemented:
                 return False
             pairs = [(lowered, output)] if isinstance(output, torch.Tensor) else zip(lowered, output, strict=True)
-            values = [fitted(value, tensor) for value, tensor in pairs if tensor is not None]
+            values = [fitted(value, plain(tensor)) for value, tensor in pairs if tensor is not None]
             if schemas.name_of(op).removesuffix("_") in _OVERWRITING and self._memory.is_whole(args[0]):
-                values = [overwriting(self._memory.read(args[0]), values[0])]
+                values = [overwriting(old := self._memory.read(args[0]), ir.with_sizes(values[0], old.shape))]
         for position, value in site.writes.items():
-            self.store(args[position], fitted(value, args[position]), writes)
+            self.store(args[position], fitted(value, plain(args[position])), writes)
         by = self._indexed_write(op, args, kwargs) if writes else None
         for tensor, value in zip(results, values, strict=True):
             self.store(tensor, value, writes, by)
@@ -152,7 +163,8 @@ class Translator:
         slotted, operands = schemas.with_slots(args[1:])
         types = [self._memory.alias(args[0]).cell.type, *map(library_type, operands)]
         nodes = [self._memory.read(tensor, differentiable=False) for tensor in operands]
-        return IndexedWrite(window, types, indexing.count(args), indexing, op, slotted, kwargs), nodes
+        count = indexing.count(map_instances(torch.Tensor, plain, args))
+        return IndexedWrite(window, types, count, indexing, op, slotted, kwargs), nodes
 
     def store(
         self,
@@ -165,8 +177,8 @@ class Translator:
         is_declared = next((is_declared for written, is_declared in writes if written is tensor), None)
         if is_declared is None:
             self._memory.bind(tensor, value)
-        elif self._memory.read(tensor, differentiable=False).shape == value.shape:
-            self._memory.write(tensor, value, bumps_version=is_declared, by=by)
+        elif concrete(shape := self._memory.read(tensor, differentiable=False).shape) == concrete(value.shape):
+            self._memory.write(tensor, ir.with_sizes(value, shape), bumps_version=is_declared, by=by)
         elif (cell := self._memory.alias(tensor).cell).source is None and cell.value.numel == 0:
             self._memory.bind(tensor, value)
         else:

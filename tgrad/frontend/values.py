@@ -10,6 +10,8 @@ import torch
 from tgrad import ir
 from tgrad.errors import Unsupported
 from tgrad.ir import Node, Shape, TensorType
+from tgrad.ir.size import concrete
+from tgrad.ir.strides import symbolic_strides
 
 _COMPLEX = (torch.complex64, torch.complex128)
 
@@ -93,10 +95,30 @@ def convert(value: Value, dtype: torch.dtype) -> Value:
     return ir.cast(value, dtype)
 
 
+def plain(tensor: torch.Tensor) -> torch.Tensor:
+    """The real tensor behind one whose sizes are symbolic."""
+    return getattr(tensor, "real_tensor", tensor)
+
+
+def storage_offset(tensor: torch.Tensor) -> Any:
+    """An int, a Size, or None where a symbolic view's place is not known."""
+    return tensor.symbolic_offset if hasattr(tensor, "symbolic_offset") else tensor.storage_offset()
+
+
 def as_real(tensor: torch.Tensor) -> torch.Tensor:
     """The tensor whose memory holds the packed value, with no lazy conjugation or negation."""
     tensor = tensor.resolve_conj().resolve_neg()
     return torch.view_as_real(tensor) if tensor.is_complex() else tensor
+
+
+def real_strides(tensor: torch.Tensor) -> Shape:
+    """Those of `as_real(tensor)`."""
+    like, strides = library_type(tensor), as_real(plain(tensor)).stride()
+    return (
+        like.strides
+        if concrete(like.strides) == strides
+        else symbolic_strides(like.shape, strides, strides.__getitem__)
+    )
 
 
 def is_resolved(tensor: torch.Tensor) -> bool:

@@ -10,6 +10,7 @@ from __future__ import annotations
 import contextlib
 import math
 import operator
+import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -31,9 +32,15 @@ class Facts:
     """The conditions of one trace, derivative or plan, on top of those of its `parent`."""
 
     def __init__(
-        self, parent: Facts | None = None, hints: Mapping[Symbol, Any] | None = None, *, tracing: bool = False
-    ):
+        self,
+        parent: Facts | None = None,
+        hints: Mapping[Symbol, Any] | None = None,
+        *,
+        tracing: bool = False,
+        allows_one: bool = False,
+    ) -> None:
         self.parent, self.tracing = parent, tracing
+        self.allows_one: bool = parent.allows_one if parent else allows_one
         self.hints: Mapping[Symbol, Any] = hints if hints is not None else parent.hints if parent else {}
         self.conditions: list[Condition] = []
         self.fixed: set[Symbol] = set()  # those of which some code needed a plain number
@@ -82,6 +89,32 @@ class Facts:
             self.conditions.append(Condition(_text(margin, ">="), symbols_in(margin), margin))
             self._learn(margin)
         return outcome
+
+    def compare(self, left: Any, relation: str, right: Any) -> bool:
+        """What an operator gives. Code treats a size of 1 apart to save work, and the general way is right for it too.
+
+        So with `allows_one` that question adds no condition, and only the layouts of results may differ from eager's.
+        """
+        if (
+            self.allows_one
+            and type(left) is Size
+            and right == 1
+            and relation in ("==", ">", "<=")
+            and concrete(left) > 1
+        ):
+            return self.decide(left, ">=", 1) and relation == ">"
+        return self.decide(left, relation, right)
+
+    def assume(self, conditions: Collection[Condition]) -> bool:
+        """Decides whether they all hold."""
+        new = [x for x in conditions if self._outcomes.get(x.text) is not True]
+        if not new:
+            return True
+        text, symbols = " and ".join(x.text for x in new), frozenset[Symbol]().union(*(x.symbols for x in new))
+        if text not in self._outcomes:
+            outcome = checker(new)({symbol: concrete(symbol.number) for symbol in symbols})
+            self._add(text, outcome, text if outcome else f"not ({text})", [x.number for x in symbols])
+        return self._outcomes[text]
 
     def fix(self, number: Any) -> Any:
         value = concrete(number)
@@ -242,6 +275,12 @@ def demand(left: int, relation: str, right: int) -> bool:
         return bool(_RELATIONS[relation](left, right))
     facts = current_facts() or Facts()
     return facts.decide(left, relation, right) if facts.tracing else facts.outcome(left, relation, right) is not False
+
+
+def described(text: str, symbols: Iterable[Symbol]) -> str:
+    """An expression in the user's terms."""
+    sources = {symbol.name: symbol.source for symbol in symbols}
+    return re.sub(r"\b\w+\b", lambda word: sources.get(word[0], word[0]), text)
 
 
 def checker(conditions: Iterable[Condition]) -> Callable[[Values], bool]:

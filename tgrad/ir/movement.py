@@ -12,9 +12,10 @@ from typing import Any
 import torch
 
 from tgrad.ir.conditions import demand, known
-from tgrad.ir.node import PRIMITIVES, Kind, Node, Primitive, make
+from tgrad.ir.node import PRIMITIVES, Kind, Node, Primitive, Shape, make
 from tgrad.ir.size import hint
 from tgrad.ir.sources import CONST, full_like, index_dtype, iota
+from tgrad.ir.strides import reshaped_strides
 
 
 def resized(shape: Sequence[int], axis: int, size: int) -> tuple[int, ...]:
@@ -226,6 +227,19 @@ FLIP = Primitive(
 
 VIEWS = frozenset({RESHAPE, PERMUTE, BROADCAST, NARROW})
 """The primitives that strides alone can often express."""
+
+
+def strides_of_view(view: Node, strides: Shape) -> Shape | None:
+    """From those of its operand. None if it would have to move data."""
+    source = view.inputs[0]
+    if view.op is RESHAPE:
+        return reshaped_strides(source.shape, strides, view.shape)
+    if view.op is PERMUTE:
+        return tuple(strides[axis] for axis in view.attrs.order)
+    if view.op is BROADCAST:
+        axes = zip(strides, source.shape, view.shape, strict=True)
+        return tuple(stride if old == new else 0 for stride, old, new in axes)
+    return strides
 
 
 def squeeze(x: Node, axes: Sequence[int]) -> Node:

@@ -42,6 +42,8 @@ class Decider(Protocol):
 
     def decide(self, left: Any, relation: str, right: Any) -> bool: ...
 
+    def compare(self, left: Any, relation: str, right: Any) -> bool: ...
+
     def fix(self, number: Any) -> Any: ...
 
     def require_defined(self, number: Any) -> None: ...
@@ -165,7 +167,7 @@ def _binary(op: str, *, reflected: bool = False) -> Any:
 def _comparison(relation: str) -> Any:
     def method(self: Any, other: Any) -> Any:
         is_number = type(other) in (int, float, bool, Size, Real)
-        return deciding().decide(self, relation, other) if is_number else NotImplemented
+        return deciding().compare(self, relation, other) if is_number else NotImplemented
 
     return method
 
@@ -319,6 +321,8 @@ def _floor_division(a: int, b: int) -> int:
     if type(rest) is int and (type(b) is int or not rest):
         return quotient + (rest // b if rest else 0)
     if type(b) is int:
+        if next(iter(terms_of(rest).values())) < 0:  # one spelling for a division that rounds up
+            return quotient - _floor_division(b - 1 - rest, b)
         common = math.gcd(b, *(factor for monomial, factor in terms_of(rest).items() if monomial))
         rest, b = polynomial({monomial: factor // common for monomial, factor in terms_of(rest).items()}), b // common
         carried = terms_of(rest).get((), 0) // b
@@ -369,7 +373,7 @@ class Size(_Symbolic, _Int):  # type: ignore[misc]
 
     def __eq__(self, other: object) -> bool:
         if type(other) in (float, Real) or (type(other) in (int, bool) and other in (0, 1)):
-            return deciding().decide(self, "==", other)
+            return deciding().compare(self, "==", other)
         return self is other
 
     def __pow__(self, exponent: Any) -> Any:  # type: ignore[override]

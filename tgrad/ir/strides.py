@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 
 from tgrad.ir.conditions import known
 from tgrad.ir.node import Shape
-from tgrad.ir.size import hint
+from tgrad.ir.size import concrete, hint
 
 
 def dense_strides(shape: Sequence[int], like: Sequence[float] | None = None) -> Shape:
@@ -22,6 +22,18 @@ def dense_strides(shape: Sequence[int], like: Sequence[float] | None = None) -> 
     for axis in reversed(order):
         strides[axis], step = step, step * max(shape[axis], 1)
     return tuple(strides)
+
+
+def symbolic_strides(shape: Sequence[int], strides: Sequence[int], unexplained: Callable[[int], int]) -> Shape:
+    """Expressions for a real tensor's strides. `unexplained` gives one for an axis that continues no other."""
+    sizes, found = concrete(tuple(shape)), list(strides)
+    spans = {0: 0, 1: 1}
+    for axis in sorted(range(len(sizes)), key=lambda axis: (strides[axis], sizes[axis] > 1)):
+        stride = strides[axis]
+        found[axis] = spans[stride] if stride in spans else spans.setdefault(stride, unexplained(axis))
+        if stride and sizes[axis] > 1:
+            spans[stride * sizes[axis]] = found[axis] * shape[axis]
+    return tuple(found)
 
 
 def same_layout(shape: Sequence[int], first: Sequence[int], second: Sequence[int]) -> bool:

@@ -5,6 +5,7 @@ The loop is written out in the graph. Its rounds differ only in offsets, so they
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Sequence
 
@@ -15,6 +16,7 @@ from tgrad.ir.markers import copy
 from tgrad.ir.movement import BROADCAST, RESHAPE
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.reductions import COMBINERS
+from tgrad.ir.size import hint, is_symbolic
 from tgrad.policy import Policy
 from tgrad.rewrites.row_regions import RowRegion, dimensions, find_regions, rows_per_chunk
 
@@ -54,13 +56,20 @@ def _sliced(x: Node, axes: range, start: int, count: int) -> Node:
     return ir.narrow(ir.reshape(x, _with_rows(x.shape, axes, total)), axes[-1], start, count)
 
 
+def _cuts(rows: int, step: int) -> list[int]:
+    """Where each chunk starts, and the end. A symbolic number of rows has a fixed number of chunks, which grow with it."""
+    if not is_symbolic(rows):
+        return [*range(0, rows, step), rows]
+    count = math.ceil(hint(rows) / step)
+    return [*(at * (rows // count) for at in range(count)), rows]
+
+
 def _chunked(region: RowRegion) -> dict[Node, Node]:
     """Replacements for the region's folds and for the values that escape from it."""
     pieces: dict[Node, list[Node]] = {node: [] for node in region.escaping}
     totals: dict[Node, Node] = {}
-    step = rows_per_chunk(region.products[0], region.policy)
-    for start in range(0, region.row_count, step):
-        chunk = _Chunk(region, start, min(step, region.row_count - start))
+    for start, end in itertools.pairwise(_cuts(region.row_count, rows_per_chunk(region.products[0], region.policy))):
+        chunk = _Chunk(region, start, end - start)
         for node in region.rows:
             with ir.coming_from(node.origin):
                 chunk.values[node] = chunk.row_wise(node)

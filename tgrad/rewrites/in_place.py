@@ -13,6 +13,7 @@ from tgrad import ir
 from tgrad.ir import Graph, Kind, Node
 from tgrad.ir.calls import LIBRARY, RESULT
 from tgrad.ir.markers import CUSTOM_RESULT, STOP, copy
+from tgrad.ir.size import hint
 from tgrad.ir.updates import UPDATE, InPlace
 from tgrad.policy import Policy
 from tgrad.rewrites.ownership import Request, memory_of
@@ -48,7 +49,7 @@ def write_in_place(graph: Graph, requests: Sequence[Request], policy: Policy) ->
 
 def _is_small(update: Node, policy: Policy) -> bool:
     is_large = update.nbytes >= policy.in_place_bytes
-    return is_large and update.attrs.write.elements * policy.in_place_share <= update.numel
+    return is_large and update.attrs.write.elements * policy.in_place_share <= hint(update.numel)
 
 
 def _unmarked(node: Node) -> Node:

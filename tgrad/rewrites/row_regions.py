@@ -11,6 +11,7 @@ from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import MATMUL
 from tgrad.ir.markers import CUSTOM_RESULT
 from tgrad.ir.movement import BROADCAST, PERMUTE, RESHAPE
+from tgrad.ir.size import hint
 from tgrad.ir.updates import UPDATE
 from tgrad.policy import Policy
 
@@ -31,12 +32,12 @@ class RowRegion:
 
     def is_large(self, node: Node) -> bool:
         is_narrow_product = node.op is MATMUL and node not in self.products
-        return not is_narrow_product and self.policy.small_share * node.numel > self.products[0].numel
+        return not is_narrow_product and self.policy.small_share * hint(node.numel) > hint(self.products[0].numel)
 
 
 def rows_per_chunk(product: Node, policy: Policy) -> int:
     """Each chunk reads the whole weight again, so it has to be nearly as large."""
-    (count, width), depth = product.shape, product.inputs[0].shape[1]
+    (count, width), depth = hint((product.shape, product.inputs[0].shape[1]))
     row_bytes = width * product.dtype.itemsize
     fitting = policy.chunk_bytes // row_bytes // 16 * 16  # rounded down to a multiple of 16
     rows = max(fitting, depth // 2, math.ceil(count / policy.most_chunks), 1)
@@ -47,8 +48,8 @@ def rows_per_chunk(product: Node, policy: Policy) -> int:
 def _is_huge_product(node: Node, policy: Policy) -> bool:
     if node.op is not MATMUL or node.ndim != 2 or node.nbytes < policy.fewest_chunks * policy.chunk_bytes:
         return False
-    widens = node.shape[1] >= policy.chunked_widening * node.inputs[0].shape[1]
-    return widens and node.shape[0] >= policy.fewest_chunks * rows_per_chunk(node, policy)
+    (count, width), depth = hint((node.shape, node.inputs[0].shape[1]))
+    return width >= policy.chunked_widening * depth and count >= policy.fewest_chunks * rows_per_chunk(node, policy)
 
 
 def find_regions(graph: Graph, policy: Policy) -> list[RowRegion]:

@@ -18,6 +18,7 @@ from tgrad.ir.markers import CUSTOM_RESULT, KEPT, STOP
 from tgrad.ir.movement import CONCAT, PAD
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.reductions import COMBINERS, extent, identity
+from tgrad.ir.size import hint, is_symbolic
 from tgrad.ir.updates import UPDATE
 from tgrad.policy import Policy
 from tgrad.rewrites.constant_sums import constant_sum
@@ -34,7 +35,9 @@ def simplify(graph: Graph, policy: Policy) -> Graph:
 
 def is_unrolled(reduction: Node, policy: Policy) -> bool:
     """Whether a reduction is written out term by term."""
-    is_over_a_small_batch = reduction.attrs.axes == (0,) and 1 < reduction.numel <= policy.small_batch_outputs
+    if is_symbolic(extent(reduction)):
+        return False
+    is_over_a_small_batch = reduction.attrs.axes == (0,) and 1 < hint(reduction.numel) <= policy.small_batch_outputs
     return extent(reduction) <= policy.unrolled_extent and not is_over_a_small_batch
 
 

@@ -8,6 +8,8 @@ from __future__ import annotations
 from tgrad import ir
 from tgrad.ir import Graph, Node
 from tgrad.ir.calls import MATMUL
+from tgrad.ir.conditions import known
+from tgrad.ir.size import hint
 from tgrad.policy import Policy
 from tgrad.rewrites.simplify import simplify
 
@@ -16,7 +18,8 @@ def _is_thin(node: Node, policy: Policy) -> bool:
     if node.op is not MATMUL or not node.dtype.is_floating_point:
         return False
     depth = node.inputs[0].shape[-1]
-    return min(depth, *node.shape[-2:]) <= policy.thin_side and node.numel * depth >= policy.thin_multiplications
+    has_thin_side = any(known(side, "<=", policy.thin_side) for side in (depth, *node.shape[-2:]))
+    return has_thin_side and hint(node.numel * depth) >= policy.thin_multiplications
 
 
 def _written_out(node: Node) -> Node:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch.autograd import forward_ad
 
 from tgrad import torch_private
 from tgrad.autodiff.differentiable import Delivery, Forward, Layouts
-from tgrad.ir import Kind, Node
+from tgrad.ir import Kind, Node, size
 
 Gradients = tuple[torch.Tensor | None, ...]
 GeneralBackward = Callable[[Any, list[Any]], Gradients]
@@ -42,6 +43,7 @@ def make_function(graph: Any, forward: Forward, general: GeneralBackward, *, pre
         f"[{_listed(outputs)}] = {computed}",
         f"ctx.save_for_backward({_listed([(inputs + outputs)[place] for place in forward.places])})",
         "ctx.set_materialize_grads(False)",
+        "" if graph.facts is None else "ctx.sizes = values.get()",
         f"ctx.mark_non_differentiable({_listed(constants)})" if constants else "",
         f"return {_listed(outputs[: forward.output_count])}",
     ]
@@ -54,7 +56,10 @@ def make_function(graph: Any, forward: Forward, general: GeneralBackward, *, pre
         general=general,
         explain=_explain,
     )
-    methods = {"forward": staticmethod(_defined(lines, graph=graph)), "backward": staticmethod(backward)}
+    methods = {
+        "forward": staticmethod(_defined(lines, graph=graph, values=size.values)),
+        "backward": staticmethod(backward),
+    }
     function = type("Jitted", (torch.autograd.Function,), methods)
     torch_private.context_class(function).graph = graph  # type: ignore[attr-defined]
     return torch_private.direct_apply(function)
@@ -108,20 +113,36 @@ def usual_backward(
 
     present = [x for x, strides in zip(names, layouts, strict=True) if strides is not None]
     own = f"[{_listed(names[: len(saved)])}]"  # dropped here, so that the program can free each at its last use
+    symbols = {x.name: x for x in size.symbols_in((layouts, [node.shape for node in saved]))}
+    reading, running = [], ["found = backward.program(given)"]
+    if backward.facts is not None:
+        reading = ["sizes = {**ctx.sizes}"]
+        for (position, axis), symbol in backward.stride_symbols.items():
+            if symbol.name in symbols:
+                x = names[position]
+                reading.append(f"sizes[symbols[{symbol.name!r}]] = {x}.stride({axis}) if is_in_memory({x}) else 0")
+                tests.append(f"{symbol} >= {symbol.least}")
+        reading += [f"{name} = sizes[symbols[{name!r}]]" for name in symbols]
+        tests.append("backward.holds(sizes)")
+        running = ["token = values.set(sizes)", f"try: {running[0]}", "finally: values.reset(token)"]
     lines = [
         f"def function(ctx, {_listed(cotangents)}):",
         *_UNPACKING.format(target=own, value="ctx.saved_tensors").splitlines(),
+        *reading,
         f"if not ({' and '.join(tests)}):",
         f"    given = [{_listed(names)}]; del {own}",
         "    return general(ctx, given)",
         f"given = [{_listed(present)}]; del {own}",
         "release_saved_tensors(ctx)",
-        "found = backward.program(given)",
+        *running,
         f"return {_listed(list(map(spelled, deliveries)))}",
     ]
     return _defined(
         lines,
         torch=torch,
+        math=math,
+        symbols=symbols,
+        values=size.values,
         forward_ad=forward_ad,
         backward=backward,
         general=general,

@@ -11,13 +11,11 @@ import torch
 from tgrad import compile, policy
 from tgrad.errors import BackendUnavailable, EagerFallbackWarning, NotCompilable, Unsupported
 from tgrad.ir.calls import MATMUL
-from tgrad.ir.conditions import current_facts
 from tgrad.kernels.renderer import Renderer
 from tgrad.kernels.triton import requirements
 from tgrad.policy import Policy
 from tgrad.runtime.executor import Program, make_program
 from tgrad.runtime.interpreter import Interpreted
-from tgrad.runtime.variants import Variants
 
 BACKENDS = ("auto", "triton", "c", "interpreter")
 _NATIVE_BACKENDS = {"cuda": "triton", "cpu": "c", "meta": "interpreter"}
@@ -71,17 +69,7 @@ class Compiler:
     policy: Policy = field(default_factory=lambda: policy.DEFAULT)
 
     def build(self, job: compile.Job) -> Program:
-        """Raises Unsupported if the call is better run eagerly.
-
-        A program with symbols is built for their present values, and again whenever they leave its conditions.
-        """
-        if (facts := current_facts()) is None:
-            return self._build(job)
-        plans = Variants(facts, lambda: self._build(job), job.graph.late_symbols)
-        plans.get()
-        return lambda inputs: plans.get()(inputs)
-
-    def _build(self, job: compile.Job) -> Program:
+        """Raises Unsupported if the call is better run eagerly."""
         if self.backend == "auto" and not self.strict and job.device.type not in _NATIVE_BACKENDS:
             raise _NoKernels(f"tgrad has no kernels for {job.device.type} tensors")
         try:

@@ -13,13 +13,17 @@ from torch.autograd.forward_ad import unpack_dual
 from tgrad import compile, torch_private
 from tgrad.autodiff.differentiable import Differentiable, Layouts, next_order
 from tgrad.errors import Unsupported
-from tgrad.ir import Graph, Node
+from tgrad.ir import Graph, Node, size
+from tgrad.ir.conditions import checker, current_facts
+from tgrad.ir.size import concrete
 from tgrad.rewrites.simplify import simplify
 from tgrad.runtime.autograd_node import Gradients, make_function, usual_backward
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.executor import Program
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.interpreter import Interpreted, evaluate
+from tgrad.runtime.layouts import SymbolicLayouts
+from tgrad.runtime.variants import Variants
 
 
 class _Runnable:
@@ -27,16 +31,25 @@ class _Runnable:
 
     def __init__(self, job: compile.Job, compiler: Compiler, rescue: BackwardRescue | None) -> None:
         self._job, self.compiler, self.rescue = job, compiler, rescue
+        self.facts = current_facts()  # None at fixed sizes
 
     @cached_property
     def program(self) -> Program:
-        job, compiler = self._job, self.compiler
-        if not (job.of.order and self.rescue):
-            return compiler.build(job)
-        return self.rescue(partial(compiler.build, job), self._interpreted, partial(setattr, self, "program"))
+        if not (self._job.of.order and self.rescue):
+            return self._built(self.compiler.build)
+        build, interpret = partial(self._built, self.compiler.build), partial(self._built, self._interpreted)
+        return self.rescue(build, interpret, partial(setattr, self, "program"))
 
-    def _interpreted(self) -> Program:
-        return Interpreted(compile.rewrite(self._job, replace(self.compiler.policy, by_size=False)), self._job.requests)
+    def _built(self, build: Callable[[compile.Job], Program]) -> Program:
+        """A program with symbols is built for their present values, and again whenever they leave its conditions."""
+        if self.facts is None:
+            return build(self._job)
+        plans = Variants(self.facts, partial(build, self._job), self._job.graph.late_symbols)
+        plans.get()
+        return lambda inputs: plans.get()(inputs)
+
+    def _interpreted(self, job: compile.Job) -> Program:
+        return Interpreted(compile.rewrite(job, replace(self.compiler.policy, by_size=False)), job.requests)
 
 
 def compiled_graph(source: Differentiable, compiler: Compiler, rescue: BackwardRescue | None = None) -> CompiledGraph:
@@ -74,7 +87,8 @@ class WithGrad(_Runnable):
         self._apply = make_function(self, self.forward, _backward, precomputed=False)
         self.direct = None if self._unreached or self._partly_reached or self._anchor else self._apply
         """With grad mode on, this does for unpacked inputs all that a call does."""
-        self._backwards: dict[tuple[Layouts, bool, bool], _Backward] = {}
+        self._backwards: dict[tuple[Layouts, bool, bool], Variants[_Backward]] = {}
+        self.layouts = None if self.facts is None else SymbolicLayouts(self.forward)
 
     def needs_several_nodes(self, inputs: Sequence[torch.Tensor]) -> bool:
         """Whether it would show if a backward pass from some outputs reached an input that only others depend on.
@@ -118,11 +132,13 @@ class WithGrad(_Runnable):
                 results[position] = outputs[position]
         return results
 
-    def backward(self, layouts: Layouts) -> _Backward:
+    def backward(self, tensors: Sequence[torch.Tensor | None]) -> _Backward:
+        """For these saved tensors and then cotangents."""
+        layouts = self.layouts(tensors) if self.layouts else tuple(None if x is None else x.stride() for x in tensors)
         key = (layouts, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled())
         if key not in self._backwards:
-            self._backwards[key] = _Backward(self, layouts, create_graph=key[1])
-        return self._backwards[key]
+            self._backwards[key] = Variants(self.facts, partial(_Backward, self, layouts, key[1]))
+        return self._backwards[key].get()
 
 
 CompiledGraph = WithGrad | WithoutGrad
@@ -141,8 +157,10 @@ class _Backward(_Runnable):
         # Autograd ignores surplus Nones, which stand for the arguments that a node may have after its inputs.
         self._surplus = () if owner.direct else (None, None)
         deliveries = self.in_order(self.backward.deliveries)
+        self.stride_symbols = dict(owner.layouts.symbols) if owner.layouts else {}
+        self.holds = checker(self.facts.needed() if self.facts else ())
         self.usual = usual_backward(self, owner.saved, layouts, deliveries, _backward)
-        self._next_orders: dict[tuple[bool, ...], CompiledGraph] = {}
+        self._next_orders: dict[tuple[bool, ...], Variants[CompiledGraph]] = {}
 
     def in_order(self, gradients: Sequence[Any]) -> tuple[Any, ...]:
         """As the node returns them."""
@@ -154,28 +172,37 @@ class _Backward(_Runnable):
         cotangents = tensors[len(tensors) - len(self.backward.derived.inputs) :]
         flags = tuple(g.requires_grad for g in cotangents)
         if flags not in self._next_orders:
-            self._next_orders[flags] = compiled_graph(next_order(self.backward, flags), self.compiler, self.rescue)
-        return self._next_orders[flags](tensors)[: len(self.backward.targets)]
+            backward, compiler, rescue = self.backward, self.compiler, self.rescue
+            self._next_orders[flags] = Variants(
+                self.facts, lambda: compiled_graph(next_order(backward, flags), compiler, rescue)
+            )
+        return self._next_orders[flags].get()(tensors)[: len(self.backward.targets)]
 
     @cached_property
-    def _simplified(self) -> Graph:
-        return simplify(self.backward.gradients.graph, self.compiler.policy)
+    def _simplified(self) -> Variants[Graph]:
+        return Variants(self.facts, partial(simplify, self.backward.gradients.graph, self.compiler.policy))
 
     def interpret(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         """One torch call a node, with no detach after them, so that batches and tangents come through."""
-        values: dict[Node, Any] = dict(zip(self._simplified.inputs, tensors, strict=True))
+        graph = self._simplified.get()
+        values: dict[Node, Any] = dict(zip(graph.inputs, tensors, strict=True))
         with torch_private.without_autocast():
-            for node in self._simplified.nodes:
+            for node in graph.nodes:
                 if node not in values:
                     values[node] = evaluate(node, *(values[x] for x in node.inputs))
-        return [values[x].clone() for x in self._simplified.outputs]
+        return [values[x].clone() for x in graph.outputs]
 
 
 def _is_like(tensor: torch.Tensor, node: Node) -> bool:
-    return tensor.shape == node.shape and tensor.dtype == node.dtype and tensor.device == node.device
+    return tensor.shape == concrete(node.shape) and tensor.dtype == node.dtype and tensor.device == node.device
 
 
 def _backward(ctx: Any, given: list[Any]) -> Gradients:
+    with size.bound({} if ctx.graph.facts is None else dict(ctx.sizes)):
+        return _backward_at_present_sizes(ctx, given)
+
+
+def _backward_at_present_sizes(ctx: Any, given: list[Any]) -> Gradients:
     graph: WithGrad = ctx.graph
     if not all(map(_is_like, given, graph.saved)):
         raise RuntimeError(
@@ -185,7 +212,7 @@ def _backward(ctx: Any, given: list[Any]) -> Gradients:
     tensors = [x for x in given if x is not None]
     if not all(map(torch_private.is_in_memory, tensors)) or torch_private.in_transform_or_dual_level():
         return _backward_of_unusual(graph, given)
-    backward = graph.backward(tuple(None if x is None else x.stride() for x in given))
+    backward = graph.backward(given)
     if torch.is_grad_enabled():
         return backward.in_order(backward.with_graph(tensors))
     torch_private.set_backward(type(ctx), backward.usual)  # later passes are likely to be like this one
@@ -201,8 +228,8 @@ def _backward_of_unusual(graph: WithGrad, given: Sequence[torch.Tensor | None]) 
     """For tensors that no kernel can read as they are: lazy, batched, dual or of a subclass."""
 
     def backward_for(tensors: Sequence[torch.Tensor]) -> _Backward:
-        strides = iter([x.stride() for x in tensors])
-        return graph.backward(tuple(None if x is None else next(strides) for x in given))
+        present = iter(tensors)
+        return graph.backward([None if x is None else next(present) for x in given])
 
     def run(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
         backward = backward_for(tensors)

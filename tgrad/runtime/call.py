@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,6 +16,7 @@ from tgrad.frontend.trace import Trace, Write
 from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real, packed_type
 from tgrad.ir.calls import ValueChanged
+from tgrad.ir.size import concrete
 from tgrad.ir.strides import span
 from tgrad.ir.updates import UPDATE, Transaction
 from tgrad.rewrites.ownership import memory_of
@@ -42,6 +44,10 @@ class CompiledCall:
         self.run = self._runner()
         """From the guarded objects to the return value. If it raises, it has written to none of them."""
 
+    def specialised(self, externals: Sequence[Any]) -> contextlib.AbstractContextManager[CompiledCall]:
+        """As for a SymbolicCall."""
+        return contextlib.nullcontext(self)
+
     def _runner(self) -> Callable[[Sequence[Any]], Any]:
         """Most calls need little of `inputs` and `finish`, and a small function would notice their cost."""
         trace, forward = self.trace, self.forward
@@ -50,7 +56,7 @@ class CompiledCall:
         )
         finishes = self._complex_results or any(r != OutputSpec(False, at) for at, r in enumerate(trace.output_specs))
         rewinds = self.is_random and trace.depends_on_values
-        if prepares or finishes or rewinds or trace.writes or trace.backward_states:
+        if prepares or finishes or rewinds or trace.writes or trace.backward_states or trace.facts:
             return self.__call__
         build, must_own_memory = trace.build, self._must_own_memory
         direct = forward.direct if torch.is_grad_enabled() else None  # the guard holds the mode to this
@@ -97,7 +103,7 @@ class CompiledCall:
     def accepts(self, tensors: Sequence[Any]) -> bool:
         """Whether the program can read these in place of its inputs."""
         for tensor, node, strides in zip(tensors, self.trace.graph.inputs, self.trace.input_strides, strict=False):
-            if packed_type(tensor) != (node.shape, strides, node.dtype, node.device):
+            if packed_type(tensor) != (*concrete((node.shape, strides)), node.dtype, node.device):
                 return False
         return True
 
@@ -156,7 +162,8 @@ class CompiledCall:
 
     def check_independence(self, inputs: Sequence[torch.Tensor]) -> None:
         trace = self.trace
-        if trace.writes and (target := first_shared(inputs, self._input_bytes, self._written)) is not None:
+        spans = concrete(self._input_bytes) if trace.facts and trace.writes else self._input_bytes
+        if trace.writes and (target := first_shared(inputs, spans, self._written)) is not None:
             name = trace.graph.inputs[target].attrs.name
             raise Unsupported(f"it writes to `{name}`, which shares memory with another of its inputs")
         if trace.differentiated_inputs:

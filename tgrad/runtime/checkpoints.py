@@ -22,9 +22,11 @@ from tgrad import torch_private
 from tgrad.frontend.guards import Guard
 from tgrad.frontend.schemas import tensors_in
 from tgrad.frontend.undo import bookmark
+from tgrad.ir import size
 from tgrad.ir.calls import TensorType, ValueChanged, copied_as
 from tgrad.ir.updates import Transaction
 from tgrad.runtime.call import CompiledCall
+from tgrad.runtime.symbolic_call import SymbolicCall
 
 _KEPT_RECORDS = 1 << 16  # of one function under one hook, since an offloading hook may stay installed for ever
 _PROGRESS = "<tgrad replay>"  # a key among the unpack hook's locals, which last exactly as long as one replay
@@ -44,8 +46,13 @@ class Record:
     def __init__(self) -> None:
         self.saved = Saved.BY_EAGER
 
-    def run(self, guard: Guard, call: CompiledCall, externals: Sequence[Any], arguments: Any) -> Any:
+    def run(self, guard: Guard, call: CompiledCall | SymbolicCall, externals: Sequence[Any], arguments: Any) -> Any:
         """Runs a compiled call, and notes all that is needed to run its program again."""
+        self._sizes = dict(externals[-1]) if call.trace.facts else {}
+        with call.specialised(externals) as specialised:
+            return self._run(guard, specialised, externals, arguments)
+
+    def _run(self, guard: Guard, call: CompiledCall, externals: Sequence[Any], arguments: Any) -> Any:
         several_nodes = call.forward.needs_several_nodes(call.inputs(externals))
         inputs = list(externals[: call.input_count])
         for write in call.trace.writes if call.trace.depends_on_values else ():
@@ -64,6 +71,12 @@ class Record:
         return output
 
     def run_again(self, externals: Sequence[Any]) -> Any:
+        if self._call.trace.facts and repr(externals[-1]) != repr(self._sizes):
+            raise ValueChanged("a size or a number has changed")
+        with size.bound(dict(self._sizes)):
+            return self._run_again(externals)
+
+    def _run_again(self, externals: Sequence[Any]) -> Any:
         """A checkpoint stops its replay at the last tensor that it needs. Eager has made only some writes by then."""
         call = self._call
         late = [write for write in call.trace.writes if write.follows_last_save]
@@ -76,6 +89,10 @@ class Record:
 
     def save_again(self, arguments: Any) -> bool:
         """Runs the program only for what it saves, on what the forward pass read. False if some of that has changed."""
+        with size.bound(dict(self._sizes)):
+            return self._save_again(arguments)
+
+    def _save_again(self, arguments: Any) -> bool:
         call, tensors = self._call, dict(enumerate(tensors_in(arguments)))
         inputs = [tensors.get(source) if isinstance(source, int) else source() for source in self._sources]
         if not all(x is not None and torch_private.is_in_memory(x) for x in inputs) or not call.accepts(inputs):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +13,8 @@ from tgrad.frontend.tracer import Expected, WrittenParts
 from tgrad.frontend.undo import bookmark
 from tgrad.ir import HALVES, Graph, Kind, Node
 from tgrad.ir.calls import MATMUL
+from tgrad.ir.conditions import Facts
+from tgrad.ir.size import concrete
 from tgrad.ir.updates import Transaction
 from tgrad.rewrites.ownership import Request, Sharing
 from tgrad.rewrites.simplify import simplify
@@ -47,14 +50,16 @@ def checked_first_run(call: CompiledCall, externals: Sequence[Any], expected: Se
         resume = bookmark(call.trace.generators)
         rewind()
         try:
-            simplified = simplify(graph if with_checks else Graph(graph.inputs, graph.outputs), call.policy)
-            return Interpreted(simplified, [Request(None, Sharing.ANY)] * len(graph.outputs), evaluate)(list(inputs))
+            with contextlib.nullcontext() if call.trace.facts is None else Facts(call.trace.facts).open():
+                simplified = simplify(graph if with_checks else Graph(graph.inputs, graph.outputs), call.policy)
+                program = Interpreted(simplified, [Request(None, Sharing.ANY)] * len(graph.outputs), evaluate)
+            return program(list(inputs))
         finally:
             resume()
 
     try:
         if call.trace.random:
-            is_small = sum(node.numel for node in graph.nodes) <= _INTERPRETED_ELEMENTS
+            is_small = sum(concrete(node.numel) for node in graph.nodes) <= _INTERPRETED_ELEMENTS
             expected = interpreted(evaluate, with_checks=True) if is_small else ()
         with Transaction(commit=False):
             results = call.results(externals)
@@ -126,7 +131,7 @@ def _rounding_differently(seed: int, coarsest: float) -> Callable[..., Any]:
         rounds = node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCE, Kind.SCAN) or node.op is MATMUL
         if rounds and node.dtype.is_floating_point:
             dtype = torch.promote_types(node.dtype, torch.float32)
-            noise = torch.randn(node.shape, generator=generator, dtype=dtype, device="cpu").to(node.device)
+            noise = torch.randn(concrete(node.shape), generator=generator, dtype=dtype, device="cpu").to(node.device)
             size = max(_NOISE_IN_ULPS * torch.finfo(node.dtype).eps, coarsest)
             return noise.mul_(size).add_(1).mul_(value).to(node.dtype)
         return value

@@ -18,8 +18,10 @@ from torch.compiler import is_dynamo_compiling
 
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.caught_errors import is_about_values
-from tgrad.frontend.guards import Author, definition_of, file_author
-from tgrad.frontend.tracer import Tracer, active_tracer
+from tgrad.frontend.guards import Author, Guard, definition_of, file_author
+from tgrad.frontend.symbolic import Profile, generalised
+from tgrad.frontend.trace import Trace
+from tgrad.frontend.tracer import Expected, Tracer, active_tracer
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.undo import bookmark
 from tgrad.ir.calls import ValueChanged
@@ -32,6 +34,7 @@ from tgrad.runtime.first_call import checked_first_run, is_capturing
 from tgrad.runtime.kernel_draws import KernelDraws
 from tgrad.runtime.replayed_draws import CallDraws, Drawn
 from tgrad.runtime.stats import KEPT_REASONS, Stats
+from tgrad.runtime.symbolic_call import SymbolicCall
 from tgrad.runtime.trace_cache import Entry, TraceCache
 from tgrad.torch_private import (
     foreign_context,
@@ -59,23 +62,39 @@ class Options(NamedTuple):
     strict: bool = False
     save_inputs: bool = True
     autotune: bool = False
+    dynamic: bool = True
 
 
 class _Miss(NamedTuple):
     reason: str
 
 
+class _FirstRun(NamedTuple):
+    guard: Guard
+    call: CompiledCall | SymbolicCall
+    externals: Sequence[Any]
+    results: Sequence[torch.Tensor]
+
+
+def _first_results(
+    call: CompiledCall | SymbolicCall, externals: Sequence[Any], expected: Sequence[Expected]
+) -> Sequence[torch.Tensor]:
+    # Saved-tensor hooks must not be given the tensors of a run that fails.
+    with without_saved_tensor_hooks(), call.specialised(externals) as first:
+        return checked_first_run(first, externals, expected)
+
+
 class JitFunction(FunctionLike):
     """What `jit` makes of a function."""
 
     # Kept out of `__dict__`, which `functools.wraps` copies into other libraries' wrappers.
-    __slots__ = ("_draws", "_failures", "_traces", "_tracing", "compiler", "options", "stats")
+    __slots__ = ("_draws", "_failures", "_profile", "_traces", "_tracing", "compiler", "options", "stats")
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.options, self.stats = options, Stats()
         self.compiler = Compiler(name_of(fn), options.backend, options.strict, options.autotune)
-        self._traces = TraceCache()
+        self._traces, self._profile = TraceCache(), Profile()
         self._failures: list[Hashable] = []  # the calls whose traces have failed since the last that did not
         self._draws: dict[Hashable, Any] = {}  # the log that CallDraws keeps
         self._tracing = threading.RLock()
@@ -236,14 +255,15 @@ class JitFunction(FunctionLike):
 
     def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs, draws: CallDraws, record: Record | None) -> Any:
         """The traced run is undone first, so that a failure or an interrupt from here on finds nothing changed."""
-        expected, externals = tracer.rewind(), tracer.externals
-        guard = tracer.watcher.guard(externals)
+        expected, rewind = tracer.rewind(), bookmark(tracer.trace.generators)
+        symbolic = self._first_symbolic_run(tracer, expected)
+        guard = symbolic.guard if symbolic else tracer.watcher.guard(tracer.externals)
         try:
-            rescue = BackwardRescue(self.compiler, tracer.transcript)
-            call = CompiledCall(tracer.trace, self.compiler, save_inputs=self.options.save_inputs, rescue=rescue)
-            rewind = bookmark(tracer.trace.generators)
-            with without_saved_tensor_hooks():  # they must not be given the tensors of a run that fails
-                results = checked_first_run(call, externals, expected)
+            if symbolic:
+                _, call, externals, results = symbolic
+            else:
+                call, externals = self._compiled(tracer.trace), tracer.externals
+                results = _first_results(call, externals, expected)
         except ValueChanged as miss:
             cause = Unsupported(f"{miss} between the eager and the compiled run")
             # If rounding moved the value, the trace may serve later. A random branch would be taken too often.
@@ -259,12 +279,36 @@ class JitFunction(FunctionLike):
             self._traces.use(Entry(guard, call), args, kwargs)
             self.stats.compiled_calls += 1
             draws.done(Drawn.IN_KERNELS)
-            if record is None and not call.may_write_in_place:
-                return call.finish(externals, results)
-            del results, expected
+            with call.specialised(externals) as first:
+                if record is None and not first.may_write_in_place and not call.trace.graph.late_symbols:
+                    return first.finish(externals, results)
+            del results, expected, symbolic
             rewind()
-            return record.run(guard, call, externals, (args, kwargs)) if record else call(externals)
+            return record.run(guard, call, externals, (args, kwargs)) if record else call.run(externals)
         return self._run_eagerly(cause, args, kwargs)
+
+    def _compiled(self, trace: Trace) -> CompiledCall | SymbolicCall:
+        rescue = BackwardRescue(self.compiler, trace.transcript)
+        make = functools.partial(
+            CompiledCall, trace, self.compiler, save_inputs=self.options.save_inputs, rescue=rescue
+        )
+        return make() if trace.facts is None else SymbolicCall(trace, make)
+
+    def _first_symbolic_run(self, tracer: Tracer, expected: Sequence[Expected]) -> _FirstRun | None:
+        """None if the trace at fixed sizes has to serve."""
+        if not self.options.dynamic or (found := generalised(tracer, expected, self._profile)) is None:
+            return None
+        trace, guard = found
+        try:
+            if (externals := guard.check(tracer.fn, tracer.args, tracer.kwargs)) is None:
+                raise Bug(f"its guard fails at once: {guard.why_not(tracer.fn, tracer.args, tracer.kwargs)}")
+            call = self._compiled(trace)
+            return _FirstRun(guard, call, externals, _first_results(call, externals, expected))
+        except Exception as error:
+            if is_for_the_caller(error):
+                raise
+            self._profile.give_up(as_unsupported(error))
+            return None
 
     def _recover(
         self, entry: Entry, transcript: Transcript, cause: Unsupported, externals: Args, args: Args, kwargs: Kwargs

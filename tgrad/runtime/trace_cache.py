@@ -12,6 +12,7 @@ import torch
 from tgrad.errors import Unsupported
 from tgrad.frontend.guards import Guard
 from tgrad.runtime.call import CompiledCall
+from tgrad.runtime.symbolic_call import SymbolicCall
 
 KEPT_TRACES = 256
 _LONGEST_CONTAINER = 16  # of arguments, that a signature looks into
@@ -21,7 +22,7 @@ _VALUES = (int, float, bool, str, type(None), torch.dtype)
 @dataclass(eq=False, slots=True)
 class Entry:
     guard: Guard
-    call: CompiledCall | Unsupported
+    call: CompiledCall | SymbolicCall | Unsupported
     is_last_resort: bool = False  # its guard is loose, so every other entry is tried first
     last_use: int = 0
 

@@ -17,11 +17,11 @@ class Variants(Generic[T]):
     """`get()` gives what `make` made under conditions that hold at the present sizes, and calls it if none do.
 
     Conditions on the `unbound` symbols are left to the program that binds them.
-    With `tuned`, each variant takes its hints from the sizes that it is made at.
+    With `tuned`, each variant takes its hints from the sizes that it is made at. Without `facts` there is only one.
     """
 
     def __init__(
-        self, facts: Facts, make: Callable[[], T], unbound: Collection[Symbol] = (), *, tuned: bool = False
+        self, facts: Facts | None, make: Callable[[], T], unbound: Collection[Symbol] = (), *, tuned: bool = False
     ) -> None:
         self._facts, self._make, self._unbound, self._tuned = facts, make, unbound, tuned
         self._made: list[tuple[Callable[[Values], bool], T]] = []  # replaced, never changed; the newest first
@@ -31,6 +31,9 @@ class Variants(Generic[T]):
         for holds, made in self._made:
             if holds(given):
                 return made
+        if self._facts is None:
+            self._made = [(lambda _: True, made := self._make())]
+            return made
         with Facts(self._facts, dict(given) if self._tuned else None).open() as own:
             made = self._make()
         holds = checker(x for x in own.needed() if x.symbols.isdisjoint(self._unbound))

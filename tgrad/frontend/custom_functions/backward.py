@@ -25,6 +25,7 @@ from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.values import convert, pack, unpack
 from tgrad.ir import Node, TensorType
 from tgrad.ir.markers import STOP
+from tgrad.ir.size import concrete
 from tgrad.ir.strides import dense_strides
 
 Gradients = Sequence[Node | None]
@@ -263,9 +264,9 @@ class BackwardRecorder:
         shape = (1,) * (value.ndim - operand.ndim) + operand.shape
         if value.ndim >= operand.ndim:
             value = ir.reduce_sum(value, [axis for axis, size in enumerate(shape) if size == 1])
-        if value.shape != shape:
+        if concrete(value.shape) != concrete(shape):
             raise Unsupported("a custom Function returns a gradient of the wrong shape")
-        return transferred(ir.reshape(value, operand.shape), operand.device)
+        return transferred(ir.reshape(ir.with_sizes(value, shape), operand.shape), operand.device)
 
 
 def _unmarked(node: Node) -> Node:

@@ -20,7 +20,7 @@ from tgrad.frontend.guards.bytecode import Author, Chain, file_author, module_au
 from tgrad.frontend.guards.containers import CONTAINERS, Containers
 from tgrad.frontend.guards.namespace import BOOKKEEPING, IGNORED_NAMES, MODULE_TABLES, LooseNames, Namespace
 from tgrad.frontend.guards.native import NativeAttributes
-from tgrad.frontend.guards.script import Found, Reached, Script
+from tgrad.frontend.guards.script import Found, Place, Reached, Script
 from tgrad.frontend.guards.values import IMMUTABLE_TYPE, MISSING, TRACKED_BY_OWNER
 
 _MUTABLE_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, SimpleNamespace)
@@ -66,6 +66,7 @@ class Attributes:
         live = vars(kind)
         (table,) = gc.get_referents(live)  # the dict behind the proxy, which a guard reads faster
         space = Namespace(live, f"{kind.__name__}.", self._script.constant(table), True, is_library)
+        space.owner = kind
         self._spaces[id(kind)] = space
         self._classes.append(kind)
         self.native.class_members.update(map(id, space.before.values()))
@@ -332,4 +333,5 @@ class Attributes:
             if space.prefix == "numpy.random.":
                 self._problems.append(f"it uses {name}")
             return self._script.compare(source, "is", value, name)
-        self._found.append(Found(source, value, name, whole, is_lasting=space.is_class))
+        holder = space.live if space.owner is None else space.owner
+        self._found.append(Found(source, value, name, whole, space.is_class, Place(holder, key)))

@@ -38,9 +38,10 @@ class Block:
             pending += reversed(block.children)
 
 
-def function_body(lines: Sequence[Line], results: Sequence[str]) -> list[str]:
-    """Statements that return None if a test fails, and otherwise the `results`."""
+def function_body(lines: Sequence[Line], results: Sequence[str], last_lines: Sequence[Line] = ()) -> list[str]:
+    """Statements that return None if a test fails, and otherwise the `results`. `last_lines` keep their order."""
     root, relations = _blocks(lines)
+    relations += map(_statement, last_lines)
     needed_later = {*results, *(name for relation in relations for name in relation.names)}
     statements: list[str] = []
     pending = [root]

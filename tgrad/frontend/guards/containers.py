@@ -4,11 +4,11 @@ from __future__ import annotations
 
 import enum
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from tgrad.frontend.guards import identity, values
-from tgrad.frontend.guards.script import Found, Reached, Reading, Script
+from tgrad.frontend.guards.script import Found, Place, Reached, Reading, Script
 from tgrad.frontend.guards.values import MAX_ITEMS, MISSING, SCALARS, describe, is_value, reader
 
 _FEW_VALUES = 8  # up to here each gets a test of its own, so that a miss can name it
@@ -109,7 +109,8 @@ class Containers:
             constant = self._script.literal(key)
             # A subscript would insert the key into a defaultdict that has lost it.
             access = f".get({constant}, MISSING)" if kind is defaultdict else f"[{constant}]"
-            self._found.append(Found(container.var + access, obj[key], _item_name(container, key), whole=False))
+            name = _item_name(container, key)
+            self._found.append(Found(container.var + access, obj[key], name, whole=False, place=Place(obj, key)))
         return obj[key]
 
     def _read_slice(self, obj: Any, key: slice) -> Any:
@@ -118,7 +119,7 @@ class Containers:
             self.read_whole(obj)
         elif container := self._first_read(obj, "slice", bounds):
             text = ":".join("" if bound is None else str(bound) for bound in bounds).removesuffix(":")
-            self._found.append(Found(f"[*{container.var}[{text}]]", [*obj[key]], f"{container.name}[{text}]"))
+            self._found.append(Found(f"(*{container.var}[{text}],)", (*obj[key],), f"{container.name}[{text}]"))
         return MISSING
 
     def _first_read(self, obj: object, what: str, key: object = None) -> Reached | None:
@@ -145,12 +146,20 @@ class Containers:
         if base in values.MAPPINGS:
             keys = self._guard_items(container, iteration, f"the keys of {name}", lambda at: f"list({name})[{at}]")
             contents = "@.values()" if is_exact else f"{of_base}.values(@)"
-            self._guard_items(container, contents, name, lambda at: _item_name(container, keys[at]), is_counted=True)
+            places = keys if issubclass(base, dict) else ()
+            self._guard_items(container, contents, name, lambda at: _item_name(container, keys[at]), places, True)
         else:
-            self._guard_items(container, iteration, name, lambda at: f"{name}[{at}]")
+            places = range(base.__len__(obj)) if base in INDEXED else ()
+            self._guard_items(container, iteration, name, lambda at: f"{name}[{at}]", places)
 
     def _guard_items(
-        self, container: Reached, expression: str, name: str, name_at: Callable[[int], str], is_counted: bool = False
+        self,
+        container: Reached,
+        expression: str,
+        name: str,
+        name_at: Callable[[int], str],
+        keys: Sequence[Any] = (),
+        is_counted: bool = False,
     ) -> tuple[Any, ...]:
         as_tuple = f"(*{expression},)"
         items: tuple[Any, ...] = reader(as_tuple)(container.obj)
@@ -168,7 +177,8 @@ class Containers:
             targets = [f"v{len(script.lines)}_{at}" for at in range(len(items))]
             script.assign(", ".join(targets) + ",", expression.replace("@", container.var), name)
             for at, item in enumerate(items):
-                self._found.append(Found(targets[at], item, name_at(at)))
+                place = Place(container.obj, keys[at]) if keys else None
+                self._found.append(Found(targets[at], item, name_at(at), place=place))
         return items
 
 

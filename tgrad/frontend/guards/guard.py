@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tgrad.frontend.guards.codegen import function_body
-from tgrad.frontend.guards.script import Script
+from tgrad.frontend.guards.script import Line, Script
 from tgrad.frontend.guards.values import describe
 
 
@@ -16,10 +16,10 @@ class Guard:
     `check(fn, args, kwargs)` gives that call's own wanted objects, or None if anything differs. It never raises.
     """
 
-    def __init__(self, script: Script, results: Sequence[str]) -> None:
-        self._lines = script.lines
+    def __init__(self, script: Script, results: Sequence[str], last_lines: Sequence[Line] = ()) -> None:
+        self._lines = [*script.lines, *last_lines]
         self._constants = script.constants
-        body = "".join(f"        {statement}\n" for statement in function_body(self._lines, results))
+        body = "".join(f"        {statement}\n" for statement in function_body(script.lines, results, last_lines))
         self.source = f"def check(fn, args, kwargs):\n    try:\n{body}    except Exception:\n        return None\n"
         # Under this file's name, a watcher takes the function for tgrad's own.
         exec(compile(self.source, f"{__file__}:check", "exec"), self._constants)

@@ -32,6 +32,7 @@ class Namespace:
     followed: set[str] = field(default_factory=set)
     read: set[str] = field(default_factory=set)  # looked up in this very namespace, present or not
     kind: type | None = None  # of the instance
+    owner: type | None = None  # the class whose attributes these are
     names: set[str] | None = None  # the loose names that apply; none if it is only some code's globals
     is_open: bool = False  # all of its attributes matter
 

@@ -34,7 +34,7 @@ from tgrad.frontend.guards.bytecode import Author, file_author, instructions, mo
 from tgrad.frontend.guards.caches import CACHED_FUNCTION
 from tgrad.frontend.guards.calls import Effect, classify
 from tgrad.frontend.guards.containers import CONTAINERS, Containers, is_member_table
-from tgrad.frontend.guards.script import Found, Reached, Reading, Script, unsupported_kind
+from tgrad.frontend.guards.script import Found, Number, Place, Reached, Reading, Script, unsupported_kind
 from tgrad.frontend.guards.values import MISSING, is_value, reader, same
 
 # Code does not ask whether two of these are one object.
@@ -50,6 +50,8 @@ class Reach:
         self.script = Script()
         self.objects: dict[int, Reached] = {}
         self.tensors: list[Reached] = []
+        self.numbers: list[Number] = []
+        self.places: defaultdict[int, list[Place | None]] = defaultdict(list)  # of each tensor and tuple, by its id
         self.cached_code: set[int] = set()  # of functions under lru_cache
         self.problems: list[str] = []  # why the call cannot be guarded
         self.pinned: set[int] = set()  # the ids of objects that no equal one can stand in for
@@ -65,12 +67,19 @@ class Reach:
 
     # Ways in. Each leaves work in the queue for `settle`.
 
-    def add(self, source: str, obj: Any, name: str, whole: bool = True, is_lasting: bool = False) -> None:
+    def add(
+        self, source: str, obj: Any, name: str, whole: bool = True, is_lasting: bool = False, place: Place | None = None
+    ) -> None:
         """Guard that the expression `source` gives something like `obj`."""
         if whole and type(obj) in CONTAINERS:
             self.containers.read_whole(obj)
         if is_value(obj):
-            return self.script.test_value(source, obj, name)
+            self.script.test_value(source, obj, name)
+            if place is not None and _holds_numbers(obj):
+                self.numbers.append(Number(name, obj, place, self.script.lines[-1]))
+            return None
+        if issubclass(type(obj), torch.Tensor | tuple):
+            self.places[id(obj)].append(place)
         if kinds.has_identity(obj) or _is_defined_once(obj, is_lasting):
             self.script.compare(source, "is", obj, name)
             return self.add_constant(obj, name)
@@ -85,6 +94,8 @@ class Reach:
         self._discover(reached)
 
     def add_constant(self, obj: Any, name: str) -> None:
+        if issubclass(type(obj), torch.Tensor | tuple):
+            self.places[id(obj)].append(None)
         if type(obj) in CONTAINERS:
             self.containers.read_whole(obj)
         if id(obj) not in self.objects:
@@ -97,7 +108,7 @@ class Reach:
         if args:
             self.script.assign("".join(f"a{index}, " for index in range(len(args))).rstrip(), "args", "args")
         for index, arg in enumerate(args):
-            self.add(f"a{index}", arg, names[index], whole=False)
+            self.add(f"a{index}", arg, names[index], whole=False, place=Place(args, index))
 
     def add_keywords(self, kwargs: dict[str, Any]) -> None:
         if kwargs:
@@ -105,7 +116,7 @@ class Reach:
         else:
             self.script.test_length("kwargs", 0, "kwargs")
         for name, arg in kwargs.items():
-            self.add(f"kwargs[{name!r}]", arg, name, whole=False)
+            self.add(f"kwargs[{name!r}]", arg, name, whole=False, place=Place(kwargs, name))
 
     def add_result(self, result: Any, name: str) -> None:
         """Guard the state of something that an lru_cache may hand out."""
@@ -203,7 +214,7 @@ class Reach:
             is_self = expression == "@.__self__" and reached.var == "fn"
             self._field(reached, expression, "self" if is_self else expression.replace("@", reached.name))
         for name in slots:
-            self._field(reached, f"slot(@, {name!r})", f"{reached.name}.{name}")
+            self._field(reached, f"slot(@, {name!r})", f"{reached.name}.{name}", Place(obj, name))
         if base is functools.partial and type(obj.func) in (BuiltinFunctionType, MethodDescriptorType):
             effect, label = classify(obj.func)  # no hook sees a call from C to C
             if effect is Effect.IMPURE:
@@ -217,13 +228,13 @@ class Reach:
         if not (kind.__module__ == "collections" and base is kind):  # a module's many hook dicts have no attributes
             self._instance(reached)
 
-    def _field(self, reached: Reached, expression: str, name: str) -> None:
+    def _field(self, reached: Reached, expression: str, name: str, place: Place | None = None) -> None:
         value = reader(expression)(reached.obj)
         self._readings.append(Reading(reached.obj, expression, value, name))
-        self.add(expression.replace("@", reached.var), value, name)
+        self.add(expression.replace("@", reached.var), value, name, place=place)
 
     def _tensor(self, reached: Reached) -> None:
-        self.script.test_tensor(reached.var, reached.obj, reached.name)
+        reached.layout_tests = self.script.test_tensor(reached.var, reached.obj, reached.name)
         if (kind := unsupported_kind(reached.obj)) is not None:
             return self.problems.append(f"`{reached.name}` is {kind}")
         metadata = reader(_TENSOR_METADATA)(reached.obj)
@@ -270,7 +281,9 @@ class Reach:
             self._readings.append(Reading(cell, "contents(@)", value, name))
             source = self.script.constant(cell) if is_constant else f"{reached.var}.__closure__[{index}]"
             source = f"contents({source})" if value is MISSING else f"{source}.cell_contents"
-            self.add(source, value, name, whole=not is_watched, is_lasting=is_constant)
+            self.add(
+                source, value, name, whole=not is_watched, is_lasting=is_constant, place=Place(cell, "cell_contents")
+            )
 
     def _cached_results(self, reached: Reached) -> None:
         """An lru_cache hands out objects without running any code, and they can change afterwards."""
@@ -295,6 +308,11 @@ class Reach:
             self.attributes.add_class(kind, is_library=author is not Author.USER)
         for base in (*kind.__mro__[1:], type(kind)):
             self.add_constant(base, base.__name__)
+
+
+def _holds_numbers(value: Any) -> bool:
+    kind = type(value)
+    return kind is int or kind is float or (kind in (tuple, torch.Size) and any(type(x) in (int, float) for x in value))
 
 
 def _is_defined_once(obj: Any, is_lasting: bool) -> bool:

@@ -30,6 +30,23 @@ class Reached:
     obj: Any
     name: str
     var: str  # the variable or constant that holds it in the guard
+    layout_tests: Sequence[Line] = ()  # of a tensor's shape and strides
+
+
+class Place(NamedTuple):
+    """An item of a container, a cell's contents, a slot, or an attribute of a class."""
+
+    holder: Any
+    key: Any
+
+
+class Number(NamedTuple):
+    """An int or a float that the call can reach, or a tuple with some in it."""
+
+    name: str
+    value: Any
+    place: Place
+    test: Line
 
 
 class Found(NamedTuple):
@@ -40,6 +57,7 @@ class Found(NamedTuple):
     name: str
     whole: bool = True  # if not, each use of it will be reported, and a container is guarded only as far as those go
     is_lasting: bool = False  # held by something that seldom changes: a class, or the closure of its method
+    place: Place | None = None
 
 
 class Reading(NamedTuple):
@@ -150,17 +168,19 @@ class Script:
         added = f"tuple(sorted({absent}.intersection({var})))"
         self.lines.append(Line(test, True, f"the set of attributes added to {name}", added, ()))
 
-    def test_tensor(self, var: str, tensor: torch.Tensor, name: str) -> None:
-        """Tests for all that a kernel assumes of a tensor whose type is already known."""
+    def test_tensor(self, var: str, tensor: torch.Tensor, name: str) -> list[Line]:
+        """Tests for all that a kernel assumes of a tensor whose type is known. Returns those of its shape and strides."""
         if unsupported_kind(tensor) is not None:
             self.compare(f"{var}.layout", "is", tensor.layout, f"{name}.layout")
-            return self.compare(f"{var}.dtype", "is", tensor.dtype, f"{name}.dtype")
+            self.compare(f"{var}.dtype", "is", tensor.dtype, f"{name}.dtype")
+            return []
         self._test_tensor_type(var, tensor, name)
         self.compare(f"{var}.shape", "==", tuple(tensor.shape), f"{name}.shape")
         # Without a dimension of size 1, the shape of a contiguous tensor fixes its strides.
         is_dense = tensor.is_contiguous() and min(tensor.shape, default=0) > 1
         test = f"is_contiguous({var})" if is_dense else f"stride({var}) == {tensor.stride()}"
         self.lines.append(Line(test, True, f"{name}.stride()", f"{var}.stride()", tensor.stride()))
+        layout_tests = self.lines[-2:]
         if tensor.is_floating_point() or tensor.is_complex():
             flag = f"{var}.requires_grad"
             test = flag if tensor.requires_grad else f"not {flag}"
@@ -168,6 +188,7 @@ class Script:
             self.lines.append(line)
         if tensor.is_complex():
             self.compare(f"{var}.is_conj()", "is", tensor.is_conj(), f"{name}.is_conj()")
+        return layout_tests
 
     def _test_tensor_type(self, var: str, tensor: torch.Tensor, name: str) -> None:
         """Tests the layout, dtype, device and negative bit. On the CPU, one `isinstance` test covers all four."""

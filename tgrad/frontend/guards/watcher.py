@@ -60,6 +60,7 @@ class Watcher:
         names = argument_names(fn, len(args))
         self._argument_tests = argument_script(args, kwargs, names)
         self._reach = reach = Reach()
+        self.reached_tensors, self.numbers, self.places = reach.tensors, reach.numbers, reach.places
         reach.add_arguments(args, names)
         reach.add_keywords(kwargs)
         reach.add("fn", fn, fn.__name__ if type(fn) is FunctionType else "self")
@@ -121,13 +122,19 @@ class Watcher:
 
         Without modes it suits a backward pass, by when grad mode differs and the model may have been frozen.
         """
+        return Guard(self.script(with_modes=with_modes), list(map(self.variable_of, wanted)))
+
+    def variable_of(self, obj: object) -> str:
+        return self._reach.objects[id(obj)].var
+
+    def script(self, *, with_modes: bool = True) -> Script:
         script = self._reach.finished_script()
         if with_modes:
             self._settings.test_modes(script)
         else:
             script.lines = [line for line in script.lines if not line.is_about_autograd]
         self._settings.test_getters(script)
-        return Guard(script, [self._reach.objects[id(obj)].var for obj in wanted])
+        return script
 
     def argument_guard(self) -> Guard:
         """A guard on torch's modes and the arguments' types and tensor metadata alone."""

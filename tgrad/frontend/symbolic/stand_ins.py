@@ -1,0 +1,119 @@
+"""Keeps `len(x)`, `int(x)`, `float(x)`, `type(x)` and `math.sqrt(n)` symbolic, though C would give plain results.
+
+For the one instruction that loads such a function to call it, the module's globals hold a stand-in. Without the trace
+hook, as under a debugger, the real functions run and fix the numbers that they are given.
+"""
+
+from __future__ import annotations
+
+import dis
+import functools
+import itertools
+import math
+import sys
+import types
+from collections.abc import Callable, Mapping
+from types import CodeType, FrameType
+from typing import Any
+
+import torch
+
+from tgrad.frontend.symbolic.numbers import NUMBERS, traced, untraced
+from tgrad.frontend.symbolic.tensors import SizedTensor
+from tgrad.ir import size
+
+_ABSENT = object()
+_MATH = ("sqrt", "exp", "log", "log2", "log10", "log1p", "pow", "sin", "cos", "tan", "tanh", "fabs")
+
+
+def _len(x: Any, /) -> Any:
+    return x.shape[0] if isinstance(x, torch.Tensor) and x.dim() and type(x).__len__ is torch.Tensor.__len__ else len(x)
+
+
+def _converting(kind: type, convert: Callable[[Any], Any]) -> Callable[..., Any]:
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        (x,) = args if len(args) == 1 and not kwargs else (None,)
+        if type(x) in (torch.Tensor, torch.nn.Parameter, SizedTensor) and not x.is_complex():
+            x = x.item()
+        return traced(convert(untraced(x))) if type(x) in NUMBERS else kind(*args, **kwargs)
+
+    return stand_in
+
+
+def _type(*args: Any, **kwargs: Any) -> Any:
+    if len(args) == 1:
+        (x,) = args
+        is_number = type(x) in NUMBERS
+        return type(size.concrete(untraced(x))) if is_number else torch.Tensor if type(x) is SizedTensor else type(x)
+    name, bases, members = args
+    return type(name, bases, {"__module__": sys._getframe(1).f_globals.get("__name__"), **members}, **kwargs)
+
+
+def _from_math(name: str) -> Callable[..., Any]:
+    def stand_in(*args: Any) -> Any:
+        are_numbers = all(type(x) in NUMBERS for x in args)
+        return traced(size.real(name, *untraced(args))) if are_numbers else getattr(math, name)(*args)
+
+    return stand_in
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    len: _len,
+    type: _type,
+    int: _converting(int, lambda x: size.rounded("trunc", x)),
+    float: _converting(float, lambda x: x if type(x) is size.Real else size.real("float", x)),
+    **{getattr(math, name): _from_math(name) for name in _MATH},
+}
+_STAND_INS = {id(real): stand_in for real, stand_in in _FUNCTIONS.items()}
+_NAMES = {real.__name__ for real in _FUNCTIONS}
+_MATH_MODULE = types.SimpleNamespace(**{name: _FUNCTIONS[getattr(math, name)] for name in _MATH})
+
+
+@functools.lru_cache(maxsize=4096)
+def _loads(code: CodeType) -> Mapping[int, tuple[str, bool]]:
+    """By offset, each global that may be such a function, or the module that it is taken from, and which of the two."""
+    loads: dict[int, tuple[str, bool]] = {}
+    if _NAMES.isdisjoint(code.co_names):
+        return loads
+    start, ops = None, []
+    for op in dis.get_instructions(code):  # an instruction's event comes at its prefix
+        start = op.offset if start is None else start
+        if op.opname != "EXTENDED_ARG":
+            ops.append((op, {start, op.offset}))
+            start = None
+    for (op, offsets), (following, _) in itertools.pairwise(ops):
+        reads_attribute = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
+        is_called = bool((op.arg or 0) & 1) and not reads_attribute and op.argval in _NAMES
+        if op.opname == "LOAD_GLOBAL" and (is_called or (reads_attribute and following.argval in _MATH)):
+            loads |= dict.fromkeys(offsets, (op.argval, reads_attribute))
+    return loads
+
+
+class StandIns:
+    def __init__(self) -> None:
+        self._replaced: tuple[dict[str, Any], str, Any] | None = None
+
+    def follow(self, frame: FrameType) -> None:
+        if _loads(frame.f_code):
+            frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = self._on_event, False, True
+
+    def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
+        self.restore()
+        if event == "return":
+            frame.f_trace = None
+        elif event == "opcode" and (load := _loads(frame.f_code).get(frame.f_lasti)) is not None:
+            (name, is_module), scope = load, frame.f_globals
+            real = scope[name] if name in scope else frame.f_builtins.get(name)
+            stand_in = (_MATH_MODULE if real is math else None) if is_module else _STAND_INS.get(id(real))
+            if stand_in is not None:
+                self._replaced = scope, name, scope.get(name, _ABSENT)
+                scope[name] = stand_in
+
+    def restore(self) -> None:
+        if self._replaced is not None:
+            scope, name, own = self._replaced
+            if own is _ABSENT:
+                scope.pop(name, None)
+            else:
+                scope[name] = own
+            self._replaced = None

@@ -1,0 +1,86 @@
+"""Puts symbolic tensors and numbers where the call will find them, for as long as the symbolic run lasts."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+from types import CellType
+from typing import Any
+
+import torch
+
+from tgrad.frontend.guards.script import Place
+from tgrad.frontend.guards.values import layout_of
+
+_MUTABLE = (dict, list, deque)
+
+
+class Substitution(contextlib.ExitStack):
+    """`places` has, for each tuple by its id, all the places that hold it. A tuple is replaced by a changed copy."""
+
+    def __init__(self, args: tuple[Any, ...], places: Mapping[int, Sequence[Place | None]]) -> None:
+        super().__init__()
+        self._args, self._places = args, places
+        self._latest: dict[int, Any] = {}  # by the id of the original
+        self._originals: dict[int, tuple[Any, Any]] = {}  # by the id of the stand-in, which is kept alive
+
+    @property
+    def args(self) -> tuple[Any, ...]:
+        return self.stand_in(self._args)  # type: ignore[no-any-return]
+
+    def stand_in(self, obj: Any) -> Any:
+        return self._latest.get(id(obj), obj)
+
+    def original(self, obj: Any) -> Any:
+        return self._originals[id(obj)][0] if id(obj) in self._originals else obj
+
+    def can_replace(self, obj: Any) -> bool:
+        places = self._places.get(id(obj))
+        return obj is self._args or bool(places and all(map(self.can_set, places)))
+
+    def can_set(self, place: Place | None) -> bool:
+        if place is None or not isinstance(place.holder, tuple) or isinstance(place.key, str):
+            return place is not None
+        is_plain = type(place.holder) is tuple or (
+            hasattr(place.holder, "_make") and not hasattr(place.holder, "__dict__")
+        )
+        return is_plain and self.can_replace(place.holder)
+
+    def replace(self, obj: Any, stand_in: Any) -> None:
+        self._latest[id(obj)], self._originals[id(stand_in)] = stand_in, (obj, stand_in)
+        for place in self._places.get(id(obj), ()):
+            assert place is not None
+            self.set(place, stand_in)
+
+    def set(self, place: Place, value: Any) -> None:
+        holder, key = place
+        if isinstance(holder, tuple):
+            items = list(self.stand_in(holder))
+            items[key] = value
+            return self.replace(holder, tuple.__new__(type(holder), items))
+        read, write = _accessors(holder, key)
+        self.callback(write, read())
+        write(value)
+
+
+def _accessors(holder: Any, key: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
+    """They run none of the user's code."""
+    if type(holder) is CellType or isinstance(holder, type):
+        owner: Any = type if isinstance(holder, type) else object
+        return lambda: vars(holder)[key] if owner is type else holder.cell_contents, functools.partial(
+            owner.__setattr__, holder, key
+        )
+    base, slots = layout_of(type(holder))
+    if isinstance(key, str) and key in slots:
+        return functools.partial(object.__getattribute__, holder, key), functools.partial(
+            object.__setattr__, holder, key
+        )
+    base = next(each for each in _MUTABLE if issubclass(base, each))
+    return functools.partial(base.__getitem__, holder, key), functools.partial(base.__setitem__, holder, key)  # type: ignore[attr-defined]
+
+
+def with_items(value: Any, items: Sequence[Any]) -> Any:
+    """A number, a tuple of numbers or a torch.Size like `value`."""
+    return torch.Size(items) if type(value) is torch.Size else tuple(items) if type(value) is tuple else items[0]

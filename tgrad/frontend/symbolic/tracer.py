@@ -1,0 +1,177 @@
+"""Runs a call a second time, on symbolic sizes and numbers, and holds that run against the plain one.
+
+The plain run has found what the call depends on, and that it has no side effect. So this one needs no guard of its
+own, and if it goes wrong in any way the plain trace stands.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import dataclasses
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from types import FrameType
+from typing import Any
+
+import torch
+
+from tgrad import torch_private
+from tgrad.errors import Unsupported
+from tgrad.frontend.blind_spots import BlindSpots
+from tgrad.frontend.guards import Author, Watcher, file_author
+from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
+from tgrad.frontend.recorder import Recorder
+from tgrad.frontend.symbolic.formulas import record_formula
+from tgrad.frontend.symbolic.numbers import traced, untraced
+from tgrad.frontend.symbolic.profile import Symbols
+from tgrad.frontend.symbolic.recorder import SymbolicRecorder
+from tgrad.frontend.symbolic.stand_ins import StandIns
+from tgrad.frontend.symbolic.substitution import Substitution
+from tgrad.frontend.symbolic.tensors import SizedTensor, Unrecorded, sized_copy
+from tgrad.frontend.trace import Trace
+from tgrad.frontend.tracer import Expected, Tracer
+from tgrad.frontend.values import plain
+from tgrad.ir import TensorType
+from tgrad.ir.conditions import Facts
+from tgrad.ir.size import concrete
+
+
+class _Follower(Watcher):
+    """Passes on the events of the run, and answers from what the plain run's watcher found."""
+
+    def __init__(self, watcher: Watcher, substitution: Substitution, on_frame: Hook) -> None:
+        self.problem, self.on_frame = None, on_frame
+        self._watcher, self._original = watcher, substitution.original
+        self._hooks, self._stand_ins = Hooks(), StandIns()
+
+    def watching(self) -> AbstractContextManager[None]:
+        return Installed(self._hooks, self._hook, self._refuse)
+
+    def stop(self) -> None:
+        self._stand_ins.restore()
+
+    def reach(self, obj: object) -> None:
+        pass
+
+    def guard_gradient_hooks(self, tensor: torch.Tensor) -> None:
+        if torch_private.gradient_hooks(self._original(tensor)) and type(tensor) is SizedTensor:
+            self._refuse("it differentiates by a tensor that has hooks")
+
+    def pin_addresses_in(self, values: Iterable[object]) -> None:
+        pass
+
+    def knows(self, obj: object) -> bool:
+        return self._watcher.knows(self._original(obj))
+
+    def name_of(self, obj: object) -> str:
+        return self._watcher.name_of(self._original(obj))
+
+    def side_effect(self) -> Unsupported | None:
+        return None
+
+    def _refuse(self, cause: str, where: str | None = None) -> None:
+        self.problem = self.problem or Unsupported(cause, where)
+
+    def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
+        try:
+            if self.on_frame is not None:
+                self.on_frame(frame, event, arg)
+            if event == "call" and self._hooks.show_instructions():
+                if file_author(frame.f_code.co_filename) in (Author.USER, Author.TORCH):
+                    self._stand_ins.follow(frame)
+        except Exception as error:
+            self._refuse(f"tgrad could not follow it ({type(error).__name__}: {error})")
+
+
+class _SizesForPython(BlindSpots):
+    """C++ returns torch's own symbolic numbers, which Python code could tell from plain ones."""
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        result = super().__torch_function__(func, types, args, kwargs)
+        kind = type(result)
+        if kind in (torch.SymInt, torch.SymFloat) or (
+            kind in (torch.Size, tuple) and torch.SymInt in map(type, result)
+        ):
+            hook = sys.getprofile()
+            sys.setprofile(None)
+            result = traced(untraced(result))
+            sys.setprofile(hook)
+            return torch.Size(result) if kind is torch.Size else result
+        return result
+
+
+class SymbolicTracer(Tracer):
+    """Runs once `substitution` is in force, and `plain_run` has been undone."""
+
+    blind_spots_type = _SizesForPython
+
+    def __init__(self, plain_run: Tracer, substitution: Substitution, symbols: Symbols, facts: Facts) -> None:
+        self._plain, self._substitution, self._symbols, self._facts = plain_run, substitution, symbols, facts
+        super().__init__(plain_run.fn, substitution.args, plain_run.kwargs)
+
+    def _new_recorder(self) -> Recorder:
+        return SymbolicRecorder(self._facts, self._symbols, self._bind_input, self._before_effect, record_formula)
+
+    def _new_watcher(self) -> Watcher:
+        return _Follower(self._plain.watcher, self._substitution, self._on_event)
+
+    def run(self) -> Any:
+        with self._facts.open():
+            for tensor in self._plain.inputs:  # so that both graphs take them in one order
+                self.recorder.memory.alias(self._substitution.stand_in(tensor))
+            try:
+                return super().run()
+            finally:
+                self.watcher.stop()
+
+    @contextlib.contextmanager
+    def paused(self) -> Iterator[None]:
+        """What is not recorded leaves no condition."""
+        with super().paused(), Facts(self._facts).open(), Unrecorded():
+            yield
+
+    def copy_like(self, tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+        return sized_copy(tensor, like.symbolic_type.shape) if type(like) is SizedTensor else tensor.clone()
+
+    def _bind_input(self, tensor: torch.Tensor) -> None:
+        if self._substitution.stand_in(tensor) is not tensor:
+            raise Unsupported(f"it gets at `{self.watcher.name_of(tensor)}` in a way that tgrad cannot make symbolic")
+        super()._bind_input(tensor)
+
+    def _finish(self, output: Any) -> None:
+        own, earlier = self._computed(output), self._plain.trace
+        externals = list(map(self._substitution.original, self.externals))
+        is_same = [*map(id, self._plain.externals)][: len(externals)] == [*map(id, externals)]
+        is_same &= len(self.inputs) == len(self._plain.inputs)
+        self.trace = dataclasses.replace(earlier, **own, facts=self._facts, symbols=list(self._symbols.sources))
+        if not (is_same and concrete(_outline(self.trace)) == _outline(earlier)):
+            raise Unsupported("it takes another path when its sizes are symbolic")
+        self.trace.writes, self.externals = earlier.writes, self._plain.externals
+
+    def check_values(self, expected: Sequence[Expected]) -> None:
+        """Undoes the run. Raises Unsupported unless it computed what the plain run did."""
+        with Facts(self._facts).open():
+            values = self._values()
+            self.undo()
+        for own, earlier in zip(values, expected, strict=True):
+            if isinstance(own, torch.Tensor) and isinstance(earlier, torch.Tensor) and not _agree(plain(own), earlier):
+                raise Unsupported("it computes other values when its sizes are symbolic")
+
+
+def _outline(trace: Trace) -> list[Any]:
+    """What the caller could tell two traces apart by, besides values."""
+    results = [(x.node.shape, x.node.dtype, x.requires_grad, x.node.tracked, x.written_input) for x in trace.results]
+    specs = [(spec.is_external, spec.position, spec.detach) for spec in trace.output_specs]
+    types = [TensorType.of(x) for x in trace.constants]
+    return [results, specs, types, [write.target for write in trace.writes], trace.random]
+
+
+def _agree(own: torch.Tensor, earlier: torch.Tensor) -> bool:
+    """Torch may take another route for symbolic sizes, and round otherwise."""
+    if not own.numel() or own.is_meta or not own.is_floating_point():
+        return own.is_meta or torch.equal(own, earlier)
+    tolerance = torch.finfo(own.dtype).eps ** 0.5 * float(earlier.nan_to_num(0, 0, 0).abs().max())
+    return torch.allclose(own, earlier, rtol=0, atol=tolerance, equal_nan=True)
