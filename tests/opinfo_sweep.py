@@ -214,7 +214,7 @@ def _facts(x, what):
     return tuple(x.shape), x.dtype, x.requires_grad, strides
 
 
-def _in_float64(x):
+def in_float64(x):
     return torch.promote_types(x.dtype, torch.float64) if x.is_floating_point() or x.is_complex() else x.dtype
 
 
@@ -236,7 +236,7 @@ def run_case(op, sample, variant, dtype, backend, device, order):
     def exact():
         with contextlib.suppress(Exception):
             reference = _in_vector_code(function) if variant == "edges" and isinstance(op, UnaryUfuncInfo) else function
-            return observe(reference, tensors, device, dtype=_in_float64, **options)
+            return observe(reference, tensors, device, dtype=in_float64, **options)
 
     jitted = tgrad.jit(function, backend=backend)
     calls = spy_on_calls(jitted)
@@ -258,7 +258,7 @@ def run_case(op, sample, variant, dtype, backend, device, order):
 
 
 @contextlib.contextmanager
-def _quiet_and_unseeded():
+def quiet_and_unseeded():
     """Some entries reseed inside the call. `observe` seeds outside it, as a user would."""
     unseeded = mock.patch.object(common_methods_invocations, "wrapper_set_seed", lambda f, *args, **kw: f(*args, **kw))
     with warnings.catch_warnings(), unseeded:
@@ -273,7 +273,7 @@ def fallback_of(op):
     if dtype is None or op.name.startswith("jiterator"):
         return None
     requires_grad = op.supports_autograd and dtype in op.supported_backward_dtypes("cpu")
-    with _quiet_and_unseeded():
+    with quiet_and_unseeded():
         sample = next(iter(op.sample_inputs_func(op, "cpu", dtype, requires_grad)))  # `sample_inputs` walks the stack
         function, tensors = as_function(op, sample, "plain")
         for _ in range(2):  # a first call may set something up
@@ -299,7 +299,7 @@ def sweep(
     """The first of `dtypes` that the entry supports decides how it counts. The others can only show differences."""
     verdict = Verdict(op.full_name, op.supports_autograd)
     supported = [dtype for dtype in (getattr(torch, name) for name in dtypes) if dtype in op.supported_dtypes(device)]
-    with _quiet_and_unseeded():
+    with quiet_and_unseeded():
         for dtype in supported:
             for sample, variant in cases(
                 op, dtype, device, samples if dtype is supported[0] else others, seed, variants

@@ -70,7 +70,7 @@ def test_a_bug_in_the_planner_is_found_shrunk_and_printed(monkeypatch, unchecked
     options = parse([])
     found = next(
         program
-        for program in (generate(random.Random(seed)) for seed in range(200))
+        for program in (generate(random.Random(seed)) for seed in range(1000))
         if any("permute" in line for line in program.lines) and campaign.attempt(program, options).kind
     )
     small = shrink(found, lambda program: bool(campaign.attempt(program, options).kind), seconds=600)

@@ -21,6 +21,7 @@ def parse(arguments=None):
     add("--seconds", type=float, default=math.inf, help="start no program after this long")
     add("--shrink-seconds", type=float, default=15, help="for each failure")
     add("--steps", type=int, default=10, help="the most operations in a program")
+    add("--calls", type=int, default=5, help="of each program, at different sizes")
     add("--large", type=float, help="the share of programs with large tensors (default: 0.25 on a GPU, else 0)")
     add("--threads", type=int, default=1, help="of each job")
     add("--target", help="also compile emulated Triton kernels for this GPU, such as sm_90")
@@ -42,8 +43,8 @@ def main():
     with tempfile.TemporaryDirectory(prefix="tgrad-fuzz-") as folder:  # these kernels will never be wanted again
         os.environ.update(TGRAD_CACHE_DIR=f"{folder}/tgrad", TRITON_CACHE_DIR=f"{folder}/triton")
         totals, failures = campaign.run(options)
-    counts = f"{totals['programs']} programs, {totals['kernels']} kernels, {failures.total()} failures"
-    print(f"# {options.backend} on {options.device} from seed {options.seed}: {counts}")
+    counts = ", ".join(f"{totals[name]} {name}" for name in ("programs", "calls", "traces", "kernels"))
+    print(f"# {options.backend} on {options.device} from seed {options.seed}: {counts}, {failures.total()} failures")
     for kind, count in failures.most_common():
         print(f"# {count:5} {kind}")
     return 1 if failures else 0

@@ -1,6 +1,10 @@
-"""Grows a program one line at a time. Each line is run eagerly as it is written, so every program is valid."""
+"""Grows a program one line at a time. Each line is run eagerly as it is written, for every call that will be made.
+
+So the first call is always valid. A later one, at other sizes, is sometimes left to raise an error.
+"""
 
 import math
+import operator
 
 import torch
 
@@ -10,18 +14,52 @@ from tgrad.ir.strides import dense_strides
 FLOATS = [torch.float32, torch.float64, torch.float16, torch.bfloat16]
 INTEGERS = [torch.int64, torch.int32, torch.int16, torch.int8, torch.uint8, torch.bool]
 _SIZES = [2, 3, 4, 5, 6, 8, 2, 3, 4, 1, 7, 9, 12, 16, 17, 24, 32, 33, 64, 70, 130]
+_ERRORS = (RuntimeError, IndexError, ValueError, AssertionError, ZeroDivisionError)
 
 
 class Rejected(Exception):
     """The line does not fit the values at hand."""
 
 
-class Var:
-    """Formats as its name."""
+def in_call(call, number):
+    return number.values[call] if isinstance(number, Varying) else number
 
-    def __init__(self, name, tensor):
-        self.name, self.tensor = name, tensor
-        self.shape, self.ndim, self.dtype = tuple(tensor.shape), tensor.ndim, tensor.dtype
+
+def varying(text, values):
+    return Varying(text, values) if len(set(values)) > 1 else values[0]
+
+
+def _arithmetic(sign, function):
+    def method(a, b):
+        values = [function(value, in_call(call, b)) for call, value in enumerate(a.values)]
+        return a if (sign, b) == ("*", 1) and type(b) is int else varying(f"({a} {sign} {b})", values)
+
+    return method
+
+
+class Varying(int):
+    """A size that differs between calls. It counts as its first value, and formats as Python that computes it."""
+
+    def __new__(cls, text, values):
+        self = super().__new__(cls, values[0])
+        self.text, self.values = text, values
+        return self
+
+    def __repr__(self):
+        return self.text
+
+    __add__ = __radd__ = _arithmetic("+", operator.add)
+    __mul__ = __rmul__ = _arithmetic("*", operator.mul)
+    __sub__, __floordiv__ = _arithmetic("-", operator.sub), _arithmetic("//", operator.floordiv)
+
+
+class Var:
+    """Formats as its name. `tensor` is its value in the first call."""
+
+    def __init__(self, name, tensors):
+        self.name, self.tensor, self.ndim, self.dtype = name, tensors[0], tensors[0].ndim, tensors[0].dtype
+        shapes = [x.shape if x is not None and x.ndim == self.ndim else self.tensor.shape for x in tensors]
+        self.shape = tuple(varying(f"{name}.shape[{at}]", sizes) for at, sizes in enumerate(zip(*shapes, strict=True)))
 
     def __repr__(self):
         return self.name
@@ -31,17 +69,42 @@ class Var:
 
 
 class Builder:
-    def __init__(self, random, most_elements):
-        self.random, self.most_elements = random, most_elements
-        self.inputs, self.lines, self.vars = {}, [], []
-        self._namespace = dict(NAMESPACE)
+    def __init__(self, random, most_elements, calls=1):
+        self.random, self.most_elements, self.calls = random, most_elements, range(calls)
+        self.inputs, self.lines, self.vars = {}, [], []  # each input is a list, with an item for each call
+        self._namespaces = {call: dict(NAMESPACE) for call in self.calls}  # of the calls that have not raised
         # Sizes recur within a program, so that unrelated values can meet and axes can be mistaken for each other.
         self.sizes = [self.pick(_SIZES) for _ in range(4)] + [0] * self.chance(0.04)
         if most_elements > 10_000:
             self.sizes += [self.pick([257, 1000, 1024, 4100, 20_000])] * 2
+        self.scalar = 0.37
+        if calls > 1:
+            self._vary()
         self.dtype = self.pick([torch.float32] * 5 + [torch.float64] * 5 + FLOATS[2:])
         self.is_mixed = self.chance(0.25)
         self.values = self.pick(["normal"] * 6 + ["whole", "special"])
+
+    def _vary(self):
+        """The second call is the first to be traced symbolically, and sizes may agree there by chance."""
+        shared = self.pick(_SIZES) if self.chance(0.3) else None
+        for at, first in enumerate(self.sizes):
+            if at == 0 or self.chance(0.6):
+                near = [n for n in (*_SIZES, first + 1, 2 * first) if first / 8 < n <= 2 * first + 6 and n > 1]
+                values = [first, *(self.pick(near) for _ in self.calls[1:])]
+                values[1] = shared if shared in near else values[1]
+                values[-1] = self.pick([values[-1], 0, 1, 1, 2]) if len(values) > 2 else values[-1]
+                self.sizes[at] = varying(self._number(f"n{at}", values), values)
+        self.scalar = self._number("c0", [0.37, *(self.pick([0.25, -1.5, 2.0, 0.0, 1.0, 0.1]) for _ in self.calls[1:])])
+
+    def _number(self, name, values):
+        self.inputs[name] = values
+        for call, namespace in self._namespaces.items():
+            namespace[name] = values[call]
+        return name
+
+    def agree(self, a, b):
+        """Whether two sizes are equal in every call."""
+        return all(in_call(call, a) == in_call(call, b) for call in self.calls)
 
     def pick(self, choices):
         return choices[self.number(0, len(choices) - 1)]
@@ -63,7 +126,7 @@ class Builder:
 
     def shape(self):
         shape = [self.size() for _ in range(self.pick([2, 3, 2, 3, 4, 1, 2, 3, 4, 0]))]
-        while math.prod(shape) > self.most_elements // 2:
+        while any(self._is_too_large(call, 2 * in_call(call, math.prod(shape))) for call in self.calls):
             shape.pop(self.number(0, len(shape) - 1))
         return tuple(shape)
 
@@ -73,27 +136,35 @@ class Builder:
     def axes(self, x):
         return tuple(sorted(self.shuffled(range(x.ndim))[: self.number(1, x.ndim)]))
 
-    def _strides(self, shape):
+    def _layout(self, ndim):
+        """A function from a shape to its strides."""
         layout = self.pick(["dense"] * 5 + ["permuted", "permuted", "gaps", "repeated"])
         if layout == "dense":
-            return None
-        order = [rank + 1 for rank in self.shuffled(range(len(shape)))]
+            return lambda shape: None
+        order = [rank + 1 for rank in self.shuffled(range(ndim))]
         if layout == "gaps":
-            step = self.number(1, 2)
-            return tuple(step * s for s in dense_strides([size + self.number(0, 2) for size in shape], order))
-        return tuple(s * (layout == "permuted" or self.chance(0.6)) for s in dense_strides(shape, order))
+            step, gaps = self.number(1, 2), [self.number(0, 2) for _ in order]
+            return lambda shape: tuple(step * s for s in dense_strides([*map(operator.add, shape, gaps)], order))
+        kept = [layout == "permuted" or self.chance(0.6) for _ in order]
+        return lambda shape: tuple(map(operator.mul, dense_strides(shape, order), kept))
+
+    def _is_too_large(self, call, elements):
+        return elements > self.most_elements * (8 if call else 1)
 
     def input(self, shape, dtype=None, values=None):
-        if math.prod(shape) > self.most_elements:
+        shapes = [tuple(max(in_call(call, size), 0) for size in shape) for call in self.calls]
+        if any(self._is_too_large(call, math.prod(each)) for call, each in enumerate(shapes)):
             raise Rejected
         dtype = dtype or (self.pick(FLOATS + INTEGERS) if self.is_mixed and self.chance(0.4) else self.dtype)
-        is_float, name = dtype.is_floating_point, f"x{len(self.inputs)}"
+        is_float, name = dtype.is_floating_point, f"x{sum(name[0] == 'x' for name in self.inputs)}"
         values = values or (self.values if is_float and self.chance(0.6) else "normal")
         offset = self.number(1, 5) if self.chance(0.15) else 0
-        self.inputs[name] = Input(
-            tuple(shape), dtype, self._strides(shape), offset, is_float and self.chance(0.8), values
-        )
-        return self._define(name, self.inputs[name].tensor(0))
+        strides, grad = self._layout(len(shape)), is_float and self.chance(0.8)
+        self.inputs[name] = [
+            Input(each, dtype, strides(each), offset, grad, in_call(call, values) or 1)
+            for call, each in enumerate(shapes)
+        ]
+        return self._define(name, {call: x.tensor(0) for call, x in enumerate(self.inputs[name])})
 
     def index(self, shape, size):
         """Positions within range(size), given or computed."""
@@ -105,28 +176,39 @@ class Builder:
             return given
         return f"({self.input(shape, torch.int32)}.long() * {self.number(1, 5)} % {size})"
 
-    def _define(self, name, tensor):
-        self._namespace[name] = tensor
-        self.vars.append(Var(name, tensor))
+    def _define(self, name, tensors):
+        for call, namespace in self._namespaces.items():
+            namespace[name] = tensors[call]
+        self.vars.append(Var(name, [tensors.get(call) for call in self.calls]))
         return self.vars[-1]
 
+    def _results(self, run, text):
+        """For each call in which the line raises no error."""
+        results = {}
+        for call, namespace in self._namespaces.items():
+            try:
+                results[call] = run(text, namespace)
+            except _ERRORS as error:
+                if call == 0:
+                    raise Rejected from error
+        return results
+
+    def _add(self, line, results):
+        self.lines.append(line)
+        self._namespaces = {call: self._namespaces[call] for call in results}
+
     def let(self, text):
-        try:
-            tensor = eval(text, self._namespace)
-        except (RuntimeError, IndexError, ValueError, AssertionError) as error:
-            raise Rejected from error
-        if tensor.numel() > self.most_elements or tensor.ndim > 6:
+        tensors, name = self._results(eval, text), f"v{len(self.lines)}"
+        if any(self._is_too_large(call, x.numel()) or x.ndim > 6 for call, x in tensors.items()):
             raise Rejected
-        name = f"v{len(self.lines)}"
-        self.lines.append(f"{name} = {text}")
-        return self._define(name, tensor)
+        failing = self._namespaces.keys() - tensors.keys()
+        if 1 in failing or (failing and self.chance(0.6)):
+            raise Rejected
+        self._add(f"{name} = {text}", tensors)
+        return self._define(name, tensors)
 
     def do(self, statement):
-        try:
-            exec(statement, self._namespace)
-        except (RuntimeError, IndexError) as error:
-            raise Rejected from error
-        self.lines.append(statement)
+        self._add(statement, self._results(exec, statement))
 
     def recent(self):
         return self.vars[-1] if self.chance(0.65) else self.pick(self.vars[-5:] if self.chance(0.5) else self.vars)
@@ -139,12 +221,13 @@ class Builder:
 
         def fits(x):
             sizes = zip(x.shape[::-1], shape[::-1], strict=False)
-            return x.shape == tuple(shape) if exact else x.ndim <= len(shape) and all(a in (1, b) for a, b in sizes)
+            has_rank = x.ndim == len(shape) if exact else x.ndim <= len(shape)
+            return has_rank and all(self.agree(a, b) or (not exact and self.agree(a, 1)) for a, b in sizes)
 
         usable = [x for x in self.vars if x is not avoid and dtype in (None, x.dtype)]
         if (found := list(filter(fits, usable))) and self.chance(0.65):
             return self.pick(found)
-        if (found := [x for x in usable if x.tensor.numel() == math.prod(shape)]) and self.chance(0.3):
+        if (found := [x for x in usable if self.agree(math.prod(x.shape), math.prod(shape))]) and self.chance(0.3):
             return self.let(f"{self.pick(found)}.reshape({tuple(shape)})")
         if not exact:
             shape = [size if self.chance(0.7) else 1 for size in shape][self.chance(0.3) :]

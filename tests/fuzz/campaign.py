@@ -29,7 +29,7 @@ _HUNG_AFTER_SECONDS = 300
 
 
 class Outcome(NamedTuple):
-    kernels: int = 0
+    counts: dict[str, int]
     kind: str = ""  # of failure, without the particulars
     details: str = ""
 
@@ -51,21 +51,22 @@ def sanitizer_environment():
 def program_for(seed, options):
     source = random.Random(seed)
     is_large = source.random() < options.large
-    return generate(source, options.steps, 400_000 if is_large else 3000)
+    return generate(source, options.steps, 400_000 if is_large else 3000, options.calls)
 
 
 def attempt(program, options):
     emulated = options.backend == "triton" and options.device == "cpu"
     try:
         with audited(options.target) if emulated else contextlib.nullcontext():
-            return Outcome(kernels=check(program, options.backend, options.device))
+            stats = check(program, options.backend, options.device)
+        return Outcome({"calls": len(program.calls()), "traces": stats.traces, "kernels": stats.kernels_built})
     except Exception as error:
         cause = error
         while cause.__cause__ is not None:
             cause = cause.__cause__
         summary = re.sub(r"\d+", "N", str(cause).partition(": ")[0].partition("\n")[0])[:120]
         details = traceback.format_exception(cause, limit=0 if type(cause).__name__ == "Mismatch" else -2)
-        return Outcome(0, f"{type(cause).__name__}: {summary}", "".join(details)[-1500:])
+        return Outcome({}, f"{type(cause).__name__}: {summary}", "".join(details)[-1500:])
 
 
 def _work(seed, options):
@@ -87,7 +88,7 @@ def _work(seed, options):
 
 
 def run(options):
-    """Prints each failure as it is found. Returns the counts of programs and kernels, and of each kind of failure."""
+    """Prints each failure as it is found. Returns the totals, and the count of each kind of failure."""
     seeds = iter(range(options.seed, options.seed + options.programs))
     deadline, lock = time.monotonic() + options.seconds, threading.Lock()
     totals, failures = Counter(), Counter()
@@ -101,12 +102,12 @@ def run(options):
             try:
                 outcome, script = worker.submit(_work, seed, options).result()
             except BrokenProcessPool:
-                outcome = Outcome(0, "the process died", "the process died")
+                outcome = Outcome({}, "the process died", "the process died")
                 script = program_for(seed, options).script(options.backend, options.device)
             if outcome.kind == "the process died" or "CUDA" in outcome.details:
                 worker = worker.shutdown()
             with lock:
-                totals.update(programs=1, kernels=outcome.kernels)
+                totals.update(outcome.counts, programs=1)
                 if outcome.kind:
                     failures[outcome.kind] += 1
                     comments = "".join(f"# {line}\n" for line in outcome.details.splitlines())

@@ -55,10 +55,11 @@ def _aliasing(outputs, inputs):
 
 def _observe(function, program, device, order, *, mode=None, may_fail=False):
     """With `may_fail`, stops at the first order of gradient that autograd refuses."""
-    run, inputs = _Run(), dict(zip(program.inputs, program.arguments(device), strict=True))
+    run, arguments = _Run(), dict(zip(program.inputs, program.arguments(device), strict=True))
+    inputs = {name: x for name, x in arguments.items() if isinstance(x, torch.Tensor)}
     leaves = {name: x for name, x in inputs.items() if x.requires_grad}
     with mode or contextlib.nullcontext():
-        results = function(*inputs.values())
+        results = function(*arguments.values())
     run.facts = _aliasing(results, inputs)
     for at, y in enumerate(results):
         run.values[f"output {at}"] = y.detach().clone()
@@ -172,14 +173,48 @@ class _Judge:
         return wrong
 
 
+def _error(function, program):
+    try:
+        function(*program.arguments())
+    except Exception as error:
+        return error
+    return None
+
+
 def check(program, backend, device="cpu"):
-    """Raises Mismatch, or whatever tgrad raises. Returns the number of kernels that were built."""
-    expected = _observe(program.function(), program, device, program.order, may_fail=True)
+    """Raises Mismatch, or whatever tgrad raises. Returns the jitted function's stats."""
     with prepared(backend, program.settings) as name:
         jitted = tgrad.jit(program.function(), backend=name, strict=True, save_inputs=program.seed % 5 > 0)
+    valid = []
+    for at, call in enumerate(program.calls()):
+        try:
+            if (error := _error(call.function(), call) if at else None) is None:
+                _check_call(jitted, call, backend, device)
+                valid.append(call)
+            elif device == "cpu":  # on a GPU, a bad index would end the process
+                with prepared(backend, program.settings):
+                    own = _error(jitted, call)
+                if type(own) is not type(error):
+                    raise Mismatch(f"error: eager raises {error!r} and tgrad {own!r}")
+        except Exception as error:
+            error.add_note(f"in call {at}")
+            raise
+    with prepared(backend, program.settings):
+        traces = tgrad.stats(jitted).traces
+        for call in valid if program.later else ():
+            jitted(*call.arguments(device))
+    if tgrad.stats(jitted).traces > traces:
+        raise Mismatch(f"traced again for sizes that it had seen: {tgrad.stats(jitted).retrace_reasons[-1]}")
+    return tgrad.stats(jitted)
+
+
+def _check_call(jitted, program, backend, device):
+    expected = _observe(program.function(), program, device, program.order, may_fail=True)
+    eager_calls = tgrad.stats(jitted).eager_calls
+    with prepared(backend, program.settings):
         jitted(*program.arguments(device, draw=1))  # what is compared is not what was traced
         got = _observe(jitted, program, device, expected.order)
-    if tgrad.stats(jitted).eager_calls:
+    if tgrad.stats(jitted).eager_calls > eager_calls:
         raise Mismatch(f"ran eagerly: {dict(tgrad.stats(jitted).eager_reasons)}")
     for fact in {**expected.facts, **got.facts}:
         if got.facts.get(fact) != expected.facts.get(fact):
@@ -195,4 +230,3 @@ def check(program, backend, device="cpu"):
                 f"{name}: {int(wrong.sum())} of {wrong.numel()} elements differ; "
                 f"at {at} eager has {right[at].item()} and tgrad {mine[at].item()}"
             )
-    return tgrad.stats(jitted).kernels_built

@@ -7,7 +7,7 @@ import math
 
 import torch
 
-from tests.fuzz.builder import FLOATS, INTEGERS, Rejected
+from tests.fuzz.builder import FLOATS, INTEGERS, Rejected, Varying
 from tgrad.ir.strides import may_overlap
 
 OPERATIONS = []
@@ -39,6 +39,24 @@ _BINARY += ["({} > 0).int().mul(7) // ({} > 0).int().add(2)"]
 def unary(b, x):
     own = _FLOAT_UNARY if x.dtype.is_floating_point else _INTEGER_UNARY
     b.let(b.pick(own if b.chance(0.6) else _ANY_UNARY).format(x))
+
+
+_WITH_NUMBER = [
+    "{x} * {c}",
+    "{c} - {x}",
+    "{x} / ({c} * {c} + 1)",
+    "{x}.clamp(max={c})",
+    "{x} > {c}",
+    "{x}.add({x}, alpha={c})",
+]
+_WITH_NUMBER += ["{x}.masked_fill({x} > 0, {c})", "torch.full_like({x}, {c})", "({x}.abs() + 1) ** ({c} % 3)"]
+
+
+@weight(3)
+def with_number(b, x):
+    """Of a Python number, which may be an argument or come from a shape."""
+    size = b.pick([b.size(), *x.shape])
+    b.let(b.pick(_WITH_NUMBER).format(x=x, c=b.pick([b.scalar, b.scalar, size, f"({size} + 1) ** -0.5"])))
 
 
 @weight(14)
@@ -80,7 +98,13 @@ def _factors(b, count):
 def reshape(b, x):
     start = b.axis(x)
     stop = b.number(start, x.ndim)
-    middle = _factors(b, math.prod(x.shape[start:stop])) if b.chance(0.7) else [math.prod(x.shape[start:stop])]
+    changing = [size for size in x.shape[start:stop] if isinstance(size, Varying)]
+    constant = math.prod(size for size in x.shape[start:stop] if not isinstance(size, Varying))
+    middle = (
+        b.shuffled(changing + _factors(b, constant))
+        if b.chance(0.7)
+        else [b.pick([constant * math.prod(changing), -1])]
+    )
     b.let(f"{x}.reshape({(*x.shape[:start], *middle, *x.shape[stop:])})")
 
 
@@ -94,7 +118,9 @@ def _subscript(b, x):
     for size in x.shape[: b.number(1, x.ndim)]:
         start = b.number(0, size // 2)
         stop = b.number(min(start + 1, size), size)
-        one = [f"{start}"] * (size > 0)
+        one = [f"{start}", f"{start - int(size)}"] * (size > 0)
+        if b.chance(0.3):
+            start, stop = b.pick([start, size // 2, -2]), b.pick([size - 1, size // 2 + 1, -1, b.size()])
         parts.append(b.pick([":", ":", ":", f"{start}:{stop}", f"{start}:", f"{start}::{b.number(2, 3)}", *one]))
     return f"[{', '.join(parts)}]"
 
@@ -111,20 +137,21 @@ def rearrange(b, x):
     repeats = _resized((1,) * x.ndim, axis, b.number(2, 3))
     text = [
         f".flip({b.axes(x)})",
-        f".roll({b.number(-3, 3)}, {axis})",
+        f".roll({b.pick([b.number(-3, 3), b.size()])}, {axis})",
         f".unsqueeze({axis}).expand({(*x.shape[:axis], b.size(), *x.shape[axis:])})",
         f".repeat({repeats})",
         f".repeat_interleave(2, {axis})",
         f".diagonal({b.number(-1, 1)}, {axis}, {other})",
         f".unfold({axis}, {window}, {b.number(1, 3)})",
         f".diff(dim={axis})",
+        f".{b.pick(['split', 'chunk', 'tensor_split'])}({b.number(2, 4)}, {axis})[{b.pick([0, -1])}]",
     ]
     b.let(f"{x}{b.pick(text)}")
 
 
 @weight(3)
 def pad(b, x):
-    widths = [b.number(-1, 3) for _ in range(2 * b.number(1, min(x.ndim, 3)))]
+    widths = [b.number(-1, 3) if b.chance(0.9) else b.size() for _ in range(2 * b.number(1, min(x.ndim, 3)))]
     if x.dtype.is_floating_point and b.chance(0.2):
         b.let(f"F.pad({x}, {[abs(w) for w in widths]}, {b.pick(['reflect', 'replicate', 'circular'])!r})")
     else:
@@ -220,7 +247,9 @@ def _product(b, x, width):
     depth = x.shape[-1]
     if b.chance(0.5):
         bias = b.partner([width], x.dtype, exact=True) if b.chance(0.5) else None
-        return b.let(f"F.linear({x}, {b.partner([width, depth], x.dtype, exact=True)}, {bias}) / {max(depth // 8, 1)}")
+        return b.let(
+            f"F.linear({x}, {b.partner([width, depth], x.dtype, exact=True)}, {bias}) / {max(int(depth) // 8, 1)}"
+        )
     batch = x.shape[:-2] if b.chance(0.4) else ()
     return b.let(f"{x} @ {b.partner([*batch, depth, width], x.dtype, exact=True)}")
 

@@ -1,7 +1,7 @@
 """A program under test: lines of Python, the tensors that they take, and how they are to be compiled."""
 
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import torch
@@ -47,12 +47,20 @@ class Input(NamedTuple):
 
 @dataclass(frozen=True)
 class Program:
-    inputs: dict[str, Input]
+    inputs: dict[str, Input | int | float]
     lines: list[str]
     outputs: list[str]
     order: int = 1  # of the highest gradient that is compared
     settings: dict[str, int] = field(default_factory=dict)  # see backends.py
     seed: int = 0
+    later: list[dict[str, Input | int | float]] = field(default_factory=list)  # what each further call changes
+
+    def calls(self):
+        """A program of one call for each of its calls."""
+        return [
+            replace(self, inputs={name: changed.get(name, x) for name, x in self.inputs.items()}, later=[])
+            for changed in ({}, *self.later)
+        ]
 
     def function(self):
         body = [*self.lines, f"return [{', '.join(self.outputs)}]"]
@@ -63,7 +71,7 @@ class Program:
     def arguments(self, device="cpu", draw=0):
         """The same values for the same `draw`, whatever other inputs there are."""
         return [
-            x.tensor(self.seed + 1000 * draw + sum(name.encode()) * len(name), device)
+            x.tensor(self.seed + 1000 * draw + sum(name.encode()) * len(name), device) if isinstance(x, Input) else x
             for name, x in self.inputs.items()
         ]
 
@@ -79,6 +87,12 @@ class Program:
                 *(f"        {line!r}," for line in self.lines),
                 "    ],",
                 f"    {self.outputs}, order={self.order}, settings={self.settings}, seed={self.seed},",
+                "    later=[",
+                *(
+                    f"        { {name: x for name, x in changed.items() if name in self.inputs} },"
+                    for changed in self.later
+                ),
+                "    ],",
                 ")",
                 f"check(program, {backend!r}, {device!r})",
             ]

@@ -6,9 +6,11 @@ from typing import NamedTuple
 
 import torch
 
+from tgrad.ir import representable
 from tgrad.ir.elementwise import RequirementFailed
 from tgrad.ir.node import PRIMITIVES
-from tgrad.kernels.index import Axis, Lookup, Quotient
+from tgrad.ir.size import concrete
+from tgrad.kernels.index import Axis, Lookup, Quotient, Remainder
 from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import BuiltKernel, Limits, Renderer
 from tgrad.kernels.transforms import coalesced, flattened
@@ -31,16 +33,26 @@ class ReferenceRenderer(Renderer):
         return [Launch(name, kernel)]
 
     def build(self, launches):
-        return [BuiltKernel(functools.partial(_Evaluation, launch.kernel)) for launch in launches], len(launches)
+        built = [BuiltKernel(functools.partial(_Evaluation, x.kernel, _bounds(x.kernel))) for x in launches]
+        return built, len(launches)
+
+
+def _bounds(kernel):
+    """Taken while the program is built, since with symbolic sizes they rest on its conditions."""
+    indices = [x.offset for x in kernel.accesses] + [x.attr for x in kernel.values if x.op == "index"]
+    indices += [atom.operand for x in indices for atom in x.atoms() if isinstance(atom, Quotient | Remainder)]
+    return {id(index): index.bounds for index in indices}
 
 
 class _Evaluation:
     """Every value is a tensor with one dimension for each axis of the kernel."""
 
-    def __init__(self, kernel, *tensors):
-        self.kernel, self.values = kernel, {}
+    def __init__(self, kernel, bounds, *tensors):
+        self.kernel, self.bounds, self.values = kernel, bounds, {}
         assert not {x.buffer for x in kernel.loads} & {x.target.buffer for x in kernel.stores}, "reads what it writes"
-        self.memory = {b: x.detach().as_strided((b.span,), (1,)) for b, x in zip(kernel.buffers, tensors, strict=True)}
+        self.memory = {
+            b: x.detach().as_strided((concrete(b.span),), (1,)) for b, x in zip(kernel.buffers, tensors, strict=True)
+        }
         for value in kernel.values:
             assert value.axes <= {*kernel.axes}, "a value varies along an axis that is not looped over"
             self.values[value] = self.compute(value, [self.values[x] for x in value.args])
@@ -58,26 +70,27 @@ class _Evaluation:
                 self.memory[store.target.buffer].data.scatter_(0, at, value)
 
     def shape(self, axes):
-        return [axis.size if axis in axes else 1 for axis in self.kernel.axes]
+        return [concrete(axis.size) if axis in axes else 1 for axis in self.kernel.axes]
 
     def index(self, index):
-        total = torch.full(self.shape(()), index.constant)
+        total = torch.full(self.shape(()), concrete(index.constant))
         for atom, factor in index.terms.items():
             if isinstance(atom, Axis):
-                term = torch.arange(atom.size).view(self.shape([atom]))
+                term = torch.arange(concrete(atom.size)).view(self.shape([atom]))
             elif isinstance(atom, Lookup):
                 term = self.values[atom.value].long()
             else:
-                operand = self.index(atom.operand)
+                operand, divisor = self.index(atom.operand), concrete(atom.divisor)
                 assert operand.min() >= 0, "a negative number is divided"
-                term = operand // atom.divisor if isinstance(atom, Quotient) else operand % atom.divisor
-            total = total + factor * term
-        assert index.bounds[0] <= total.min() <= total.max() <= index.bounds[1], "an index leaves its bounds"
+                term = operand // divisor if isinstance(atom, Quotient) else operand % divisor
+            total = total + concrete(factor) * term
+        least, greatest = concrete(self.bounds[id(index)])
+        assert least <= total.min() <= total.max() <= greatest, "an index leaves its bounds"
         return total
 
     def compute(self, value, operands):
-        if value.op == "const":
-            return torch.full(self.shape(()), value.attr, dtype=value.dtype)
+        if value.op in ("const", "number"):
+            return torch.full(self.shape(()), representable(concrete(value.attr), value.dtype), dtype=value.dtype)
         if value.op == "index":
             return self.index(value.attr).to(value.dtype)
         if value.op == "load":

@@ -1,5 +1,6 @@
 """Makes a failing program smaller by whole lines, which takes far fewer compilations than shrinking random choices."""
 
+import contextlib
 import time
 from dataclasses import replace
 
@@ -26,7 +27,30 @@ def _as_input(x):
     return Input(tuple(x.shape), x.dtype, strides, grad=x.requires_grad)
 
 
+def _with_input(program, name, inputs):
+    """`inputs` has an item for each call."""
+    later = [changed | {name: x} for changed, x in zip(program.later, inputs[1:], strict=True)]
+    return replace(program, inputs=program.inputs | {name: inputs[0]}, later=later)
+
+
+def _values(call, names):
+    """Empty if the call raises."""
+    with contextlib.suppress(Exception):
+        return dict(zip(names, replace(call, outputs=names).function()(*call.arguments()), strict=True))
+    return {}
+
+
+def _plainer(x):
+    plain = [x._replace(grad=False), x._replace(strides=None, offset=0)]
+    return plain + [x._replace(values="normal"), x._replace(dtype=torch.float32)] * x.dtype.is_floating_point
+
+
 def _smaller(program):
+    if program.later:
+        yield replace(program, later=[])
+        yield from program.calls()[1:]
+    for at in reversed(range(len(program.later))):
+        yield replace(program, later=program.later[:at] + program.later[at + 1 :])
     if program.order:
         yield replace(program, order=program.order - 1)
     if program.settings:
@@ -34,20 +58,21 @@ def _smaller(program):
     for at in range(len(program.outputs) if len(program.outputs) > 1 else 0):
         yield replace(program, outputs=program.outputs[:at] + program.outputs[at + 1 :])
     names = [line.partition(" = ")[0] for line in program.lines if " = " in line]
-    values = dict(zip(names, replace(program, outputs=names).function()(*program.arguments()), strict=True))
+    values = [_values(call, names) for call in program.calls()]
     for name in names[:-1]:
         yield replace(program, outputs=[name])
     for at, line in reversed(list(enumerate(program.lines))):
         name, rest = line.partition(" = ")[0], program.lines[:at] + program.lines[at + 1 :]
-        yield replace(
-            program, lines=rest, inputs=program.inputs | ({name: _as_input(values[name])} if name in values else {})
-        )
+        if name not in names:
+            yield replace(program, lines=rest)
+        elif all(values):
+            yield _with_input(replace(program, lines=rest), name, [_as_input(each[name]) for each in values])
     for name in program.settings:
         yield replace(program, settings={key: value for key, value in program.settings.items() if key != name})
     for name, x in program.inputs.items():
-        plain = [x._replace(grad=False), x._replace(strides=None, offset=0)]
-        plain += [x._replace(values="normal"), x._replace(dtype=torch.float32)] * x.dtype.is_floating_point
-        yield from (replace(program, inputs=program.inputs | {name: y}) for y in plain if y != x)
+        if isinstance(x, Input):
+            choices = zip(*(_plainer(call.inputs[name]) for call in program.calls()), strict=True)
+            yield from (_with_input(program, name, inputs) for inputs in choices if inputs[0] != x)
 
 
 def _runs(program):

@@ -28,7 +28,7 @@ def indices(*shape, below):
 def test_a_chunked_loss_with_early_gradients_may_be_broadcast():
     inputs = {"x": tracked(32, 32), "w": tracked(48, 32), "t": indices(32, below=48), "y": tracked(3)}
     lines = ["losses = F.cross_entropy(F.linear(x, w), t, reduction='none')", "out = losses[13].unsqueeze(0) - y"]
-    assert check(Program(inputs, lines, ["out"], settings={"chunk_bytes": 64}), "planner") > 0
+    assert check(Program(inputs, lines, ["out"], settings={"chunk_bytes": 64}), "planner").kernels_built > 0
 
 
 @pytest.mark.parametrize(
