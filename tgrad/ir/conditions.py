@@ -186,6 +186,9 @@ class Facts:
         least = self._lower_bound(margin)
         if least is not None and least >= 0:
             return True
+        for monomial, factor in terms_of(margin).items():
+            if factor < 0 and len(monomial) == 1 and monomial[0].op == "min":  # which is at most its limit
+                return self._by_form(margin + factor * (monomial[0].operands[1] - polynomial({monomial: 1})))
         floors = [atom for monomial in terms_of(margin) for atom in monomial if atom.op == "//"]
         if not floors:
             return False
@@ -215,6 +218,8 @@ class Facts:
         own = atom.least if isinstance(atom, Symbol) else None
         if atom.op == "//" and (top := self._lower_bound(atom.operands[0])) is not None:
             own = top // atom.operands[1] if type(atom.operands[1]) is int else min(top, 0)
+        if atom.op == "min" and (top := self._lower_bound(atom.operands[0])) is not None:
+            own = min(top, atom.operands[1])
         return max((least for least in (own, self._least.get(atom)) if least is not None), default=None)
 
 

@@ -59,7 +59,7 @@ def deciding() -> Decider:
 
 
 class Atom:
-    """A whole number that no polynomial can express: a symbol, a floor division, or a rounded float."""
+    """A whole number that no polynomial can express: a symbol, a floor division, a minimum, or a rounded float."""
 
     def __init__(self, op: str, operands: tuple[Any, ...]) -> None:
         self.op, self.operands, self.serial = op, operands, next(_serials)
@@ -102,7 +102,8 @@ _INFIX: dict[str, Callable[..., Any]] = {
     "//": operator.floordiv,
     "%": operator.mod,
 }
-_BUILTINS: dict[str, Callable[..., Any]] = {"float": float, "abs": abs, "round": round, "neg": operator.neg}
+_BUILTINS: dict[str, Callable[..., Any]] = {"float": float, "abs": abs, "round": round, "min": min}
+_BUILTINS["neg"] = operator.neg
 _ALWAYS_DEFINED = {"+", "-", "*", "neg", "abs", "float"}
 
 
@@ -328,6 +329,11 @@ def _floor_division(a: int, b: int) -> int:
         carried = terms_of(rest).get((), 0) // b
         quotient, rest = quotient + carried, rest - carried * b
     return quotient + polynomial({(_interning(Atom, "//", (rest, b)),): 1})
+
+
+def at_most(a: int, limit: int) -> int:
+    """`min(a, limit)` for a constant limit, without deciding which is less."""
+    return polynomial({(_interning(Atom, "min", (a, limit)),): 1}) if type(a) is Size else min(a, limit)
 
 
 def _difference(a: int, b: int) -> int:

@@ -75,10 +75,10 @@ def test_one_plan_serves_many_sizes(name):
     assert_right_at(cases, CASES[name], (n.number, m.number), TINY)
 
 
-def test_column_sums_of_a_row_that_is_held_are_right_with_fewer_rows_than_programs():
+def test_column_sums_of_a_row_that_is_held_are_right_with_few_rows_and_many():
     (n,) = symbols(500)
     main, _ = assert_right_at([{n: 2}, {n: 301}], norm_with_column_sums, (n.number, 24), TINY)
-    assert main.tiling.row_loop is None and main.tiling.grid > 1
+    assert main.tiling.row_loop is None and concrete(main.tiling.grid) > 1
 
 
 def test_a_row_of_a_late_length_is_right_far_from_its_hint():

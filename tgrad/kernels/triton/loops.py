@@ -125,17 +125,15 @@ class LoopWriter:
 
     @contextlib.contextmanager
     def _loop(self, axis: Axis, first: str | None) -> Iterator[str]:
-        tiles, programs, step = self._tiles, self._tiling.programs[axis], self._tiling.step(axis)
+        tiles, step = self._tiles, self._tiling.step(axis)
         start = tiles.names.new(f"{tiles.axis_names[axis]}_start")
         end = tiles.size(axis)
         if tiles.has_wide_offsets and not is_symbolic(axis.size):  # a loop counter has the type of its widest bound
             end = f"tl.cast({end}, tl.int64)"
-        if axis is self._tiling.padded_loop:
-            end = f"tl.maximum({end}, {tiles.scalars.size(step)})"
         if axis is self._tiling.row_loop and not is_symbolic(axis.size):
             # A factor of 1 that hides the bound. Otherwise the compiler unrolls the whole loop, and spills registers.
             end += " * tl.num_programs(1)"
-        bounds = f"{first or 0}, {end}, {tiles.scalars.size(step) if programs > 1 else step}"
+        bounds = f"{first or 0}, {end}, {tiles.scalars.size(step) if step > self._tiling.blocks[axis] else step}"
         pipelined = axis is self._tiling.reduction_loop and self._tiling.stages > 1
         steps = f"tl.range({bounds}, num_stages={self._tiling.stages})" if pipelined else f"range({bounds})"
         with tiles.loop(axis, f"for {start} in {steps}:"):

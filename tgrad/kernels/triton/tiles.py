@@ -97,7 +97,7 @@ class TileWriter:
         self.scopes[-1].lines += [header, *(f"    {line}" for line in body.lines)]
 
     def open_axis(self, axis: Axis, start: str | None) -> None:
-        """Defines the coordinates of the block at `start`, and their mask if some may be past the axis's end."""
+        """Defines the coordinates of the block at `start`, and their mask if the last block may be partial."""
         block, name = self.tiling.blocks[axis], self.axis_names[axis]
         lanes = self.as_offset(f"tl.arange(0, {block})")
         if len(self.dims) > 1:
@@ -108,7 +108,7 @@ class TileWriter:
             self.emit(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
         if axis in self._descending:
             self.emit(f"{name} = {self.size(axis)} - 1 - {name}")
-        if exact_quotient(axis.size, block) is None or axis is self.tiling.padded_loop:
+        if exact_quotient(axis.size, block) is None:
             self.masks[axis] = self.masks.get(axis) or self.names.new(f"{name}_ok")
             bound = ">= 0" if axis in self._descending else f"< {self.size(axis)}"
             self.emit(f"{self.masks[axis]} = {name} {bound}")

@@ -9,7 +9,7 @@ Each axis is cut into blocks, which its programs share. A program loops over at 
 A row is the extent of the kernel's `inner` axes. A tile is one block of each axis.
 
 Blocks and warps are chosen for a symbolic size's hint, and are right at any size. A symbolic row is looped over. A
-symbolic reduced axis is the reduction loop, with a constant number of programs, or else has a program for each block.
+symbolic reduced axis is the reduction loop, with a limit on its programs, or else has a program for each block.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tgrad.ir.conditions import decide
-from tgrad.ir.size import concrete, hint, is_symbolic, same, symbols_in
+from tgrad.ir.size import at_most, concrete, hint, is_symbolic, same, symbols_in
 from tgrad.kernels.index import Axis
 from tgrad.kernels.kernel import Kernel, extent_hint
 from tgrad.kernels.transforms import coalesced, flattened, interleaved
@@ -54,6 +54,7 @@ class Tiling:
     stages: int = 1
     registers: int | None = None  # a limit per thread
     has_wide_offsets: bool = False
+    most_programs: int = 1  # along the reduction loop. A symbolic axis with fewer blocks has one for each
 
     @property
     def grid(self) -> int:
@@ -61,19 +62,13 @@ class Tiling:
 
     def step(self, axis: Axis) -> int:
         """The stride of the loop along an axis. Its programs take the blocks in turn."""
-        return self.blocks[axis] * self.programs[axis]
+        return self.blocks[axis] * (self.most_programs if axis is self.reduction_loop else 1)
 
     @property
     def overrun(self) -> int:
         """How far past the end of an axis a program may count: the lanes of a last block, or a loop's last steps."""
         steps = [self.step(axis) * self.stages for axis in (self.reduction_loop, self.row_loop) if axis]
         return max([*self.blocks.values(), *steps], default=0)
-
-    @property
-    def padded_loop(self) -> Axis | None:
-        """A loop that runs at least once in each program, as column sums of a looped row are stored only inside it."""
-        axis = self.reduction_loop
-        return axis if axis and self.row_loop and is_symbolic(axis.size) else None
 
     def after_split(self, kernel: Kernel) -> Tiling:
         """Settles the width of offsets. A 32-bit coordinate that overflowed would be negative, and pass its mask."""
@@ -224,16 +219,17 @@ def _with_programs(tiling: Tiling, reduced: list[Axis], device: Device, may_spli
     resident = device.resident_row_threads if tiling.kernel.inner else device.resident_threads
     wanted = device.processors * max(resident // (tiling.warps * device.warp_size), 1)
     if tiling.kernel.inner and (tiling.row_loop or steps > _UNSPLIT_STEPS // 4):
-        programs = min(steps, max(wanted // others, 2))
+        programs = max(wanted // others, 2)
     elif steps <= _UNSPLIT_STEPS or 2 * others >= wanted or not may_split:
         programs = 1
     else:
         programs = min(wanted // others, _blocks_in(steps, 8), _affordable_parts(tiling.kernel, axis))
-    programs = _blocks_in(steps, _blocks_in(steps, programs))  # as few as finish in the same number of steps
-    if is_symbolic(axis.size) and tiling.row_loop:
-        programs = max(programs, 2)  # column sums of a looped row need a buffer of partial results
-    tiling.programs[axis] = programs
-    tiling.reduction_loop = axis if programs < steps or is_symbolic(axis.size) else None
+    if is_symbolic(axis.size):
+        tiling.programs[axis] = at_most(tiling.programs[axis], programs) if programs > 1 else 1
+    else:  # as few as finish in the same number of steps
+        tiling.programs[axis] = programs = _blocks_in(steps, _blocks_in(steps, programs))
+    if programs < steps or is_symbolic(axis.size):
+        tiling.reduction_loop, tiling.most_programs = axis, programs
     tiling.stages = device.stages if tiling.kernel.inner and not tiling.row_loop else 1
     return tiling
 
