@@ -113,9 +113,18 @@ def test_bench(run, tmp_path):
     assert [row["contender"] for row in json.loads((tmp_path / "t.json").read_text())["rows"]] == ["eager", "tgrad"]
 
 
+def test_export(run, tmp_path):
+    assert run("export model.py:scaled 4x6x8 8 --free x:0=batch,1=time") == (0, "wrote scaled_kernels.py\n", "")
+    assert "def _check_sizes(batch, time):" in (tmp_path / "scaled_kernels.py").read_text()
+    assert run("export model.py:scaled 4x8 8 --fixed -o fixed.py --target sm_80")[0] == 0
+    assert "_check_sizes" not in (tmp_path / "fixed.py").read_text()
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
+        ("export model.py:scaled 4x8 8 --free x:first", "cannot read --free 'x:first'"),
+        ("export model.py:scaled 4x8 8 --free x:0,1", "free=() exports it"),
         ("explain model.py 4", "not of the form file.py:function"),
         ("explain absent.py:f 4", "there is no Python file absent.py"),
         ("explain model.py:absent 4", "model.py defines no `absent`"),

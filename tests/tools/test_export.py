@@ -1,4 +1,4 @@
-"""Exported files: right at every leading dimension, alone in a process, and clear about what they cannot do."""
+"""Exported files: right at every free size, alone in a process, and clear about what they cannot do."""
 
 import contextlib
 import inspect
@@ -17,6 +17,7 @@ from tests.support import gradients, leaf, moved
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.without_gpu import audit, emulation, offline
 
+pytestmark = pytest.mark.filterwarnings("error:The exported")
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -118,6 +119,7 @@ FOLLOWING_THE_BATCH = {
     "a lookup": (lambda i, table: table[i] * len(i) ** -0.5, lambda n: (torch.randint(7, (n,)), leaf(7, 3)), 300),
     "complex values": (lambda z: (z * z.conj().exp(), z.abs()), lambda n: (leaf(n, 3, dtype=torch.cfloat),), 300),
     "a transposed result": (lambda x: {"y": x.T * 2, "at": x.argmax(1), "k": 3}, lambda n: (leaf(n, 3),), 300),
+    "half of the rows": (lambda x: x[: (len(x) + 1) // 2] * 2, lambda n: (leaf(n, 3),), 301),
     "constants": (lambda x: x * x.new_tensor([1, 2.5]) + torch.arange(2, device=x.device), lambda n: (leaf(n, 2),), 9),
 }
 
@@ -126,21 +128,23 @@ FOLLOWING_THE_BATCH = {
 def test_any_leading_dimension(case, exported):
     fn, make, large = FOLLOWING_THE_BATCH[case]
     function = exported(fn, make(8))
-    for n in (1, 16, large):
+    for n in (1, 2, 16, large):
         assert_like(function, fn, make(n))
 
 
 def test_a_module_takes_its_state_and_updates_its_buffers(exported):
     model, twin = (nn.Sequential(nn.Linear(4, 6), nn.BatchNorm1d(6), nn.ReLU()).to(DEVICE) for _ in range(2))
     twin.load_state_dict(model.state_dict())
-    with pytest.warns(UserWarning, match="needs at least 2 rows.*more than 1 value"):
+    with pytest.warns(
+        UserWarning, match=r"needs n >= 2, where n is input.shape\[0\], because with n=1.*more than 1 value"
+    ):
         function = exported(model, leaf(5, 4))
     x, state = leaf(9, 4).to(DEVICE), model.state_dict(keep_vars=True)
     ours, theirs = function(x, state=state), twin(x)
     torch.testing.assert_close((ours, model.state_dict()), (theirs, twin.state_dict()))
     expected = gradients(theirs, list(twin.parameters()))
     torch.testing.assert_close(gradients(ours, list(model.parameters())), expected, rtol=1e-4, atol=1e-4)
-    with pytest.raises(ValueError, match="leading dimension must be 2 <= n"):
+    with pytest.raises(ValueError, match="needs n >= 2"):
         function(x[:1], state=state)
 
 
@@ -169,8 +173,9 @@ def test_the_file_keeps_the_signature_and_checks_its_inputs(exported):
         ((x[:, :5], weight), r"`x` must be torch.float32 of shape \(3, 6\), not torch.float32 of shape \(3, 5\)"),
         ((x, weight.double()), "`weight` must be torch.float32 .* not torch.float64"),
         ((x, None), "`weight` must be .* not NoneType"),
-        ((x[:0], weight), "leading dimension must be 1 <= n"),
-        ((x[:1].expand(2**30, 6), weight), "leading dimension must be 1 <= n <= "),
+        ((x[:0], weight), r"needs n >= 1, where n is x.shape\[0\], but was given n=0"),
+        ((x[:1].expand(2**30, 6), weight), r"needs n <= \d{9},"),
+        ((x[0], weight), "`x` must be a 2-d tensor"),
         ((x, weight, 1e-3), "exported for eps=1e-06"),
         ((x, weight.clone().requires_grad_()), "`weight` requires grad"),
     ]:
@@ -191,7 +196,7 @@ def test_fixed_shapes(exported):
         function(leaf(6, 4).to(DEVICE))
 
 
-CAPTURED = torch.ones(4)
+CAPTURED, TABLE = torch.ones(4), {32: 3.0}
 
 
 @pytest.mark.parametrize(
@@ -202,15 +207,10 @@ CAPTURED = torch.ones(4)
         (lambda x: x * 2 if x.sum() > 0 else x * 3, "reads the value of a tensor"),
         (lambda x: x[:, ::2], "returns one of its inputs, or a view"),
         (lambda x: x * x.detach().numpy().sum(), "cannot be compiled because"),
-        (lambda x: x.sin() if len(x) > 100 else x.cos(), "leading dimension of 2, its output would be wrong"),
-        (lambda x: x.sin() if len(x) > 10**6 else x.cos(), r"same ops for every leading dimension.*free=\(\)"),
-        (lambda x: x.sin() if 1000 < len(x) < 10**6 else x.cos(), "same ops for every leading dimension"),
-        (lambda x: x[: 10**6] * 2, "same ops for every leading dimension"),
-        (lambda x: x[: len(x) // 2] * 2, "no simple formula"),
-        (lambda x: x[3] * 2, "leading dimension of 2, it fails with IndexError"),
         (lambda x: (x * 2, len(x)), "returns a Python value that depends"),
-        (lambda x: x * torch.tensor([len(x), 1, 2, 3]), "from Python values that depend"),
-        (lambda x: x.view(20) * 2, "fails on meta tensors"),
+        (lambda x: x * torch.tensor([len(x), 1, 2, 3]), "depends on n == 5"),
+        (lambda x: x * TABLE.get(len(x), 2.0), "depends on n == 5"),
+        (lambda x: x.view(20) * 2, r"depends on n == 5, where n is x.shape\[0\]; free=\(\)"),
     ],
 )
 def test_refusals(fn, reason, tmp_path):
@@ -219,43 +219,69 @@ def test_refusals(fn, reason, tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-TABLE = {32: 3.0}
-
-
 def is_special(n):
     return n == 32
 
 
-DECIDING = {
-    "equal": lambda x: x.sin() if len(x) == 32 else x.cos(),
-    "in a helper": lambda x: x.sin() if is_special(len(x)) else x.cos(),
-    "a window": lambda x: x.sin() if 10 < x.shape[0] < 50 else x.cos(),
-    "a multiple": lambda x: x.sin() if x.size(0) % 77 == 0 else x.cos(),
-    "a whole shape": lambda x: x.sin() if x.shape == (32, 4) else x.cos(),
-    "a derived size": lambda x: x.sin() if x[1:].flatten().numel() / 4 == 31 else x.cos(),
-    "converted": lambda x: x.sin() if int(x.shape[0]) in (16, 32) else x.cos(),
-    "a key": lambda x: x * TABLE.get(len(x), 2.0),
-    "truth": lambda x: x.sin() if len(x) - 32 else x.cos(),
-    "only a number": lambda x: x / len(x) if len(x) < 10**5 else x / (len(x) + 0.5),
+DECIDING = {  # each with a size that takes the example's path, and one that does not
+    "a bound": (lambda x: x.sin() if len(x) > 100 else x.cos(), 100, 101),
+    "equal": (lambda x: x.sin() if len(x) == 32 else x.cos(), 33, 32),
+    "in a helper": (lambda x: x.sin() if is_special(len(x)) else x.cos(), 31, 32),
+    "one row": (lambda x: x.sin() if len(x) == 1 else x.cos(), 2, 1),
+    "a multiple": (lambda x: x.sin() if x.size(0) % 77 == 0 else x.cos(), 78, 154),
+    "a whole shape": (lambda x: x.sin() if x.shape == (32, 4) else x.cos(), 64, 32),
+    "a derived size": (lambda x: x.sin() if x[1:].flatten().numel() / 4 == 31 else x.cos(), 31, 32),
+    "converted": (lambda x: x.sin() if int(x.shape[0]) in (16, 32) else x.cos(), 17, 16),
+    "truth": (lambda x: x.sin() if len(x) - 32 else x.cos(), 40, 32),
+    "a float": (lambda x: x.sin() if 0.5 * len(x) == 16 else x.cos(), 40, 32),
+    "a slice": (lambda x: x[:100] * 2, 99, 101),
+    "an index": (lambda x: x[3] * 2, 4, 3),
 }
 
 
 @pytest.mark.parametrize("case", DECIDING)
-def test_a_branch_on_the_leading_dimension_is_refused(case, tmp_path):
-    with pytest.raises(tgrad.NotCompilable, match=r"decides by the leading dimension, at .*test_export.py:.*free=\(\)"):
-        tgrad.export(DECIDING[case], torch.randn(5, 4), tmp_path / "f.py")
-    assert not list(tmp_path.iterdir())
+def test_a_decision_by_a_free_size_is_a_condition_of_the_file(case, exported):
+    fn, served, refused = DECIDING[case]
+    with pytest.warns(UserWarning, match=r"needs .*, where n is x.shape\[0\], because"):
+        function = exported(fn, torch.randn(5, 4))
+    assert_like(function, fn, (torch.randn(served, 4),))
+    with pytest.raises(ValueError, match=f"this file needs .*, but was given n={refused}$"):
+        function(torch.randn(refused, 4, device=DEVICE))
 
 
-def test_the_file_takes_no_size_beyond_those_that_were_checked(exported):
-    function = exported(lambda x: x[: 10**8] * 2, torch.ones(5))
-    with pytest.raises(ValueError, match="leading dimension must be 1 <= n <= 10000000,"):
-        function(torch.ones(1, device=DEVICE).expand(10**8 + 1))
+def masked_attention(x, mask):
+    scores = x @ x.transpose(1, 2) / math.sqrt(x.shape[-1])
+    return (scores.masked_fill(mask[:, None], -1e4).softmax(-1) @ x).mean(1)
+
+
+@pytest.mark.parametrize(
+    ("free", "example"),
+    [
+        ({"x": (0, 1), "mask": (0, -1)}, (6, 6)),
+        ({"x": {0: "batch", 1: "time"}, "mask": {0: "batch", 1: "time"}}, (1, 9)),
+    ],
+)
+def test_batch_and_sequence_are_free_together(free, example, exported):
+    def make(batch, time):
+        return leaf(batch, time, 8), torch.rand(batch, time) < 0.3
+
+    function = exported(masked_attention, make(*example), free=free)
+    for sizes in [(1, 1), (1, 40), (7, 1), (2, 70)]:
+        assert_like(function, masked_attention, make(*sizes))
+    x, mask = moved(make(3, 5), DEVICE)
+    with pytest.raises(ValueError, match=r"`mask` must be torch.bool of shape \(3, 5\)"):
+        function(x, mask[:, :4])
+
+
+def test_a_free_width_serves_column_sums(exported):
+    function = exported(rms_norm, (leaf(6, 8), leaf(8)), free={"x": (0, 1), "weight": 0})
+    for rows, width in [(1, 1), (3, 700)]:
+        assert_like(function, rms_norm, (leaf(rows, width), leaf(width)))
 
 
 def test_a_branch_that_the_example_takes(exported):
-    fn, x = DECIDING["equal"], leaf(32, 4)
-    with pytest.raises(tgrad.NotCompilable, match="decides by the leading dimension"):
+    fn, x = DECIDING["equal"][0], leaf(32, 4)
+    with pytest.raises(tgrad.NotCompilable, match="depends on n == 32"):
         exported(fn, x)
     assert_like(exported(fn, x, free=()), fn, (x,))
 
@@ -321,5 +347,14 @@ def test_bad_arguments(tmp_path):
         tgrad.export(swiglu, (x, x), path)
     with pytest.raises(ValueError, match="at least one row"):
         tgrad.export(torch.sin, x[:0], path)
+    for free, message in [
+        ({"c": (0,)}, "among a, b, not 'c'"),
+        ({"a": (2,)}, "distinct axes of `a`, which has 2"),
+        ({"a": (1, -1)}, "distinct axes of `a`"),
+        ({"a": {0: "not a name"}}, "must be an identifier"),
+        ({"a": {0: "n"}, "b": {1: "n"}}, r"a.shape\[0\] is 2 and b.shape\[1\] is 3"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            tgrad.export(swiglu, (x, x * 2), path, free=free)
     with pytest.raises(ValueError, match="unknown target 'cpu'"):
         tgrad.export(swiglu, (x, x * 2), path, target="cpu")

@@ -103,7 +103,10 @@ def test_an_exported_sum_refuses_the_sizes_at_which_its_counter_would_wrap(tmp_p
     text = tgrad.export(
         total, torch.randn(8, 4096, dtype=torch.bfloat16), tmp_path / "f.py", target="gfx942"
     ).read_text()
-    rows, programs = int(re.search(r"n <= (\d+)", text)[1]), int(re.search(r"programs = min\(.*, (\d+)\)", text)[1])
+    rows, programs = (
+        int(re.search(r"n <= (\d+)", text)[1]),
+        int(re.search(r"total_forward\[\(min\(.*?, (\d+)\),\)\]", text)[1]),
+    )
     block = int(re.search(r"tl.arange\(0, (\d+)\)", text)[1])
     assert 2**31 - 2**23 < rows * 4096 + programs * block < 2**31
 

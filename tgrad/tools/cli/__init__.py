@@ -20,7 +20,7 @@ from tgrad.runtime.backends import BACKENDS
 from tgrad.tools.calling import Invocation, check_count
 from tgrad.tools.cli.demo import demo
 from tgrad.tools.cli.doctor import doctor
-from tgrad.tools.cli.subjects import DTYPES, INPUTS_HELP, load_function, make_inputs
+from tgrad.tools.cli.subjects import DTYPES, INPUTS_HELP, free_axes, load_function, make_inputs
 from tgrad.tools.display import show, text
 from tgrad.tools.gradcheck.numerics import check_tolerances
 
@@ -77,6 +77,14 @@ def _bench(options: argparse.Namespace) -> bool:
     return True
 
 
+def _export(options: argparse.Namespace) -> bool:
+    fn, args, kwargs = _subject(options)
+    free = None if options.free is None else free_axes(options.free)
+    output = options.output or f"{options.function.rpartition(':')[2].replace('.', '_')}_kernels.py"
+    print(f"wrote {tgrad.export(fn, args, output, kwargs=kwargs, free=free, target=options.target)}")
+    return True
+
+
 def _cache(options: argparse.Namespace) -> bool:
     summary = cache.clear() if options.action == "clear" else cache.summary()
     print(f"cleared {summary}" if options.action == "clear" and not summary.problem else summary)
@@ -127,6 +135,17 @@ def _parser() -> argparse.ArgumentParser:
     sub.add_argument("--sizes", type=int, nargs="+", metavar="N", help="sweep the leading dimension")
     sub.add_argument("--json", metavar="FILE")
     sub.add_argument("--plot", metavar="FILE", help="needs matplotlib")
+    sub = command("export", _export, "write the Triton kernels as a file that needs no tgrad", on_function=True)
+    sub.add_argument("-o", "--output", metavar="FILE", help="by default FUNCTION_kernels.py")
+    sub.add_argument("--target", choices=list(TARGETS), help="the GPU to choose block sizes for")
+    sizes = sub.add_mutually_exclusive_group()
+    sizes.add_argument(
+        "--free",
+        action="append",
+        metavar="ARGUMENT:AXES",
+        help="axes whose size may change, as x:0,1 or x:0=batch,1=time; may be repeated. By default, the leading one",
+    )
+    sizes.add_argument("--fixed", action="store_const", const=[], dest="free", help="fix every shape")
     return parser
 
 

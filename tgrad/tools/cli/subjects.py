@@ -60,6 +60,21 @@ def make_inputs(words: list[str], dtype: torch.dtype, device: str) -> tuple[tupl
     return tuple(args), kwargs
 
 
+def free_axes(words: list[str]) -> dict[str, list[int] | dict[int, str]]:
+    """Export's `free`, from words such as `x:0,1` and `mask:0=batch,1=time`. A bare `x` is `x:0`."""
+    free: dict[str, list[int] | dict[int, str]] = {}
+    for word in words:
+        match = re.fullmatch(r"([^:]+)(?::(-?\d+(?:,-?\d+)*)|:(-?\d+=\w+(?:,-?\d+=\w+)*))?", word)
+        if match is None or match[1] in free:
+            raise ValueError(f"cannot read --free {word!r}; give each argument once, as x:0,1 or x:0=batch,1=time")
+        argument, axes, named = match.groups()
+        if named:
+            free[argument] = {int(axis): name for axis, name in (item.split("=") for item in named.split(","))}
+        else:
+            free[argument] = [int(axis) for axis in (axes or "0").split(",")]
+    return free
+
+
 def _literal(text: str) -> Any:
     try:
         return ast.literal_eval(text)

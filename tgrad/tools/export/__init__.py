@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import importlib.util
+import math
 import os
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -15,7 +16,9 @@ from torch import Tensor
 from tgrad import torch_private
 from tgrad.errors import NotCompilable, Unsupported
 from tgrad.frontend.trace import Trace
+from tgrad.ir import size
 from tgrad.ir.calls import EXPECT
+from tgrad.ir.conditions import Condition, Facts
 from tgrad.ir.printer import UniqueNames
 from tgrad.kernels.triton.backend import TARGETS, TritonRenderer
 from tgrad.kernels.triton.loading import load
@@ -23,17 +26,19 @@ from tgrad.kernels.triton.standalone import standalone_source
 from tgrad.tools.calling import Invocation, state_of
 from tgrad.tools.compare import compare_runs
 from tgrad.tools.explain.planning import default_target
-from tgrad.tools.export.branches import check_branches
+from tgrad.tools.export import conditions
+from tgrad.tools.export.axes import Free, choices
 from tgrad.tools.export.function import FunctionWriter
 from tgrad.tools.export.interface import CHECK, expressions_of, public_function, returned, state_name
-from tgrad.tools.export.probing import check_regular, guess_free, probe, sizes_near
-from tgrad.tools.export.size_formulas import Irregular
+from tgrad.tools.export.tracing import Traced, first_that_traces
 from tgrad.version import __version__
 
 __all__ = ["export"]
 
-_LEAST_BASE = 131  # past the sizes that the planner treats specially
-_FAR = 10**7
+# Blocks are chosen for sizes that fill a GPU, whatever the example's are.
+_TUNED_ELEMENTS = 2**25
+_TUNED_BATCHES = (128, 2**14)  # the least and the most
+_TUNED_LENGTH = 256  # of each free axis but the first
 
 
 def export(
@@ -42,7 +47,7 @@ def export(
     path: str | os.PathLike[str],
     *,
     kwargs: Mapping[str, Any] | None = None,
-    free: Sequence[str] | None = None,
+    free: Free | None = None,
     target: str | None = None,
 ) -> Path:
     """Writes the forward and backward kernels, an `autograd.Function` and a function of the original's name.
@@ -51,7 +56,9 @@ def export(
 
     Args:
         inputs: example arguments. Only the tensors that require grad here get gradients there.
-        free: the arguments whose leading dimension may change, all together. By default the first tensor, and the
+        free: the axes whose size may change. `{"x": (0, 1), "mask": (0, 1)}` gives them for each argument, and those
+            that are equally long in the example share a size. `{"x": {0: "batch", 1: "time"}}` ties them by name.
+            A list of arguments frees their leading dimension. By default that of the first tensor is free, with the
             others that must follow it. Pass `()` to fix every shape.
         target: the GPU to choose block sizes for. The file runs on others too.
     """
@@ -61,7 +68,7 @@ def export(
     if any(x.is_meta for x in call.tensors):
         raise ValueError("export checks its file against eager, so it needs values, and meta tensors have none")
     try:
-        source = _Exporter(call, [free] if isinstance(free, str) else free, target).source()
+        source = _Exporter(call, free, target).source()
     except Unsupported as error:
         where = f"{error.where}: " if error.where else ""
         raise NotCompilable(f"{where}`{call.name}` cannot be exported because {error.cause}.") from error.__cause__
@@ -89,109 +96,92 @@ def _check_exportable(call: Invocation, trace: Trace, externals: Sequence[Any]) 
 
 
 class _Exporter:
-    def __init__(self, call: Invocation, free: Sequence[str] | None, target: str | None) -> None:
+    def __init__(self, call: Invocation, free: Free | None, target: str | None) -> None:
         self._call, self._name = call, UniqueNames().new(call.name)
         trace, externals = call.trace()
         _check_exportable(call, trace, externals)
         self._device = externals[0].device
         self._renderer = TritonRenderer(TARGETS[target or default_target(self._device, "triton")])
         state = [id(x) for x in state_of(call.fn).values()]
-        self._tensors = {
+        tensors = {
             text: x
             for text, x in expressions_of(call).items()
             if isinstance(x, Tensor) and x.ndim and id(x) not in state
         }
-        lengths = {text: len(x) for text, x in self._tensors.items() if free is None or text in free}
-        if free is not None and (len(lengths) != len(set(free)) or len(set(lengths.values())) > 1):
-            raise ValueError(f"`free` must name tensors of one length among {', '.join(self._tensors)}, not {free!r}")
-        self._free: Sequence[str] = [text for text, length in lengths.items() if length == next(iter(lengths.values()))]
-        self._base = 0
-        if self._free:
-            if not lengths[self._free[0]]:
-                raise ValueError(f"export needs an example with at least one row, and `{self._free[0]}` has none")
-            # Blocks are chosen for a batch that fills a GPU, whatever the example's is.
-            row = max(self._tensors[text][:1].numel() for text in self._free)
-            self._base = max(lengths[self._free[0]], min(2**25 // max(row, 1), 2**14), _LEAST_BASE)
-        self._is_guessed = free is None
+        self._choices = list(choices(tensors, free))
 
     def source(self) -> str:
         try:
-            if self._free and self._is_guessed:
-                self._free = guess_free(self._call, self._free, sizes_near(self._base)[0])
-            # Sizes may lie on both sides of a planner's threshold, or be too large for float32 to tell n from n - 1.
-            for base in (self._base, self._base * 4 // 3) if self._free else ():
-                with contextlib.suppress(Irregular):
-                    return self._checked_source(base)
-            return self._checked_source(_LEAST_BASE)
+            return self._checked_source(first_that_traces(self._call, self._choices))
         except Unsupported as error:
-            if self._free and error.where is None:
+            if self._choices[0].places and error.where is None:
                 error.cause += "; free=() exports it for the example's shapes alone"
             raise
 
-    def _checked_source(self, base: int) -> str:
-        write, largest = self._planned(base)
-        source = write(1)
-        namespace = load(source)
+    def _checked_source(self, traced: Traced) -> str:
+        write, found = self._planned(traced)
+        namespace = load(write([]))
         namespace["INTERPRETED"] = True  # lets CPU tensors through, to tgrad's own emulation
-        single = None
-        if self._free:
-            if problem := self._problem(namespace, 2):
-                raise Irregular(problem)
-            single = self._problem(namespace, 1)
-            check_branches(self._call, self._free, [3, 4, largest])
-        if problem := self._problem(namespace, None):
-            raise Unsupported(problem)
-        if single:
-            warnings.warn(f"The exported `{self._name}` needs at least 2 rows, because {single}", stacklevel=4)
-            return write(2)
-        return source
 
-    def _planned(self, base: int) -> tuple[Callable[[int], str], int]:
-        """The file for a given least number of rows, and the most that it takes."""
-        first, *sizes = sizes_near(base) if self._free else [0, 0]
-        traces, externals = zip(*(probe(self._call, self._free, size) for size in [first, *sizes]), strict=True)
-        function = FunctionWriter(self._name, traces, sizes, self._renderer)
+        def problem(sizes: Mapping[str, int]) -> str | None:
+            what = self._problem(namespace, traced.axes.resized(self._call, sizes), audited=True)
+            return what and f"with {conditions.described(sizes)}, {what}"
 
-        def check_at(size: int) -> None:
-            even = size // 2 * 2
-            check_regular([*traces[1:], probe(self._call, self._free, even)[0]], [*sizes, even])
+        kept = conditions.kept_after_trials(found, traced.sizes, problem)
+        if not conditions.holds(kept, example := traced.axes.example):
+            raise Unsupported(next(why for x, why in kept.items() if why and not conditions.holds([x], example)))
+        if what := self._problem(namespace, self._call, audited=False):
+            raise Unsupported(f"on the example, {what}")
+        for condition, why in kept.items():
+            if why or (condition in traced.conditions and not conditions.is_far_bound(condition)):
+                needs = f"needs {condition.text}, where {conditions.meaning(condition, traced.axes)}"
+                why = why or "the function may do something else at other sizes"
+                warnings.warn(f"The exported `{self._name}` {needs}, because {why}", stacklevel=4)
+        return write(list(kept))
 
-        largest = function.largest or max(64 * self._base, _FAR)
-        if self._free:
-            check_at(self._base)
-            check_at(far := min(largest, max(_FAR, self._base)))
-            try:
-                check_at(largest)
-            except Unsupported:  # in float32, n / (n - 1) is 1 there. The file takes only the sizes that were checked
-                largest = far
-        function.largest = largest
+    def _planned(self, traced: Traced) -> tuple[Callable[[Sequence[Condition]], str], list[Condition]]:
+        """The file for given conditions to check, and all that its trace and its plans assume."""
+        trace, axes = traced.trace, traced.axes
+        facts = Facts(trace.facts, traced.values(_tuned_sizes(traced)))
+        with facts.open(), size.bound(traced.values(traced.sizes)):
+            function = FunctionWriter(self._name, trace, list(axes.places), self._renderer)
+            public = public_function(self._name, self._call, trace, traced.externals, axes, function)
         imports, stand_ins, kernels = standalone_source(function.kernels)
         header = f'"""{self._name}, forward and backward, in Triton. Exported by tgrad {__version__}."""'
 
-        def write(smallest: int) -> str:
-            public = public_function(self._name, self._call, traces[0], externals[0], self._free, function, smallest)
-            parts = [f"{header}\n\n{imports}", kernels, function.source, public, CHECK, stand_ins]
+        def write(checked: Sequence[Condition]) -> str:
+            parts = [kernels, function.source, public, conditions.check_source(checked, axes), CHECK, stand_ins]
+            needs_math = any("math." in part for part in parts)
+            parts.insert(0, f"{header}\n\n" + "import math\n" * needs_math + imports)
             return "\n\n\n".join(part.strip("\n") for part in parts if part) + "\n"
 
-        return write, largest
+        return write, conditions.excluding_one(conditions.needed(facts.all_conditions()), traced.values(traced.sizes))
 
-    def _problem(self, namespace: Mapping[str, Any], size: int | None) -> str | None:
-        """Runs the file against eager: on the example, or at a small size, which is most unlike those of the plans."""
+    def _problem(self, namespace: Mapping[str, Any], call: Invocation, *, audited: bool) -> str | None:
+        """Runs the file against eager. An audit of its accesses would be too slow for a large example."""
         from tgrad.kernels.triton.without_gpu.audit import auditing
         from tgrad.kernels.triton.without_gpu.emulation import interpreting
 
-        call, when = self._call, "on the example"
-        if size is not None:
-            call = call.resized([self._tensors[text] for text in self._free], size)
-            when = f"with a leading dimension of {size}"
         state = {state_name(call): found} if (found := state_of(call.fn)) else {}
         try:
             trace, externals = call.trace()
-            audit = contextlib.nullcontext() if size is None else auditing()  # too slow for a large example
+            audit = auditing() if audited else contextlib.nullcontext()
             with audit, interpreting() if self._device.type == "cpu" else contextlib.nullcontext():
                 exported = namespace[self._name]
                 comparison = compare_runs(call, trace, externals, lambda: exported(*call.args, **call.kwargs, **state))
         except Exception as error:
-            return f"{when}, it fails with {type(error).__name__}: {error}"
-        wrong = [f"its {row.name} would be wrong ({row.problem})" for row in comparison.rows if not row.ok]
-        return f"{when}, {wrong[0]}" if wrong else None
+            return f"it fails with {type(error).__name__}: {error}"
+        return next((f"its {row.name} would be wrong ({row.problem})" for row in comparison.rows if not row.ok), None)
+
+
+def _tuned_sizes(traced: Traced) -> Mapping[str, int]:
+    """Multiples of the traced sizes, or those themselves if the trace does not hold so far off."""
+    if not traced.sizes:
+        return {}
+    axes, (first, *others) = traced.axes, traced.sizes
+    wanted = {name: max(traced.sizes[name], _TUNED_LENGTH) for name in others}
+    shapes = (axes.shape(text, axes.tensors[text], wanted | {first: 1}) for text, _ in axes.places[first])
+    least, most = _TUNED_BATCHES
+    wanted[first] = max(min(_TUNED_ELEMENTS // max(*map(math.prod, shapes), 1), most), least)
+    sizes = {name: max(wanted[name] // length, 1) * length for name, length in traced.sizes.items()}
+    return sizes if conditions.holds(traced.conditions, sizes) else traced.sizes

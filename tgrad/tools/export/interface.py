@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import ast
 import inspect
-from collections.abc import Collection, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NoReturn
 
 import torch
 from torch import Tensor
 
 from tgrad.errors import Unsupported
 from tgrad.frontend.trace import Trace
+from tgrad.ir import size
 from tgrad.ir.printer import UniqueNames
 from tgrad.tools.calling import Invocation, state_of
+from tgrad.tools.export.axes import FreeAxes
 from tgrad.tools.export.function import FunctionWriter, listed
 from tgrad.tools.trees import leaves, tensor_leaves
 
@@ -92,10 +94,16 @@ def _spelled(value: Any) -> str:
     return repr(value)
 
 
+class _NoValues(dict[size.Symbol, Any]):
+    def get(self, *_: Any) -> NoReturn:
+        raise Unsupported("it returns a Python value that depends on a free size")
+
+
 def returned(trace: Trace, results: Sequence[str]) -> str:
     if any(spec.is_external or spec.view_ops or spec.detach for spec in trace.output_specs):
         raise Unsupported("it returns one of its inputs, or a view that is not contiguous; return a copy instead")
-    return _spelled(trace.build([_Named(results[spec.position]) for spec in trace.output_specs]))
+    with size.bound(_NoValues()):
+        return _spelled(trace.build([_Named(results[spec.position]) for spec in trace.output_specs]))
 
 
 def _signature(call: Invocation) -> str:
@@ -136,32 +144,30 @@ def _argument_checks(text: str, value: Any) -> list[str]:
 
 
 def public_function(
-    name: str,
-    call: Invocation,
-    trace: Trace,
-    externals: Sequence[Any],
-    free: Collection[str],
-    function: FunctionWriter,
-    smallest: int,
+    name: str, call: Invocation, trace: Trace, externals: Sequence[Any], axes: FreeAxes, function: FunctionWriter
 ) -> str:
     names, expressions = UniqueNames(), expressions_of(call)
     for taken in (*parameters_of(call), state_name(call)):
         names.new(taken)
-    n, device, inputs = names.new("n"), names.new("device"), names.new("inputs")
+    sizes = {symbol: names.new(symbol) for symbol in axes.places}
+    device, inputs = names.new("device"), names.new("inputs")
     by_id = {id(x): text for text, x in reversed(expressions.items())}
     used = [by_id[id(x)] for x in externals]
-    first = next((text for text in expressions if text in free), used[0])
+    first = next((text for text in expressions if axes.names_in(text)), used[0])
     lines = [line for text, value in parameters_of(call).items() for line in _argument_checks(text, value)]
-    lines.append(f"{n}, {device} = {f'len({first})' if free else None}, {first}.device")
-    if free:
-        allowed = f"{smallest} <= {n} <= {function.largest}"
-        lines += [
-            f"if not {allowed}:",
-            f'    raise ValueError(f"the leading dimension must be {allowed}, not {{{n}}}")',
-        ]
+    for text in dict.fromkeys(places[0].argument for places in axes.places.values()):
+        ndim = axes.tensors[text].ndim
+        lines += _refusal(
+            f"not torch.is_tensor({text}) or {text}.ndim != {ndim}", f"`{text}` must be a {ndim}-d tensor"
+        )
+    lines += [f"{sizes[symbol]} = {places[0]}" for symbol, places in axes.places.items()]
+    if sizes:
+        lines.append(f"_check_sizes({', '.join(sizes.values())})")
+    lines.append(f"{device} = {first}.device")
 
     def shape_of(text: str, x: Tensor) -> str:
-        return _spelled(tuple(_Named(n) if text in free and not at else size for at, size in enumerate(x.shape)))
+        free = axes.names_in(text)
+        return _spelled(tuple(_Named(sizes[free[at]]) if at in free else length for at, length in enumerate(x.shape)))
 
     # The trace may have read the shape of a tensor whose values it does not use.
     arguments = _arguments_of(call).items()
@@ -189,7 +195,9 @@ def public_function(
             message = f"`{used[at]}` is written to, so it must share no memory with another input"
             lines += _refusal(f"{memories}.count({memories}[{at}]) > 1", message)
     lines.append(f"with {', '.join(contexts)}:")
-    lines.append(f"    {listed(results)} = {function.class_name}.apply({n}, {device}, *{inputs})")
+    lines.append(
+        f"    {listed(results)} = {function.class_name}.apply({', '.join([*sizes.values(), device])}, *{inputs})"
+    )
     results = [
         f"torch.view_as_complex({y})" if r.is_complex else y for y, r in zip(results, trace.results, strict=True)
     ]
