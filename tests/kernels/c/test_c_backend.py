@@ -128,6 +128,29 @@ def test_results_do_not_depend_on_the_threads(as_if_large, threads):
     torch.testing.assert_close(runs[1:], runs[:-1], rtol=0, atol=0)
 
 
+def test_symbolic_results_do_not_depend_on_the_threads_and_scratch_grows(as_if_large, threads):
+    fn = jit(layer_norm)
+    for rows, columns in [(11, 50), (20, 60), (150, 401), (9, 33)]:
+        args, runs = (leaf(rows, columns), leaf(columns)), []
+        for count, function in ((1, fn), (3, fn), (1, layer_norm)):
+            threads(count)
+            runs.append((out := function(*args), gradients(out, args)))
+        torch.testing.assert_close(runs[0], runs[1], rtol=0, atol=0)
+        torch.testing.assert_close(runs[0], runs[2], **CLOSE)
+    assert (tgrad.stats(fn).traces, tgrad.stats(fn).eager_calls) == (2, 0)
+
+
+def test_a_symbolic_program_is_profiled_by_its_kernels_names():
+    fn = jit(lambda x: torch.sort(x[1:] * 2).values.sin())
+    for rows in (5, 6):
+        fn(torch.randn(rows, 7))
+    x = torch.randn(9, 7)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        torch.testing.assert_close(fn(x), torch.sort(x[1:] * 2).values.sin())
+    assert any("forward" in event.name for event in profile.events())
+    assert (tgrad.stats(fn).traces, tgrad.stats(fn).eager_calls) == (2, 0)
+
+
 def fenced(shape, at_end):
     """A tensor that touches a page which cannot be read."""
     nbytes, page = 4 * math.prod(shape), mmap.PAGESIZE

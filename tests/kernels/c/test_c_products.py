@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 
+import tgrad
 from tests.support import assert_like_eager, leaf
 from tgrad.kernels.c import products, toolchain
 
@@ -61,3 +62,19 @@ def test_only_large_products_leave_a_slow_library(is_slow, monkeypatch):
     args = [leaf(*shape, dtype=torch.float64) for shape in ((256, 256), (256, 256), (256,), (256, 20))]
     assert_like_eager(lambda x, w, b, small: F.linear(x, w, b) @ small, args, "c")
     assert len(taken) == 3 * is_slow
+
+
+def test_a_symbolic_product_chooses_on_each_call(monkeypatch):
+    taken, multiply = [], products._multiply
+    monkeypatch.setattr(products, "library_is_slow", lambda: True)
+    monkeypatch.setattr(products, "_FEWEST_MULTIPLICATIONS", 50 * 32 * 32)
+    monkeypatch.setattr(products, "_multiply", lambda *args, **kwargs: taken.append(1) or multiply(*args, **kwargs))
+    fn, w = (
+        tgrad.jit(lambda x, w: torch.addmm(x.abs(), x, w), backend="c", strict=True),
+        whole_numbers(32, 32, dtype=torch.float32),
+    )
+    for rows in (30, 40, 49, 50, 20, 90):
+        x = whole_numbers(rows, 32, dtype=torch.float32)
+        taken.clear()
+        assert torch.equal(fn(x, w), x.abs() + x @ w) and bool(taken) == (rows >= 50)
+    assert (tgrad.stats(fn).traces, tgrad.stats(fn).eager_calls) == (2, 0)
