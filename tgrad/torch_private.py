@@ -28,6 +28,9 @@ _dispatch_modes, _function_modes = _C._len_torch_dispatch_stack, _C._len_torch_f
 
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         return False  # otherwise the first op imports Dynamo, which takes seconds
@@ -381,6 +384,13 @@ is_deterministic = _C._get_deterministic_algorithms  # without the public functi
 
 def in_transform_or_dual_level() -> bool:
     return bool(in_transform() or forward_ad._current_level >= 0)
+
+
+def vmap_sizes() -> list[Any]:
+    """The batch size of each vmap that is running."""
+    functorch = _C._functorch
+    levels = [each for each in functorch.get_interpreter_stack() or () if each.key() == functorch.TransformType.Vmap]
+    return [functorch.CVmapInterpreterPtr(level).batchSize() for level in levels]
 
 
 def autograd_vmap(function: Callable[..., Any]) -> Callable[..., Any]:

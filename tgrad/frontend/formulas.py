@@ -30,7 +30,7 @@ class ValuesWithheld(torch_private.DispatchMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._contents = weakref.WeakKeyDictionary[torch.UntypedStorage, torch.UntypedStorage]()
 
     def __torch_dispatch__(self, op: schemas.Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:

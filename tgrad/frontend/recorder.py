@@ -52,7 +52,7 @@ class Recorder(torch_private.DispatchMode):
         before_effect: Callable[[Op, Sequence[Any], Mapping[str, Any]], None] | None = None,
         record_formula: RecordFormula | None = None,
     ) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.memory = Memory(on_unknown)
         self.failure: Unsupported | None = None
         self.checks: list[Node] = []

@@ -153,8 +153,14 @@ class Tracer:
     def rewind(self) -> list[Expected]:
         """Undoes the run and frees its autograd graph. Returns eager's value of each result, where that is at hand."""
         expected = self._values()
-        self.undo()
+        self.take_back()
         return [None] * len(expected) if self.recorder.out_of_memory else expected
+
+    def take_back(self) -> None:
+        self.undo()
+        for x in self._constant_arguments:
+            if x.requires_grad and x.is_leaf:
+                x.requires_grad_(False)
 
     def _values(self) -> list[Expected]:
         expected: list[Expected] = [None] * len(self.trace.results)

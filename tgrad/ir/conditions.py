@@ -178,9 +178,9 @@ class Facts:
             yield margin - fact
             for own, m in terms_of(margin).items():
                 for other, n in terms_of(fact).items():
-                    rest = size.without(own, other) if other and m * n > 0 else None
-                    if rest is not None and self._by_form(polynomial({rest: 1})):
-                        yield margin * abs(n) - fact * polynomial({rest: abs(m)})
+                    times = size.without(own, other) if other and m * n > 0 else None
+                    if times is not None and self._by_form(polynomial({times: 1})):
+                        yield margin * abs(n) - fact * polynomial({times: abs(m)})
 
     def _by_form(self, margin: int) -> bool:
         least = self._lower_bound(margin)
@@ -197,7 +197,7 @@ class Facts:
         (a, b), terms = floor.operands, terms_of(margin).items()
         if any(monomial.count(floor) > 1 for monomial, _ in terms):
             return False
-        slope = polynomial({rest: n for monomial, n in terms if (rest := size.without(monomial, (floor,))) is not None})
+        slope = polynomial({own: n for monomial, n in terms if (own := size.without(monomial, (floor,))) is not None})
         rest = margin - slope * polynomial({(floor,): 1})
         ends = [end for sign, end in ((1, a - b + 1), (-1, a)) if self._by_form(sign * slope)]
         return bool(ends) and self._by_form(slope * ends[0] + b * rest + b - 1)

@@ -18,7 +18,8 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Protocol, TypeAlias, TypeVar
 
 if TYPE_CHECKING:  # so that `int` and `float` in an annotation admit symbolic values too
-    _Int, _Float = int, float
+    _Int: TypeAlias = int
+    _Float: TypeAlias = float
 else:
     _Int = _Float = object
 
@@ -211,7 +212,7 @@ class _Symbolic:
         return self
 
 
-class Real(_Symbolic, _Float):  # type: ignore[misc]
+class Real(_Symbolic, _Float):
     """A float, as the tree of operations that Python made. Every comparison adds a condition."""
 
     def __init__(self, op: str, operands: tuple[Any, ...]) -> None:
@@ -344,7 +345,7 @@ def _remainder(a: int, b: int) -> int:
     return a - a // b * b
 
 
-class Size(_Symbolic, _Int):  # type: ignore[misc]
+class Size(_Symbolic, _Int):
     """An int, as a polynomial in atoms. Equal polynomials are one object."""
 
     def __init__(self, terms: dict[Monomial, int]) -> None:
@@ -414,21 +415,22 @@ def same(a: object, b: object) -> bool:
     return a is b or (not is_symbolic(a) and not is_symbolic(b) and a == b)
 
 
-def map_numbers(change: Callable[[Any], Any], x: T) -> T:
+def map_numbers(change: Callable[[Any], Any], x: Any) -> Any:
     """With `change` applied to each symbolic number, inside tuples, lists and dicts too."""
     if is_symbolic(x):
-        return change(x)  # type: ignore[no-any-return]
+        return change(x)
     if isinstance(x, tuple | list):
         items = [map_numbers(change, item) for item in x]
         is_same = all(map(operator.is_, items, x))
-        return x if is_same else getattr(type(x), "_make", type(x))(items)  # type: ignore[return-value]
-    return {key: map_numbers(change, item) for key, item in x.items()} if type(x) is dict else x  # type: ignore[return-value]
+        return x if is_same else getattr(type(x), "_make", type(x))(items)
+    return {key: map_numbers(change, item) for key, item in x.items()} if type(x) is dict else x
 
 
-def symbols_in(x: object) -> frozenset[Symbol]:
-    found: set[Symbol] = set()
-    map_numbers(lambda number: found.update(number.symbols) or number, x)
-    return frozenset(found)
+def symbols_in(x: Any) -> frozenset[Symbol]:
+    if is_symbolic(x):
+        return x.symbols  # type: ignore[no-any-return]
+    items = x.values() if type(x) is dict else x if isinstance(x, tuple | list) else ()
+    return frozenset[Symbol]().union(*(symbols_in(item) for item in items if type(item) is not int))
 
 
 def evaluate(x: T, given: Mapping[Symbol, Any]) -> T:
@@ -450,7 +452,7 @@ def hint(x: T) -> T:
 
 def fixed(x: T) -> T:
     """With each symbol's present value, on the condition that it keeps it."""
-    return map_numbers(lambda number: deciding().fix(number), x)
+    return map_numbers(lambda number: deciding().fix(number), x)  # type: ignore[no-any-return]
 
 
 @contextlib.contextmanager

@@ -57,7 +57,7 @@ def _sliced(x: Node, axes: range, start: int, count: int) -> Node:
 
 
 def _cuts(rows: int, step: int) -> list[int]:
-    """Where each chunk starts, and the end. A symbolic number of rows has a fixed number of chunks, which grow with it."""
+    """Where each chunk starts, and the end. Symbolic rows go in a fixed number of chunks, which grow with them."""
     if not is_symbolic(rows):
         return [*range(0, rows, step), rows]
     count = math.ceil(hint(rows) / step)

@@ -9,6 +9,7 @@ import sys
 import threading
 import types
 import warnings
+from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -19,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.caught_errors import is_about_values
 from tgrad.frontend.guards import Author, Guard, definition_of, file_author
-from tgrad.frontend.symbolic import Profile, generalised
+from tgrad.frontend.symbolic import Profile, generalised, guard_at_any_size
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.tracer import Expected, Tracer, active_tracer
 from tgrad.frontend.transcript import Transcript
@@ -32,10 +33,11 @@ from tgrad.runtime.checkpoints import Record, Saved, packing_afterwards, record_
 from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
 from tgrad.runtime.first_call import checked_first_run, is_capturing
 from tgrad.runtime.kernel_draws import KernelDraws
+from tgrad.runtime.patience import Patience
 from tgrad.runtime.replayed_draws import CallDraws, Drawn
 from tgrad.runtime.stats import KEPT_REASONS, Stats
 from tgrad.runtime.symbolic_call import SymbolicCall
-from tgrad.runtime.trace_cache import Entry, TraceCache
+from tgrad.runtime.trace_cache import Entry, TraceCache, callers_of
 from tgrad.torch_private import (
     foreign_context,
     has_saved_tensor_hooks,
@@ -50,8 +52,10 @@ logger = logging.getLogger("tgrad")
 
 TRACES_FOR_VALUES = 8  # of one set of guards, told apart only by values read from tensors
 FAILURES_IN_A_ROW = 32  # after which one failed trace stands for all calls with such arguments
+_SET_UP_CALLS = 2  # a cause that stops more traces in a row than this has nothing to do with their sizes
 _OP_RAISED = "one of its ops raised an error"
-_PATIENCE_SECONDS = 5.0  # with another thread's trace, which may in turn be waiting for this thread
+_NOT_REUSED = "its traces are not being used again"
+_LONGEST_WAIT = 5.0  # in seconds, for another thread's trace, which may in turn be waiting for this thread
 
 switched_off: ContextVar[bool] = ContextVar("switched_off", default=False)
 """While set, jitted functions run as plain ones. The tools take their eager reference under it."""
@@ -88,14 +92,26 @@ class JitFunction(FunctionLike):
     """What `jit` makes of a function."""
 
     # Kept out of `__dict__`, which `functools.wraps` copies into other libraries' wrappers.
-    __slots__ = ("_draws", "_failures", "_profile", "_traces", "_tracing", "compiler", "options", "stats")
+    __slots__ = (
+        "_causes",
+        "_draws",
+        "_failures",
+        "_patience",
+        "_profile",
+        "_traces",
+        "_tracing",
+        "compiler",
+        "options",
+        "stats",
+    )
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
         functools.update_wrapper(self, fn, updated=())
         self.options, self.stats = options, Stats()
         self.compiler = Compiler(name_of(fn), options.backend, options.strict, options.autotune)
-        self._traces, self._profile = TraceCache(), Profile()
+        self._traces, self._profile, self._patience = TraceCache(), Profile(), Patience()
         self._failures: list[Hashable] = []  # the calls whose traces have failed since the last that did not
+        self._causes: Counter[Hashable] = Counter()  # of those failures
         self._draws: dict[Hashable, Any] = {}  # the log that CallDraws keeps
         self._tracing = threading.RLock()
 
@@ -147,7 +163,7 @@ class JitFunction(FunctionLike):
             reason = "it would be traced during CUDA graph capture; call it once before the capture"
             return self._run_eagerly(Unsupported(reason), args, kwargs)
         # Threads that miss together wait for one trace.
-        has_turn = self._tracing.acquire(timeout=_PATIENCE_SECONDS)
+        has_turn = self._tracing.acquire(timeout=_LONGEST_WAIT)
         try:
             if traces.entries is known:
                 return self._trace(value_misses, args, kwargs, record)
@@ -160,6 +176,7 @@ class JitFunction(FunctionLike):
         """Runs an entry whose guard has passed. Gives a _Miss if its program finds other values than it needs."""
         call = entry.call
         if isinstance(call, Unsupported):
+            entry.is_reused = True
             return self._run_eagerly(call, args, kwargs)
         draws = CallDraws(self._draws, args, kwargs) if call.is_random else None
         if draws and draws.earlier not in (None, Drawn.IN_KERNELS):
@@ -180,6 +197,7 @@ class JitFunction(FunctionLike):
             if draws:
                 draws.done(Drawn.IN_KERNELS)
             self.stats.compiled_calls += 1
+            entry.is_reused = True
             return output
         return self._recover(entry, call.trace.transcript, failure, externals, args, kwargs)
 
@@ -211,6 +229,11 @@ class JitFunction(FunctionLike):
         if entries := self._traces.entries:
             nearest = self._traces.latest or entries[0]
             reason = value_misses[0] if value_misses else nearest.guard.why_not(fn, args, kwargs)
+            if not self._patience.allows_trace(entries, callers_of(args)):
+                self._warn_of_retracing(reason)
+                if not self.options.strict:
+                    self.stats.count_eager_call(_NOT_REUSED)
+                    return self._run_python(args, kwargs)
             self.stats.add_retrace_reason(reason)
             logger.info("retracing %s: %s", self.compiler.name, reason)
         tracer = Tracer(fn, args, kwargs)
@@ -232,26 +255,34 @@ class JitFunction(FunctionLike):
             self._keep_eager_result(tracer, tracer.failure, args, kwargs)
             return output
         del output
-        self._failures = []
+        self._failures, self._causes = [], Counter()
         return self._run_first(tracer, args, kwargs, draws, record)
 
     def _keep_eager_result(self, tracer: Tracer, cause: Unsupported, args: Args, kwargs: Kwargs) -> None:
         """What Python code does may be lazy set-up, so it takes two such calls to give up on a function."""
         summary = _summary(args, kwargs)
         is_repeated, is_hopeless = summary in self._failures, len(self._failures) >= FAILURES_IN_A_ROW
+        like = (cause.cause, cause.where, callers_of(args))
+        self._causes[like] += 1
+        at_any_size = self._causes[like] > _SET_UP_CALLS and not self.options.strict
         if not is_hopeless:
             self._failures.append(summary)
         if isinstance(cause, Bug):
             write_script(cause, tracer.transcript, self.options.backend, tracer.inputs)
-        if is_hopeless or (tracer.had_side_effect and is_repeated):
-            self._traces.use(
-                Entry(tracer.watcher.argument_guard(), _without_frames(cause), is_last_resort=True), args, kwargs
-            )
+        if is_hopeless or (tracer.had_side_effect and is_repeated) or (at_any_size and tracer.had_side_effect):
+            guard = tracer.watcher.argument_guard(at_any_size=at_any_size)
+            self._traces.use(Entry(guard, _without_frames(cause), is_last_resort=True), args, kwargs)
         elif tracer.had_side_effect:
             return self.stats.count_eager_call(f"on one call, {cause.cause}")
-        elif is_repeated or tracer.watcher.problem is None:
-            self._traces.use(Entry(tracer.watcher.guard([]), _without_frames(cause)), args, kwargs)
+        elif is_repeated or at_any_size or tracer.watcher.problem is None:
+            self._traces.use(self._eager_entry(tracer, cause, at_any_size), args, kwargs)
         self._note_eager_call(cause)
+
+    def _eager_entry(self, tracer: Tracer, cause: Unsupported, at_any_size: bool) -> Entry:
+        loose = guard_at_any_size(tracer, self._profile)
+        if loose is not None and at_any_size:
+            return Entry(loose, _without_frames(cause), is_last_resort=True)
+        return Entry(tracer.watcher.guard([]), _without_frames(cause))
 
     def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs, draws: CallDraws, record: Record | None) -> Any:
         """The traced run is undone first, so that a failure or an interrupt from here on finds nothing changed."""
@@ -352,6 +383,17 @@ class JitFunction(FunctionLike):
             message = f"{where}: `{name}` runs eagerly because {cause.cause}.{advice}"
             warnings.warn(message, EagerFallbackWarning, stacklevel=_depth_of_caller())
         self.stats.count_eager_call(reason)
+
+    def _warn_of_retracing(self, change: str) -> None:
+        if self._patience.has_warned:
+            return
+        self._patience.has_warned = True
+        outcome = "is traced again on most calls" if self.options.strict else "runs eagerly where no trace fits"
+        why = self._profile.why_not_symbolic() if self.options.dynamic else "It is jitted with dynamic=False."
+        message = (
+            f"{definition_of(self.__wrapped__)}: `{self.compiler.name}` {outcome}, because {_NOT_REUSED}: {change}."
+        )
+        warnings.warn(f"{message}\n{why}".rstrip(), EagerFallbackWarning, stacklevel=_depth_of_caller())
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         bind = functools.partial if is_dynamo_compiling() else types.MethodType  # Dynamo cannot make this method

@@ -55,7 +55,7 @@ class KernelDraws(torch_private.DispatchMode):
     """Puts the values that kernels would compute in place of each random op's results."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._keys = Keys()
         self._hooks = len(torch_private.saved_tensor_hooks())
         self._drew_in_a_checkpoint = False

@@ -11,10 +11,13 @@ import torch
 
 from tgrad.errors import Unsupported
 from tgrad.frontend.guards import Guard
+from tgrad.ir.calls import LIBRARY
 from tgrad.runtime.call import CompiledCall
 from tgrad.runtime.symbolic_call import SymbolicCall
 
 KEPT_TRACES = 256
+KEPT_BYTES = 256 << 20  # the newest trace stays, whatever it holds
+_BYTES_PER_NODE = 8 << 10  # with its derivative, its plans and their programs
 _LONGEST_CONTAINER = 16  # of arguments, that a signature looks into
 _VALUES = (int, float, bool, str, type(None), torch.dtype)
 
@@ -25,6 +28,10 @@ class Entry:
     call: CompiledCall | SymbolicCall | Unsupported
     is_last_resort: bool = False  # its guard is loose, so every other entry is tried first
     last_use: int = 0
+    serial: int = 0  # the time of its first use
+    callers: Hashable = ()  # see `callers_of`
+    is_reused: bool = False
+    nbytes: int = 0
 
 
 class TraceCache:
@@ -52,7 +59,10 @@ class TraceCache:
             return
         is_new, entry.last_use = not entry.last_use, next(self._clock)
         if is_new:
+            entry.serial, entry.callers, entry.nbytes = entry.last_use, callers_of(args), _footprint(entry)
             kept = sorted([entry, *self.entries], key=lambda each: -each.last_use)[:KEPT_TRACES]
+            totals = itertools.accumulate(each.nbytes for each in kept)
+            kept = kept[: max(sum(total <= KEPT_BYTES for total in totals), 1)]
             self.entries, staying = kept, set(kept)
             self._by_signature = {key: each for key, each in list(self._by_signature.items()) if each in staying}
         if not entry.is_last_resort:
@@ -60,6 +70,20 @@ class TraceCache:
             if len(self._by_signature) >= 4 * KEPT_TRACES:  # one trace may serve any number of signatures
                 self._by_signature = {}
             self._by_signature[_signature(args, kwargs)] = entry
+
+
+def callers_of(args: Sequence[Any]) -> Hashable:
+    return tuple(id(x) for x in args if isinstance(x, torch.nn.Module))
+
+
+def _footprint(entry: Entry) -> int:
+    """An estimate of the memory that an entry keeps alive: its graph, and the tensors that only it holds."""
+    if isinstance(entry.call, Unsupported):
+        return 0
+    trace = entry.call.trace
+    routines = {node.attrs.routine for node in trace.graph.nodes if node.op is LIBRARY}
+    samples = (x for routine in routines for x in getattr(routine, "known_operands", {}).values())
+    return _BYTES_PER_NODE * len(trace.graph.nodes) + sum(x.nbytes for x in (*trace.constants, *samples))
 
 
 def _signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:

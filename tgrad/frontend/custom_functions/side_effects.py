@@ -23,7 +23,7 @@ class ForbidSideEffects(torch_private.DispatchMode):
 
     def __init__(self, storages: set[int]) -> None:
         """`storages` gains those that ops are given."""
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._storages = storages
         self._outer = torch_private.running_autograd_sequence_number()
         self._first = torch_private.next_autograd_sequence_number()

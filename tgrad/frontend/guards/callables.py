@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from tgrad.frontend.guards.bytecode import user_line
+from tgrad.frontend.guards.bytecode import instructions, user_line
 
 
 def _code_of(fn: Any) -> tuple[CodeType | None, int]:
@@ -35,6 +35,18 @@ def argument_names(fn: Any, count: int) -> list[str]:
     code, bound = _code_of(fn)
     names = list(code.co_varnames[bound : code.co_argcount][:count]) if code else []
     return names + [f"args[{index}]" for index in range(len(names), count)]
+
+
+def unread_parameters(fn: Any) -> set[str]:
+    """Those that the code of a plain function or method never names, like the `batch_idx` of many a training step."""
+    function = fn.__func__ if type(fn) is MethodType else fn
+    if type(function) is not FunctionType or hasattr(function, "__wrapped__"):
+        return set()
+    code = function.__code__
+    if not {"locals", "vars", "eval", "exec", "super"}.isdisjoint(code.co_names):
+        return set()
+    named = {op.argval for op in instructions(code) if isinstance(op.argval, str)}
+    return set(code.co_varnames[: code.co_argcount + code.co_kwonlyargcount]) - named - set(code.co_cellvars)
 
 
 def definition_of(fn: Any) -> str:

@@ -49,12 +49,12 @@ class Containers:
         self._problems = problems
         self.partial: dict[int, Reached] = {}  # by id, those that are not guarded whole
         self._whole: set[int] = set()  # the ids of those that must be, also of those that no path has led to yet
-        self._all_whole = False
+        self.all_whole = False
         self._done: set[tuple[int, str, object]] = set()
 
     def add(self, container: Reached) -> None:
         obj = container.obj
-        if type(obj) in CONTAINERS and id(obj) not in self._whole and not self._all_whole:
+        if type(obj) in CONTAINERS and id(obj) not in self._whole and not self.all_whole:
             self.partial[id(obj)] = container
         else:
             self._guard_whole(container)
@@ -67,7 +67,7 @@ class Containers:
 
     def read_all(self) -> None:
         """Code has a way to get at variables that cannot be followed."""
-        self._all_whole = True
+        self.all_whole = True
         while self.partial:
             self._guard_whole(self.partial.popitem()[1])
 
@@ -146,10 +146,10 @@ class Containers:
         if base in values.MAPPINGS:
             keys = self._guard_items(container, iteration, f"the keys of {name}", lambda at: f"list({name})[{at}]")
             contents = "@.values()" if is_exact else f"{of_base}.values(@)"
-            places = keys if issubclass(base, dict) else ()
+            places: Sequence[Any] = keys if issubclass(base, dict) else ()
             self._guard_items(container, contents, name, lambda at: _item_name(container, keys[at]), places, True)
         else:
-            places = range(base.__len__(obj)) if base in INDEXED else ()
+            places = range(sum(1 for _ in reader(iteration)(obj))) if base in INDEXED else ()
             self._guard_items(container, iteration, name, lambda at: f"{name}[{at}]", places)
 
     def _guard_items(

@@ -11,6 +11,7 @@ import functools
 import threading
 import weakref
 from collections import defaultdict, deque
+from collections.abc import Collection
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -46,7 +47,9 @@ _TENSOR_METADATA = "(@.shape, @.stride(), @.dtype, @.requires_grad)"
 
 
 class Reach:
-    def __init__(self) -> None:
+    def __init__(self, unread: Collection[str] = ()) -> None:
+        self._unread = unread  # the names of parameters
+        self._unread_values: list[tuple[str, Any, str]] = []
         self.script = Script()
         self.objects: dict[int, Reached] = {}
         self.tensors: list[Reached] = []
@@ -108,7 +111,7 @@ class Reach:
         if args:
             self.script.assign("".join(f"a{index}, " for index in range(len(args))).rstrip(), "args", "args")
         for index, arg in enumerate(args):
-            self.add(f"a{index}", arg, names[index], whole=False, place=Place(args, index))
+            self._add_argument(f"a{index}", arg, names[index], Place(args, index))
 
     def add_keywords(self, kwargs: dict[str, Any]) -> None:
         if kwargs:
@@ -116,7 +119,13 @@ class Reach:
         else:
             self.script.test_length("kwargs", 0, "kwargs")
         for name, arg in kwargs.items():
-            self.add(f"kwargs[{name!r}]", arg, name, whole=False, place=Place(kwargs, name))
+            self._add_argument(f"kwargs[{name!r}]", arg, name, Place(kwargs, name))
+
+    def _add_argument(self, source: str, arg: Any, name: str, place: Place) -> None:
+        if name in self._unread and is_value(arg):
+            self._unread_values.append((source, arg, name))
+        else:
+            self.add(source, arg, name, whole=False, place=place)
 
     def add_result(self, result: Any, name: str) -> None:
         """Guard the state of something that an lru_cache may hand out."""
@@ -163,6 +172,8 @@ class Reach:
         """The script so far, plus the tests that need every name and object to be known."""
         script = Script(self.script.lines, self.script.constants)
         self.attributes.test_absent_names(script)
+        for source, value, name in self._unread_values if self.containers.all_whole else ():  # it looked into frames
+            script.test_value(source, value, name)
         cached = {
             each
             for reached in self._caches

@@ -169,7 +169,7 @@ class Script:
         self.lines.append(Line(test, True, f"the set of attributes added to {name}", added, ()))
 
     def test_tensor(self, var: str, tensor: torch.Tensor, name: str) -> list[Line]:
-        """Tests for all that a kernel assumes of a tensor whose type is known. Returns those of its shape and strides."""
+        """Tests for all that a kernel assumes of a tensor of known type. Returns those of its shape and strides."""
         if unsupported_kind(tensor) is not None:
             self.compare(f"{var}.layout", "is", tensor.layout, f"{name}.layout")
             self.compare(f"{var}.dtype", "is", tensor.dtype, f"{name}.dtype")

@@ -17,7 +17,7 @@ from tgrad.errors import Unsupported
 from tgrad.frontend.guards import identity, machinery
 from tgrad.frontend.guards.builtin_calls import BuiltinCalls, check_callback, check_tensor_method, value_of
 from tgrad.frontend.guards.bytecode import Author, Mentions, file_author, mentions_in, user_line
-from tgrad.frontend.guards.callables import argument_names, definition_of
+from tgrad.frontend.guards.callables import argument_names, definition_of, unread_parameters
 from tgrad.frontend.guards.guard import Guard
 from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
 from tgrad.frontend.guards.lookup import MODULE_GETATTR
@@ -59,7 +59,7 @@ class Watcher:
 
         names = argument_names(fn, len(args))
         self._argument_tests = argument_script(args, kwargs, names)
-        self._reach = reach = Reach()
+        self._reach = reach = Reach(unread_parameters(fn))
         self.reached_tensors, self.numbers, self.places = reach.tensors, reach.numbers, reach.places
         reach.add_arguments(args, names)
         reach.add_keywords(kwargs)
@@ -136,9 +136,11 @@ class Watcher:
         self._settings.test_getters(script)
         return script
 
-    def argument_guard(self) -> Guard:
+    def argument_guard(self, *, at_any_size: bool = False) -> Guard:
         """A guard on torch's modes and the arguments' types and tensor metadata alone."""
         script = Script(self._argument_tests.lines, self._argument_tests.constants)
+        if at_any_size:
+            script.lines = [line for line in script.lines if not line.name.endswith((".shape", ".stride()"))]
         self._settings.test_modes(script)
         return Guard(script, [])
 

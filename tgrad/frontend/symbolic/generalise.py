@@ -34,7 +34,7 @@ def _symbolic_run(
         run.check_values(expected)
     finally:
         if run is not None:
-            run.undo()
+            run.take_back()
     return run
 
 
@@ -64,8 +64,8 @@ def generalised(tracer: Tracer, expected: Sequence[Expected], profile: Profile) 
     except Exception as error:
         profile.give_up(as_unsupported(error))
         return None
-    profile.fixed.update(source for symbol in facts.fixed for source in symbols.sources.get(symbol, ()))
-    if facts.fixed.issuperset(symbols.sources):
+    profile.fixed.update(source for symbol in run.always_fixed for source in symbols.sources.get(symbol, ()))
+    if facts.fixed.issuperset(symbol for symbol, (first, *_) in symbols.sources.items() if first.kind != "result"):
         return None
     return run.trace, inputs.guard(run.externals, facts)
 
@@ -94,7 +94,7 @@ def trace_with_free_axes(
     expected = tracer.rewind()
     if not free:
         return tracer
-    inputs, profile, chosen = Inputs(tracer.watcher, args), Profile(), {}
+    inputs, profile, chosen = Inputs(tracer.watcher, args), Profile(), dict[Source, Any]()
     profile.observe(inputs.seen | tracer.recorder.observed)
     profile.changing |= {source for source in profile.history[-1] if source.kind == "value"}
     symbols = Symbols(profile)

@@ -124,13 +124,13 @@ class Inputs:
 
 
 def _stand_in(tensor: torch.Tensor, shape: Shape, strides: Shape) -> torch.Tensor:
-    stand_in: torch.Tensor = sized(tensor.detach(), shape, strides, int(tensor.storage_offset()))
+    stand_in: Any = sized(tensor.detach(), shape, strides, int(tensor.storage_offset()))
     stand_in.requires_grad_(tensor.requires_grad)
     if not tensor.is_leaf:
         with torch.enable_grad():
             stand_in = sized_copy(stand_in, shape, stand_in)
     vars(stand_in).update(vars(tensor))
-    return stand_in
+    return stand_in  # type: ignore[no-any-return]
 
 
 class _SymbolTests:

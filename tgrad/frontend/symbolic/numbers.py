@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 from tgrad.frontend.schemas import map_instances
+from tgrad.frontend.symbolic.batch_sizes import batch_sizes
 from tgrad.ir import size
 from tgrad.ir.conditions import decide, known
 from tgrad.ir.size import Real, Size, concrete, fixed, is_symbolic, map_numbers
@@ -23,7 +24,8 @@ class _Node:
     """What torch asks of the node of a SymInt, a SymFloat or a SymBool."""
 
     def wrap_int(self, value: Any) -> NumberNode:
-        return NumberNode(value)
+        batches = batch_sizes.get()
+        return NumberNode(value if batches is None else batches.lifted(value))
 
     wrap_float = wrap_int
 
@@ -109,7 +111,8 @@ class NumberNode(_Node):
     constant_int = maybe_as_int
 
     def guard_int(self, *place: object) -> Any:
-        return fixed(self.number)
+        batches = batch_sizes.get()
+        return fixed(self.number) if batches is None else batches.take(self.number)
 
     int_ = guard_float = guard_int
 
@@ -168,7 +171,7 @@ _ARITHMETIC: dict[str, Callable[..., Any]] = {
     **{name: getattr(operator, name) for name in ("add", "sub", "mul", "mod", "neg", "abs", "floordiv", "truediv")},
     **{"pow": operator.pow, "floor": math.floor, "ceil": math.ceil, "trunc": math.trunc, "round": round},
 }
-_NODE_ARITHMETIC = _ARITHMETIC | {
+_NODE_ARITHMETIC: dict[str, Any] = _ARITHMETIC | {
     **dict.fromkeys(["float_truediv", "int_truediv"], operator.truediv),
     **dict.fromkeys(["float_pow", "pow_by_natural"], operator.pow),
     **{"int_floordiv": operator.floordiv, "sym_max": max, "sym_min": min, "sym_float": _as_float},
@@ -206,20 +209,21 @@ class _Traced:
         return hash(fixed(self.node.number))
 
 
-class TracedInt(_Traced, torch.SymInt):  # type: ignore[misc]
-    __class__ = property(lambda self: int)  # type: ignore[assignment]
+class TracedInt(_Traced, torch.SymInt):
+    __class__ = property(lambda self: int)
 
 
-class TracedFloat(_Traced, torch.SymFloat):  # type: ignore[misc]
-    __class__ = property(lambda self: float)  # type: ignore[assignment]
+class TracedFloat(_Traced, torch.SymFloat):
+    __class__ = property(lambda self: float)
 
 
+_TRACED: dict[type, Any] = {Size: TracedInt, Real: TracedFloat}
 NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, TracedInt, TracedFloat)
 
 
 def traced(x: Any) -> Any:
     """With each Size and Real as a number for Python and torch."""
-    return map_numbers(lambda number: (TracedInt if type(number) is Size else TracedFloat)(NumberNode(number)), x)
+    return map_numbers(lambda number: _TRACED[type(number)](NumberNode(number)), x)
 
 
 def untraced(x: Any) -> Any:
@@ -255,7 +259,7 @@ def _comparison(name: str, relation: str) -> Callable[[Any, Any], Any]:
     return method
 
 
-for _name, _function in (_ARITHMETIC | {"divmod": divmod, "pos": lambda x: x}).items():
+for _name, _function in [*_ARITHMETIC.items(), ("divmod", divmod), ("pos", _NODE_ARITHMETIC["pos"])]:
     setattr(_Traced, f"__{_name}__", _operation(_function))
 for _name in ("add", "sub", "mul", "mod", "floordiv", "truediv", "pow", "divmod"):
     setattr(_Traced, f"__r{_name}__", _operation(getattr(operator, _name, divmod), reflected=True))
@@ -266,4 +270,4 @@ for _name in (
     *(prefix + name for prefix in ("", "r") for name in ("and", "or", "xor", "lshift", "rshift")),
 ):
     setattr(_Traced, f"__{_name}__", lambda *x, name=f"__{_name}__": getattr(_plain(x)[0], name)(*_plain(x)[1:]))
-TracedInt.__index__ = TracedInt.__int__  # type: ignore[method-assign]
+setattr(TracedInt, "__index__", TracedInt.__int__)  # noqa: B010

@@ -37,6 +37,12 @@ class Profile:
         self.failures.append(f"{cause.where}: {cause.cause}" if cause.where else cause.cause)
         self.fixed |= {source for source in self.changing if source.kind == "number"}
 
+    def why_not_symbolic(self) -> str:
+        if self.failures:
+            return f"Its sizes and numbers could not be made symbolic: {self.failures[-1]}."
+        names = ", ".join(sorted({source.name for source in self.fixed}))
+        return names and f"Its code needs {names} as a plain number, as `range()`, a list's index or a dict's key does."
+
     def signature(self, source: Source) -> tuple[Any, ...]:
         return tuple(seen.get(source) for seen in self.history)
 

@@ -15,6 +15,7 @@ from tgrad.frontend import lowerings, schemas
 from tgrad.frontend.aliasing import BoundWrite, ViewOp
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
+from tgrad.frontend.symbolic.batch_sizes import batch_sizes
 from tgrad.frontend.symbolic.numbers import NumberNode, traced, untraced
 from tgrad.frontend.symbolic.profile import Symbols
 from tgrad.frontend.symbolic.result_sizes import Candidates, guessed_size
@@ -126,12 +127,17 @@ class SymbolicRecorder(Recorder):
         if op is torch_private.SYM_IS_CONTIGUOUS or op.namespace == "prim":
             return self._answer(op, given, kwargs)
         self._translator.sized, self._outcome = {}, None
-        output = None if self.failure else super()._run_and_record(op, *untraced((given, kwargs)))
+        (given, kwargs), batches = untraced((given, kwargs)), batch_sizes.get()
+        if batches is not None and batches.in_transform:
+            given, kwargs = map_instances(int, batches.lifted, (given, kwargs))
+        output = None if self.failure else super()._run_and_record(op, given, kwargs)
         if self.failure is not None:
             raise self.failure
         output = output if self._outcome is None else self._outcome
         output = map_instances(torch.Tensor, self._translator.standing_for, output)
         self._translator.sized, self._outcome = {}, None  # autograd wants the only reference to a result
+        if batches is not None and batches.in_transform:
+            batches.note([TensorType.of(x).shape for x in tensors_in((given, kwargs, output))])
         return output
 
     def _answer(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -162,7 +168,7 @@ class SymbolicRecorder(Recorder):
 
     def _record_item(self, tensor: torch.Tensor, value: ir.Scalar) -> None:
         source, node = self.observed.add_item(value), self.memory.read(tensor, differentiable=False)
-        profile = self._symbols and self._symbols.profile
+        profile = self._symbols.profile if self._symbols else None
         is_changing = profile is not None and source in profile.changing and source not in profile.fixed
         if self._symbols is None or type(value) is bool or not is_changing or ir.constant_of(node) is not None:
             return self._check(node, value)

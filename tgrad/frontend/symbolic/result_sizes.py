@@ -23,6 +23,7 @@ class Candidates:
         self.shapes = [TensorType.of(x).shape for x in schemas.tensors_in(given)]
         lists = [tuple(x) for x in given if isinstance(x, list | tuple) and all(type(n) in (int, Size) for n in x)]
         self.numbers = [*(x for x in given if type(x) in (int, Size)), *(n for each in lists for n in each)]
+        self.symbolic = [n for shape in self.shapes for n in shape if type(n) is Size]
         self._whole = [*self.shapes, *lists]
 
     def equal_to(self, value: int) -> list[int]:
@@ -52,10 +53,12 @@ def guessed_size(value: int, source: Source, candidates: Candidates, own: int | 
         return value
     if source.kind == "result":
         found = sorted(candidates.equal_to(value), key=lambda n: n is not own)
+        if is_changing:  # as under vmap, which folds its batch into another axis
+            found += [n * (value // concrete(n)) for n in candidates.symbolic if value % concrete(n) == 0]
         if symbolic := [n for n in found if type(n) is Size and symbols.agrees(n, source)]:
             return symbolic[0]
         # A strided window may give one size for two sizes of its input.
-        is_changing |= type(own) is Size and value not in concrete(candidates.numbers)
+        is_changing |= type(own) is Size and not candidates.equal_to(value)
     if not is_changing:
         return value
     shared = symbols.shared(source)

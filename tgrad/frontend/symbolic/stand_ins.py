@@ -32,7 +32,7 @@ def _len(x: Any, /) -> Any:
 
 def _converting(kind: type, convert: Callable[[Any], Any]) -> Callable[..., Any]:
     def stand_in(*args: Any, **kwargs: Any) -> Any:
-        (x,) = args if len(args) == 1 and not kwargs else (None,)
+        x: Any = args[0] if len(args) == 1 and not kwargs else None
         if type(x) in (torch.Tensor, torch.nn.Parameter, SizedTensor) and not x.is_complex():
             x = x.item()
         return traced(convert(untraced(x))) if type(x) in NUMBERS else kind(*args, **kwargs)

@@ -67,18 +67,15 @@ class Substitution(contextlib.ExitStack):
 
 def _accessors(holder: Any, key: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:
     """They run none of the user's code."""
-    if type(holder) is CellType or isinstance(holder, type):
-        owner: Any = type if isinstance(holder, type) else object
-        return lambda: vars(holder)[key] if owner is type else holder.cell_contents, functools.partial(
-            owner.__setattr__, holder, key
-        )
+    if isinstance(holder, type):
+        return functools.partial(vars(holder).get, key), functools.partial(type.__setattr__, holder, key)
     base, slots = layout_of(type(holder))
-    if isinstance(key, str) and key in slots:
-        return functools.partial(object.__getattribute__, holder, key), functools.partial(
-            object.__setattr__, holder, key
-        )
-    base = next(each for each in _MUTABLE if issubclass(base, each))
-    return functools.partial(base.__getitem__, holder, key), functools.partial(base.__setitem__, holder, key)  # type: ignore[attr-defined]
+    if base is CellType or (isinstance(key, str) and key in slots):
+        read, write = object.__getattribute__, object.__setattr__
+    else:
+        own: Any = next(each for each in _MUTABLE if issubclass(base, each))
+        read, write = own.__getitem__, own.__setitem__
+    return functools.partial(read, holder, key), functools.partial(write, holder, key)
 
 
 def with_items(value: Any, items: Sequence[Any]) -> Any:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
-import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
@@ -22,6 +21,8 @@ from tgrad.frontend.blind_spots import BlindSpots
 from tgrad.frontend.guards import Author, Watcher, file_author
 from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
 from tgrad.frontend.recorder import Recorder
+from tgrad.frontend.schemas import tensors_in
+from tgrad.frontend.symbolic.batch_sizes import BatchSizes, batch_sizes
 from tgrad.frontend.symbolic.formulas import record_formula
 from tgrad.frontend.symbolic.numbers import traced, untraced
 from tgrad.frontend.symbolic.profile import Symbols
@@ -77,9 +78,9 @@ class _Follower(Watcher):
         try:
             if self.on_frame is not None:
                 self.on_frame(frame, event, arg)
-            if event == "call" and self._hooks.show_instructions():
-                if file_author(frame.f_code.co_filename) in (Author.USER, Author.TORCH):
-                    self._stand_ins.follow(frame)
+            is_followed = event == "call" and file_author(frame.f_code.co_filename) in (Author.USER, Author.TORCH)
+            if is_followed and self._hooks.show_instructions():
+                self._stand_ins.follow(frame)
         except Exception as error:
             self._refuse(f"tgrad could not follow it ({type(error).__name__}: {error})")
 
@@ -90,17 +91,17 @@ class _SizesForPython(BlindSpots):
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        result = super().__torch_function__(func, types, args, kwargs)
+        if (batches := batch_sizes.get()) is not None:
+            if torch_private.in_transform():
+                given = (args, kwargs or {})
+                batches.on_call(untraced([given, [x.shape for x in tensors_in(given) if not x.is_nested]]))
+            elif batches.in_transform:
+                batches.leave()
+        result: Any = super().__torch_function__(func, types, args, kwargs)
         kind = type(result)
-        if kind in (torch.SymInt, torch.SymFloat) or (
-            kind in (torch.Size, tuple) and torch.SymInt in map(type, result)
-        ):
-            hook = sys.getprofile()
-            sys.setprofile(None)
-            result = traced(untraced(result))
-            sys.setprofile(hook)
-            return torch.Size(result) if kind is torch.Size else result
-        return result
+        if kind in (torch.Size, tuple) and torch.SymInt in map(type, result):
+            return kind([traced(untraced(n)) if type(n) is torch.SymInt else n for n in result])
+        return traced(untraced(result)) if kind in (torch.SymInt, torch.SymFloat) else result
 
 
 class SymbolicTracer(Tracer):
@@ -119,13 +120,17 @@ class SymbolicTracer(Tracer):
         return _Follower(self._plain.watcher, self._substitution, self._on_event)
 
     def run(self) -> Any:
+        token = batch_sizes.set(batches := BatchSizes())
         with self._facts.open():
-            for tensor in self._plain.inputs:  # so that both graphs take them in one order
-                self.recorder.memory.alias(self._substitution.stand_in(tensor))
             try:
-                return super().run()
+                output = super().run()
             finally:
+                batch_sizes.reset(token)
                 self.watcher.stop()
+            self.always_fixed = set(self._facts.fixed)
+            """The symbols that would be fixed at any other size too."""
+            batches.fix_unsure()
+        return output
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
@@ -142,6 +147,9 @@ class SymbolicTracer(Tracer):
         super()._bind_input(tensor)
 
     def _finish(self, output: Any) -> None:
+        cells = [self.recorder.memory.alias(self._substitution.stand_in(x)).cell for x in self._plain.inputs]
+        places = {cell: position for position, cell in enumerate(cells)}  # both graphs take their inputs in one order
+        self._inputs = dict(sorted(self._inputs.items(), key=lambda item: places.get(item[1], len(places))))
         own, earlier = self._computed(output), self._plain.trace
         externals = list(map(self._substitution.original, self.externals))
         is_same = [*map(id, self._plain.externals)][: len(externals)] == [*map(id, externals)]
@@ -155,7 +163,7 @@ class SymbolicTracer(Tracer):
         """Undoes the run. Raises Unsupported unless it computed what the plain run did."""
         with Facts(self._facts).open():
             values = self._values()
-            self.undo()
+            self.take_back()
         for own, earlier in zip(values, expected, strict=True):
             if isinstance(own, torch.Tensor) and isinstance(earlier, torch.Tensor) and not _agree(plain(own), earlier):
                 raise Unsupported("it computes other values when its sizes are symbolic")
