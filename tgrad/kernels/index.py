@@ -8,7 +8,7 @@ from functools import cached_property
 from typing import Any, TypeAlias
 
 from tgrad.ir.conditions import known
-from tgrad.ir.size import Size, concrete, exact_quotient, hint, long_division, polynomial, same, terms_of
+from tgrad.ir.size import Size, concrete, exact_quotient, hint, long_division, polynomial, same, symbols_in, terms_of
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,6 +21,11 @@ class Axis:
     def hint(self) -> int:
         """The size to tune for."""
         return max(hint(self.size), 1)
+
+    @property
+    def is_late(self) -> bool:
+        """Whether its size comes from values, so that the hint says little about the next call's."""
+        return any(symbol.is_late for symbol in symbols_in(self.size))
 
 
 @dataclass(frozen=True)

@@ -155,9 +155,10 @@ def _check_shape(group: Group, limits: Limits, policy: Policy) -> None:
     roles: dict[tuple[bool, ...], list[Axis]] = {}
     for axis in group.axes:
         roles.setdefault(tuple(axis in axes for axes in (*reduced, group.inner)), []).append(axis)
-    inner_sizes = sorted(extent_hint(axes) for axes in roles.values() if axes[0] in group.inner)
+    *held, _ = sorted((axes for axes in roles.values() if axes[0] in group.inner), key=extent_hint) or [[]]
+    held_axes = [axis for axes in held for axis in axes]  # a back end can loop over only the longest part of a row
     too_many_loops = len(reduced) > policy.reduced_axis_sets or len(roles) > policy.axis_roles
-    if too_many_loops or math.prod(inner_sizes[:-1]) > policy.outer_inner_extent:
+    if too_many_loops or extent_hint(held_axes) > policy.outer_inner_extent or any(x.is_late for x in held_axes):
         raise CannotFuse("it would reduce along too many different axes")
     if group.inner:
         fastest = _by_stride(group.axes, group.accesses)[-1]

@@ -364,3 +364,21 @@ def test_a_jitted_function_launches_directly_forward_and_backward(driver, monkey
     assert len(later) >= 2
     assert not grids
     assert tgrad.stats(jitted).eager_calls == 0
+
+
+def test_a_symbolic_plan_launches_directly_at_new_sizes_and_numbers(driver, monkeypatch):
+    monkeypatch.setattr(TritonRenderer, "for_device", lambda *_: driver.renderer)
+    monkeypatch.setattr(first_call, "_wrong_elements", lambda *_: 0)
+    jitted = tgrad.jit(lambda x, scale: (x * scale).sin(), backend="triton", strict=True)
+
+    def call(length):
+        with driver.recording("") as records, ordinary_launches() as grids:
+            jitted(torch.randn(length), 1 / length)
+        return records, grids
+
+    for length in (4096, 4097, 4099, 4112):  # two traces, and a binary each for ragged and aligned lengths
+        call(length)
+    (((ragged,), ragged_grids), ((aligned,), aligned_grids)) = call(9001), call(16000)
+    assert not ragged_grids and not aligned_grids
+    assert ragged.function != aligned.function and ragged.grid < aligned.grid
+    assert (tgrad.stats(jitted).traces, tgrad.stats(jitted).eager_calls) == (2, 0)

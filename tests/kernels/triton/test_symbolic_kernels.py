@@ -158,3 +158,25 @@ def test_autotuning_times_a_symbolic_kernel_at_the_present_sizes(tmp_path, monke
     (launch,) = planned(lambda x, n: [x * n], (n.number,), torch.float32)[2].launches
     with Facts().open():
         assert autotune.tuned(launch.kernel, H100, "card").threads == 64
+
+
+def test_of_two_symbolic_axes_of_a_row_the_shorter_is_held_with_headroom():
+    def centred_and_summed(x, k, n, m):
+        centred = x - ir.reduce_sum(x, [1, 2]) / (n * m)
+        return [centred, ir.reduce_sum(centred * centred, [2])]
+
+    n, m = symbols(6, 50)
+    shape = (3, n.number, m.number)
+    (launch,) = assert_right_at([{n: 2, m: 300}, {n: 24, m: 7}], centred_and_summed, shape, H100)
+    assert launch.tiling.row_loop.size is m.number
+    assert not planned(centred_and_summed, shape)[3]({n: 1000, m: 7})
+
+
+def test_a_late_axis_is_never_held_beside_a_longer_one():
+    def centred_and_summed(x, k, n, m):
+        centred = x - ir.reduce_sum(x, [1, 2])
+        return [centred, ir.reduce_sum(centred * centred, [2])]
+
+    late = Symbol("u0", 2, "the count", least=2, is_late=True)
+    *_, holds = planned(centred_and_summed, (64, late.number, 50_000))
+    assert holds({late: 500})

@@ -18,7 +18,7 @@ import math
 from dataclasses import dataclass, replace
 
 from tgrad.ir.conditions import decide
-from tgrad.ir.size import at_most, concrete, hint, is_symbolic, same, symbols_in
+from tgrad.ir.size import at_most, concrete, hint, is_symbolic, same
 from tgrad.kernels.index import Axis
 from tgrad.kernels.kernel import Kernel, extent_hint
 from tgrad.kernels.transforms import coalesced, flattened, interleaved
@@ -281,8 +281,7 @@ def _loop_or_hold(kernel: Kernel, blocks: dict[Axis, int], per_thread: int, devi
     """The axis of a row to loop over, if any, and the number of threads. Widens the blocks of other symbolic axes."""
     inner = [axis for axis in kernel.axes if axis in kernel.inner]
     symbolic = [axis for axis in inner if is_symbolic(axis.size)]
-    # A late symbol's hint says little about its next value.
-    row_loop = max(symbolic, key=lambda axis: (any(x.is_late for x in symbols_in(axis.size)), axis.hint), default=None)
+    row_loop = max(symbolic, key=lambda axis: (axis.is_late, axis.hint), default=None)
     blocks |= {axis: _power_of_two(_HEADROOM * max(axis.hint, concrete(axis.size))) for axis in symbolic}
     held = math.prod(block for axis, block in blocks.items() if axis is not row_loop)
     if (threads := _threads_to_hold(held, per_thread, _registers_per_element(kernel), device)) is None:
