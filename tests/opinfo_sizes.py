@@ -27,6 +27,7 @@ from tests.opinfo_sweep import (
     quiet_and_unseeded,
 )
 from tests.spying import spy_on_calls
+from tgrad._jit import jit_function_of
 
 # Eager does not check all of their arguments, and may crash on a changed one.
 UNCHECKED = ("*unsafe*", "*ctc_loss", "*segment_reduce*", "*embedding_bag", "*max_unpool*", "as_strided*", "*lu_*")
@@ -115,9 +116,10 @@ def _check(op, sample, dtype, backend, source, verdict):
         return
     jitted = tgrad.jit(function, backend=backend)
     library_calls, stats, history = spy_on_calls(jitted), functools.partial(tgrad.stats, jitted), []
+    failures = jit_function_of(jitted)._profile.failures
     for arguments, is_covered in _calls(first, source, is_checked=not matches(op.full_name, UNCHECKED)):
         history.append([tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in arguments])
-        label = f"{' -> '.join(map(str, history))} {sample.kwargs or ''}"[-400:]
+        label = f"{' -> '.join(map(str, history))}"[-300:]
         expected = _observed(function, arguments, differentiate=True)
         if isinstance(expected, Exception) and len(history) < 3:
             return
@@ -145,7 +147,7 @@ def _check(op, sample, dtype, backend, source, verdict):
         else:
             verdict.calls += 1
             if is_covered and stats().traces > traces:
-                verdict.retraces.append(f"{label}: {stats().retrace_reasons[-1:]}")
+                verdict.retraces.append(f"{label}: {[*stats().retrace_reasons[-1:], *failures[:1]]}")
 
 
 def sweep(op, *, backend="interpreter", dtype=torch.float32, samples=3, seed=0):

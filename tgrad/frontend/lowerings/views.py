@@ -13,7 +13,7 @@ from tgrad.errors import Unsupported
 from tgrad.frontend.aliasing import Alias, ViewOp
 from tgrad.frontend.lowerings.registry import REAL, Site, assume, axis_of, lowers, lowers_complex
 from tgrad.frontend.schemas import Op, aten, name_of
-from tgrad.frontend.values import Complex, pack, packed_type
+from tgrad.frontend.values import Complex, pack, packed_type, storage_offset
 from tgrad.ir import Node
 from tgrad.ir.conditions import decide
 from tgrad.ir.size import concrete, is_symbolic
@@ -177,11 +177,13 @@ def strided_view_op(
     """`as_strided` addresses memory, so it can be followed only while it stays within a gapless tensor."""
     shape, strides, _, _ = packed_type(source)
     new_shape, new_strides, _, _ = packed_type(view)
-    offset = int(view.storage_offset() - source.storage_offset()) * (1 + source.is_complex())
+    start, first = storage_offset(source), storage_offset(view)
+    if start is None or first is None:
+        raise Unsupported("it calls as_strided on a view whose place in memory tgrad does not know")
+    offset = (first - start) * (1 + source.is_complex())
+    assume(*(number >= 0 for number in (*new_shape, *new_strides)))
     inside = offset >= 0 and offset + span(new_shape, new_strides) <= span(shape, strides)
-    if not (inside and is_dense(shape, strides)) or (
-        alias.cell.source is not None and offset + source.storage_offset()
-    ):
+    if not (inside and is_dense(shape, strides)) or (alias.cell.source is not None and offset + start):
         raise Unsupported("it calls as_strided on memory whose layout tgrad does not know")
 
     def lower(x: Node) -> Node:
