@@ -117,6 +117,86 @@ def test_every_workload_gets_a_picture_without_overlaps(name):
             assert abs(a.x - b.x) >= (a.width + b.width) / 2 or a.y + a.height <= b.y or b.y + b.height <= a.y
 
 
+def trimmed(x, weight, scale):
+    return rms_norm(x[1:] if len(x) > 3 else x, weight) / scale
+
+
+def called_at(fn, calls):
+    jitted = tgrad.jit(fn, backend="interpreter", strict=True)
+    for args in calls:
+        jitted(*args)
+    return jitted
+
+
+def test_a_jitted_function_is_explained_by_the_symbolic_trace_that_fits(tmp_path):
+    weight = leaf(64)
+    jitted = called_at(trimmed, [(leaf(9, 64), weight, 0.5), (leaf(12, 64), weight, 0.25)])
+    inputs, before = (leaf(300, 64), weight, 0.75), str(tgrad.stats(jitted))
+    report, fixed = (tgrad.explain(jitted, inputs, target="sm_90", free=free) for free in (None, ()))
+    rows, scale = report.symbols
+    assert (rows[1:], scale[1:]) == (("x.shape[0]", 12, 300), ("scale", 0.25, 0.75))
+    assert report.conditions["trace"] == ["x.shape[0] >= 4"]
+    assert report.conditions["all plans"] == ["x.shape[0] <= 2400", "x.shape[0] >= 37"]
+    assert f"x: f32[{rows.name}, 64]" in report.graphs[0] and f"{scale.name}):" in report.kernels[0].source
+    assert f"f32[{rows.name} - 1, 1]" in [value.type for value in report.saved]
+    assert (report.saved_bytes, report.kernels[0].bytes) == (fixed.saved_bytes, fixed.kernels[0].bytes)
+    assert report.kernels[0].issued_bytes >= report.kernels[0].bytes and report.kernels[0].resources.grid[0] > 1
+    assert report.recomputed and str(tgrad.stats(jitted)) == before
+    report.save(tmp_path / "plan.html", resources=False)
+    for shown in (str(report), Page((tmp_path / "plan.html").read_text()).text):
+        assert all(part in shown for part in ("traced at", "0.25", "x.shape[0] >= 4", "x.shape[0] <= 2400"))
+    for plain in (fixed, tgrad.explain(jitted, (leaf(3, 64), weight, 0.75))):  # the latter takes the other branch
+        assert not plain.symbols and not plain.conditions and "symbol" not in str(plain)
+
+
+def test_a_jitted_module_is_explained_by_its_symbolic_trace():
+    model = called_at(nn.Sequential(nn.Linear(8, 8), nn.GELU()), [[leaf(5, 8)], [leaf(7, 8)]])
+    for fn in (model, model.forward):
+        report = tgrad.explain(fn, leaf(100, 8))
+        assert [(x.source, x.value) for x in report.symbols] == [("input.shape[0]", 100)]
+        assert report.saved_bytes == tgrad.explain(fn, leaf(100, 8), free=()).saved_bytes
+
+
+def test_sizes_that_come_from_values_are_those_of_the_given_inputs():
+    def positive_part(x):
+        return x[x > 0].sin() * torch.rand(())
+
+    def ramp(count):
+        return torch.linspace(-1, 1, count).requires_grad_()
+
+    jitted, state = called_at(positive_part, [[ramp(20)], [ramp(30)]]), torch.get_rng_state()
+    report = tgrad.explain(jitted, ramp(100))
+    assert [(x.traced, x.value) for x in report.symbols] == [(30, 100), (15, 50)]
+    kept = report.symbols[1].name
+    assert f"{kept} >= 2" in report.conditions["trace"]
+    assert (f"f32[{kept}]", 200) in [(value.type, value.bytes) for value in report.saved]
+    assert not tgrad.explain(jitted, (ramp(100) - 0.99).detach().requires_grad_()).symbols  # one element is kept
+    assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+def test_free_axes_and_the_conditions_of_each_plan(target):
+    report = report_of(free={"x": {0: "rows", 1: "width"}, "weight": {0: "width"}}, target=target, order=2)
+    assert [x[:3] for x in report.symbols] == [("rows", "x.shape[0]", 4096), ("width", "x.shape[1]", 1024)]
+    assert "(x: f32[rows, width], weight: f32[width])" in report.graphs[0]
+    assert list(report.conditions) == ["trace", "all plans", *report.passes]
+    assert report.conditions["trace"] == ["x.shape[0] >= 2", "x.shape[1] >= 2"]
+    if target != "cpu":  # offsets have 32 bits
+        for title in report.passes:
+            assert any(x.startswith("x.shape[0] * x.shape[1] <= 21474") for x in report.conditions[title])
+    plain = report_of(target=target, order=2)
+    assert (report.saved_bytes, report.kernels[0].bytes) == (plain.saved_bytes, plain.kernels[0].bytes)
+
+
+def test_free_axes_that_the_code_fixes_or_that_cannot_be_free():
+    report = tgrad.explain(lambda x: sum(x[i] for i in range(len(x))), leaf(5, 3), free="x")
+    assert "x.shape[0] == 5" in report.conditions["trace"]
+    with pytest.raises(ValueError, match=r"at least 2, and x.shape\[0\] is 1"):
+        tgrad.explain(rms_norm, (leaf(1, 4), leaf(4)), free="x")
+    with pytest.raises(ValueError, match="must name tensors among x, weight"):
+        report_of(free={"y": 0})
+
+
 CAPTURED = torch.zeros(3)
 
 

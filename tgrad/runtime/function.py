@@ -395,6 +395,13 @@ class JitFunction(FunctionLike):
         )
         warnings.warn(f"{message}\n{why}".rstrip(), EagerFallbackWarning, stacklevel=_depth_of_caller())
 
+    def traces_for(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[Trace, Args]]:
+        """Those whose guards pass, with their externals, in the order in which a call would try them."""
+        for entry in self._traces.candidates(args, kwargs):
+            externals = entry.guard.check(self.__wrapped__, args, kwargs)
+            if externals is not None and not isinstance(entry.call, Unsupported):
+                yield entry.call.trace, externals
+
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         bind = functools.partial if is_dynamo_compiling() else types.MethodType  # Dynamo cannot make this method
         return self if instance is None else bind(self, instance)

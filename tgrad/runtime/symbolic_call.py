@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tgrad.frontend.trace import Trace
-from tgrad.ir import size
+from tgrad.ir import Graph, size
 from tgrad.ir.conditions import decide
 from tgrad.ir.size import concrete, symbols_in
 from tgrad.runtime.call import CompiledCall
@@ -17,22 +17,26 @@ _RANGE = 8  # a size this many times larger or smaller than the one planned for 
 _SMALL = 32  # all sizes up to here count as one
 
 
+def decide_ranges(graph: Graph) -> None:
+    """Adds the conditions that keep each size near its present value."""
+    sizes = symbols_in([node.shape for node in graph.nodes]).difference(graph.late_symbols)
+    for number in (symbol.number for symbol in sorted(sizes, key=lambda x: x.serial) if type(symbol.traced) is int):
+        decide(number, "<=", _RANGE * max(concrete(number), _SMALL))
+        if concrete(number) > _RANGE * _SMALL:
+            decide(number, ">=", concrete(number) // _RANGE)
+
+
 class SymbolicCall:
     """What is saved, and where products are cut, is chosen once in a specialisation, so all its passes agree."""
 
     def __init__(self, trace: Trace, make: Callable[[], CompiledCall]) -> None:
         self.trace, self.is_random = trace, bool(trace.generators)
-        late = trace.graph.late_symbols
-        sizes = sorted(symbols_in([node.shape for node in trace.graph.nodes]).difference(late), key=lambda x: x.serial)
 
         def specialise() -> CompiledCall:
-            for number in (symbol.number for symbol in sizes if type(symbol.traced) is int):
-                decide(number, "<=", _RANGE * max(concrete(number), _SMALL))
-                if concrete(number) > _RANGE * _SMALL:
-                    decide(number, ">=", concrete(number) // _RANGE)
+            decide_ranges(trace.graph)
             return make()
 
-        self.specialisations = Variants(trace.facts, specialise, late, tuned=True)
+        self.specialisations = Variants(trace.facts, specialise, trace.graph.late_symbols, tuned=True)
 
     @contextlib.contextmanager
     def specialised(self, externals: Sequence[Any]) -> Iterator[CompiledCall]:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import ast
 import contextlib
+import inspect
 import itertools
 import numbers
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -13,7 +15,7 @@ from torch import Tensor
 
 from tgrad import torch_private
 from tgrad._jit import Options, jit_function_of, name_of, switched_off, unwrap
-from tgrad.errors import NotCompilable
+from tgrad.errors import NotCompilable, Unsupported
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.tracer import Tracer
 from tgrad.tools.snapshot import Snapshot
@@ -45,6 +47,10 @@ def eagerly() -> Iterator[None]:
         switched_off.reset(token)
 
 
+def positional(inputs: Any) -> tuple[Any, ...]:
+    return tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,)
+
+
 class _Apart(torch.autograd.Function):
     """The same memory with a history of its own, which the function may change without harm to the caller's."""
 
@@ -68,7 +74,7 @@ class Invocation(NamedTuple):
     def of(fn: Callable[..., Any], inputs: Any, kwargs: Mapping[str, Any] | None) -> Invocation:
         if not callable(fn) or isinstance(fn, type):
             raise TypeError(f"expected a function or a module instance, not {fn!r}")
-        given = (tuple(inputs) if isinstance(inputs, tuple | list) else (inputs,), dict(kwargs or {}))
+        given = (positional(inputs), dict(kwargs or {}))
         with torch.enable_grad():
             anchor = torch.empty(0, device="cpu", requires_grad=True)
             apart = {id(x): _Apart.apply(anchor, [x]) for x in tensor_leaves(given) if not x.is_leaf}
@@ -113,12 +119,44 @@ class Invocation(NamedTuple):
                 before.restore()
             if not (may_retry and tracer.had_side_effect):
                 break
+        raise self.refusal(failure, "compiled")
+
+    def refusal(self, failure: Unsupported, wanted: str) -> NotCompilable:
         where = f"{failure.where}: " if failure.where else ""
-        raise NotCompilable(f"{where}`{self.name}` cannot be compiled because {failure.cause}.")
+        return NotCompilable(f"{where}`{self.name}` cannot be {wanted} because {failure.cause}.")
 
 
 def traced(fn: Callable[..., Any], inputs: Any, kwargs: Mapping[str, Any] | None) -> Trace:
     return Invocation.of(fn, inputs, kwargs).trace()[0]
+
+
+def is_literal(value: Any) -> bool:
+    try:
+        return isinstance(value, torch.dtype) or bool(ast.literal_eval(repr(value)) == value)
+    except (ValueError, SyntaxError):
+        return False
+
+
+def parameters_of(call: Invocation) -> dict[str, Any]:
+    """The call's arguments by name, in order, with the defaults that a file can spell."""
+    try:
+        signature = inspect.signature(call.fn.forward if isinstance(call.fn, torch.nn.Module) else call.fn)
+    except ValueError:  # a builtin
+        signature = inspect.signature(lambda *x, **keywords: None)
+    given, named = signature.bind(*call.args, **call.kwargs).arguments, dict[str, Any]()
+    for name, parameter in signature.parameters.items():
+        if parameter.kind is parameter.VAR_POSITIONAL:
+            named |= {f"{name}{at}": value for at, value in enumerate(given.get(name, ()))}
+        elif parameter.kind is parameter.VAR_KEYWORD:
+            named |= given.get(name, {})
+        elif name in given or is_literal(parameter.default):
+            named[name] = given.get(name, parameter.default)
+    return named
+
+
+def arguments_of(call: Invocation) -> dict[str, Any]:
+    """What the arguments hold, by the expression for each, such as `batch['ids']`."""
+    return {name + path: x for name, value in parameters_of(call).items() for path, x in leaves(value).items()}
 
 
 def batch_guesses(candidates: Sequence[T], length: int) -> Iterator[Sequence[T]]:

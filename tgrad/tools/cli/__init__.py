@@ -35,7 +35,8 @@ def _subject(options: argparse.Namespace) -> tuple[Any, tuple[Any, ...], dict[st
 
 def _explain(options: argparse.Namespace) -> bool:
     fn, args, kwargs = _subject(options)
-    report = tgrad.explain(fn, args, kwargs=kwargs, target=options.target, order=options.order)
+    free = None if options.free is None else free_axes(options.free)
+    report = tgrad.explain(fn, args, kwargs=kwargs, free=free, target=options.target, order=options.order)
     report.show(graphs=options.graphs, sources=options.sources, resources=options.resources)
     if options.html:
         report.save(options.html)
@@ -116,6 +117,7 @@ def _parser() -> argparse.ArgumentParser:
     sub = command("explain", _explain, "what a function compiles to", on_function=True)
     sub.add_argument("--target", choices=[*TARGETS, "cpu"], help="needs no such device")
     sub.add_argument("--order", type=int, default=1, help="how many backward passes to plan")
+    sub.add_argument("--free", action="append", metavar="ARGUMENT:AXES", help="axes to make symbolic, as for export")
     sub.add_argument("--graphs", action="store_true", help="also print the graphs")
     sub.add_argument("--sources", action="store_true", help="also print the kernels")
     sub.add_argument("--resources", action="store_true", help="also print registers, spills and shared memory")

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib import resources as package_data
 from typing import NamedTuple
 
@@ -16,6 +16,7 @@ from tgrad.tools.display import size_text
 from tgrad.tools.explain.picture import LINE, Picture
 from tgrad.tools.explain.saved import SavedValue
 from tgrad.tools.explain.steps import ReportStep
+from tgrad.tools.explain.symbols import ReportSymbol
 
 
 def _highlighted(source: str, language: str) -> Markup:
@@ -38,6 +39,8 @@ class Page(NamedTuple):
     saved: Sequence[SavedValue]
     saved_bytes: int
     recomputed: Sequence[str]
+    symbols: Sequence[ReportSymbol]
+    conditions: Mapping[str, Sequence[str]]
 
     def html(self, *, whole: bool, resources: bool) -> str:
         """Unless `whole`, a fragment for a notebook."""

@@ -10,6 +10,7 @@ import torch
 from tgrad import compile
 from tgrad.autodiff.differentiable import Forward
 from tgrad.frontend.trace import Trace
+from tgrad.ir.conditions import Condition, Facts, current_facts
 from tgrad.kernels.renderer import Renderer
 from tgrad.kernels.triton.backend import TARGETS, TritonRenderer
 from tgrad.planner.schedule import Schedule
@@ -21,6 +22,7 @@ class Stage(NamedTuple):
 
     job: compile.Job
     schedule: Schedule
+    conditions: Sequence[Condition]  # that the schedule assumes, beyond those of its job
     forward: Forward | None  # if it saves values for the next stage
     gradient_of: Sequence[int]  # for each output, its input in the stage before
 
@@ -53,19 +55,36 @@ def renderer_for(target: str) -> Renderer[Any]:
 
 
 def plan_stages(
-    trace: Trace, name: str, renderer: Renderer[Any], order: int, policy: Policy, *, save_inputs: bool = True
+    trace: Trace,
+    name: str,
+    renderer: Renderer[Any],
+    order: int,
+    policy: Policy,
+    *,
+    save_inputs: bool = True,
+    apart: bool = False,
 ) -> list[Stage]:
-    """The forward pass, then `order` backward passes, each with a cotangent for every output that can have one."""
+    """The forward pass, then `order` backward passes, each with a cotangent for every output that can have one.
+
+    The open Facts gather what the plans assume of symbols. With `apart`, each stage keeps its own conditions instead.
+    """
+
+    def planned(job: compile.Job) -> tuple[compile.Job, Schedule, Sequence[Condition]]:
+        if trace.facts is None or not apart:
+            return job, compile.schedule(job, renderer, name, policy), ()
+        with Facts(current_facts()).open() as own:
+            return job, compile.schedule(job, renderer, name, policy), own.needed()
+
     source = compile.differentiable(trace, policy, save_inputs=save_inputs)
     last_job, stages = compile.without_saving(source, policy), []
     gradient_of: Sequence[int] = ()
     while source.order < order and source.needs_grad:
         forward, job = compile.forward(source, policy)
-        stages.append(Stage(job, compile.schedule(job, renderer, name, policy), forward, gradient_of))
+        stages.append(Stage(*planned(job), forward, gradient_of))
         strides = [*source.input_strides, *(output.strides for output in stages[-1].schedule.outputs)]
         cotangents = [result.strides if result.requires_grad else None for result in source.results]
         hidden = [None] * (forward.output_count - len(cotangents))
         layouts = (*(strides[place] for place in forward.places), *cotangents, *hidden)
         backward, last_job = compile.backward(forward, layouts, source.order + 1 < order, policy)
         source, gradient_of = backward.gradients, backward.targets
-    return [*stages, Stage(last_job, compile.schedule(last_job, renderer, name, policy), None, gradient_of)]
+    return [*stages, Stage(*planned(last_job), None, gradient_of)]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -16,6 +16,7 @@ from tgrad.tools.explain.picture import picture
 from tgrad.tools.explain.planning import Stage
 from tgrad.tools.explain.saved import recomputed_lines, saved_values
 from tgrad.tools.explain.steps import KernelStep, ReportStep, steps_of
+from tgrad.tools.explain.symbols import Sizes
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -28,9 +29,11 @@ def _title(stage: Stage) -> str:
 class Report(Displayed):
     """The plan of a function for one target. Print it for a summary, or `save` all of it as a page."""
 
-    def __init__(self, name: str, target: str, stages: Sequence[Stage]) -> None:
-        self.name, self.target, self.stages = name, target, stages
-        self.passes: dict[str, list[ReportStep]] = {_title(stage): list(steps_of(stage, target)) for stage in stages}
+    def __init__(self, name: str, target: str, stages: Sequence[Stage], sizes: Sizes) -> None:
+        self.name, self.target, self.stages, self._sizes = name, target, stages, sizes
+        self.symbols = sizes.symbols
+        self.conditions = sizes.conditions({_title(stage): stage.conditions for stage in stages})
+        self.passes: dict[str, list[ReportStep]] = {_title(x): list(steps_of(x, target, sizes)) for x in stages}
         self.steps = [step for steps in self.passes.values() for step in steps]
         self.kernels = [step for step in self.steps if isinstance(step, KernelStep)]
         self.library_calls = [step for step in self.steps if not isinstance(step, KernelStep)]
@@ -42,16 +45,17 @@ class Report(Displayed):
     def recomputed(self) -> list[str]:
         """The user's lines, with their ops, that the backward pass runs again rather than read from memory."""
         forward = self.stages[0].forward
-        return recomputed_lines(forward) if forward else []
+        with self._sizes.present():
+            return recomputed_lines(forward) if forward else []
 
     @cached_property
     def graphs(self) -> list[str]:
         """The graph of each order, as Python."""
-        names = UniqueNames()
-        jobs = [stage.job for stage in self.stages]
-        return [
-            format_graph(compile.rewrite(job, policy.DEFAULT), names.new(f"{self.name}_{job.phase}")) for job in jobs
-        ]
+        names, graphs = UniqueNames(), []
+        for job in (stage.job for stage in self.stages):
+            with self._sizes.present():
+                graphs.append(format_graph(compile.rewrite(job, policy.DEFAULT), names.new(f"{self.name}_{job.phase}")))
+        return graphs
 
     @property
     def headline(self) -> str:
@@ -62,6 +66,11 @@ class Report(Displayed):
         self, *, graphs: bool = False, sources: bool = False, resources: bool = False
     ) -> Iterator[RenderableType]:
         yield text(self.headline, "bold")
+        if self.symbols:
+            rows: Iterable[list[str]] = ([x.name, x.source, str(x.traced), str(x.value)] for x in self.symbols)
+            yield from (text(""), table(["symbol", "stands for", ">traced at", ">here"], rows))
+            rows = ([owner, "\n".join(own) or "nothing more"] for owner, own in self.conditions.items())
+            yield from (text(""), table(["conditions of", ""], rows))
         for order, (title, steps) in enumerate(self.passes.items()):
             yield text("")
             rows = ([x.name, x.kind, size_text(x.bytes), "\n".join([*x.lines, *x.notes(resources)])] for x in steps)
@@ -89,7 +98,16 @@ class Report(Displayed):
             Section(title, steps, picture(stage, steps), graph)
             for stage, (title, steps), graph in zip(self.stages, self.passes.items(), self.graphs, strict=True)
         ]
-        return Page(self.name, self.headline, sections, self.saved, self.saved_bytes, self.recomputed)
+        return Page(
+            self.name,
+            self.headline,
+            sections,
+            self.saved,
+            self.saved_bytes,
+            self.recomputed,
+            self.symbols,
+            self.conditions,
+        )
 
     def _repr_html_(self) -> str:
         return self._page().html(whole=False, resources=False)

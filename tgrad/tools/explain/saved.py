@@ -9,6 +9,7 @@ from tgrad.autodiff.differentiable import Forward
 from tgrad.autodiff.reverse import vjp
 from tgrad.ir import Kind, Node
 from tgrad.ir.printer import DTYPE_NAMES, short_line
+from tgrad.ir.size import concrete
 
 _WORK = (Kind.ELEMENTWISE, Kind.REDUCE, Kind.SCAN, Kind.SCATTER, Kind.OPAQUE)
 
@@ -23,7 +24,7 @@ class SavedValue(NamedTuple):
 def _saved_value(node: Node, is_input: bool) -> SavedValue:
     made_by = f"{node.origin.op} at {short_line(node.origin.line)}" if node.origin else node.op.name
     kind = f"{DTYPE_NAMES.get(node.dtype, node.dtype)}{list(node.shape)}"
-    return SavedValue(node.attrs.name if is_input else made_by, kind, node.nbytes, is_input)
+    return SavedValue(node.attrs.name if is_input else made_by, kind, concrete(node.nbytes), is_input)
 
 
 def saved_values(forward: Forward) -> list[SavedValue]:

@@ -21,6 +21,7 @@ from tgrad.kernels.triton.backend import TritonLaunch
 from tgrad.planner.plan import LibraryCall, View
 from tgrad.tools.display import size_text
 from tgrad.tools.explain.planning import Stage
+from tgrad.tools.explain.symbols import Sizes
 
 if TYPE_CHECKING:
     from tgrad.kernels.triton.without_gpu.offline import Resources
@@ -52,10 +53,12 @@ class KernelStep(ReportStep):
     stops: Sequence[str]  # why it was not joined with the steps that feed it
     target: str
     launch: Launch = field(repr=False)
+    sizes: Sizes = field(repr=False)
 
     @property
     def source(self) -> str:
-        return self.launch.source
+        with self.sizes.present():
+            return self.launch.source
 
     @property
     def language(self) -> str:
@@ -64,7 +67,8 @@ class KernelStep(ReportStep):
     @property
     def issued_bytes(self) -> int | None:
         """Like `bytes`, but counting every load and store, so that re-reads show. None for the CPU."""
-        return self.launch.issued_bytes if isinstance(self.launch, TritonLaunch) else None
+        with self.sizes.present():
+            return self.launch.issued_bytes if isinstance(self.launch, TritonLaunch) else None
 
     @cached_property
     def resources(self) -> Resources | None:
@@ -73,8 +77,8 @@ class KernelStep(ReportStep):
             return None
         from tgrad.kernels.triton.without_gpu.offline import compiling
 
-        tensors = [torch.empty(concrete(b.span), dtype=b.dtype, device="meta") for b in self.launch.kernel.buffers]
-        with compiling(self.target) as compiled:
+        with self.sizes.present(), compiling(self.target) as compiled:
+            tensors = [torch.empty(concrete(b.span), dtype=b.dtype, device="meta") for b in self.launch.kernel.buffers]
             self.launch.bound(tensors)()
         return compiled[0]
 
@@ -103,7 +107,8 @@ def _call_step(call: LibraryCall, place: Mapping[str, Any]) -> ReportStep:
         moved = sum(map(_view_bytes, operands)) + routine.write.elements * writes[0].dtype.itemsize + copied
     lines = [short_line(node.origin.line)] if node.origin else []
     reads = [view.buffer for view in call.operands]
-    return ReportStep(node.attrs.routine.name if node.op is LIBRARY else name, moved, lines, reads, writes, **place)
+    name = node.attrs.routine.name if node.op is LIBRARY else name
+    return ReportStep(name, concrete(moved), lines, reads, writes, **place)
 
 
 def _stops(kernel: Kernel, stage: Stage, feeders: Sequence[ReportStep]) -> list[str]:
@@ -113,7 +118,7 @@ def _stops(kernel: Kernel, stage: Stage, feeders: Sequence[ReportStep]) -> list[
     return [*stage.schedule.stops[kernel], *(f"it reads the result of {name}, a library call" for name in calls)]
 
 
-def steps_of(stage: Stage, target: str) -> Iterator[ReportStep]:
+def steps_of(stage: Stage, target: str, sizes: Sizes) -> Iterator[ReportStep]:
     makers: dict[Buffer, ReportStep] = {}
     for position, work in enumerate(stage.schedule.work):
         place: dict[str, Any] = {"phase": stage.job.phase, "order": stage.order, "anchor": f"s{stage.order}-{position}"}
@@ -123,8 +128,9 @@ def steps_of(stage: Stage, target: str) -> Iterator[ReportStep]:
             kernel = work.kernel
             reads = list(dict.fromkeys(load.buffer for load in kernel.loads))
             writes = [store.target.buffer for store in kernel.stores]
-            place |= {"target": target, "launch": work}
+            place |= {"target": target, "launch": work, "sizes": sizes}
             stops = _stops(kernel, stage, [makers[buffer] for buffer in reads if buffer in makers])
-            step = KernelStep(work.name, kernel.nbytes, description(kernel), reads, writes, stops=stops, **place)
+            moved = concrete(kernel.nbytes)
+            step = KernelStep(work.name, moved, description(kernel), reads, writes, stops=stops, **place)
         makers |= dict.fromkeys(step.writes, step)
         yield step

@@ -27,10 +27,10 @@ from tgrad.tools.calling import Invocation, state_of
 from tgrad.tools.compare import compare_runs
 from tgrad.tools.explain.planning import default_target
 from tgrad.tools.export import conditions
-from tgrad.tools.export.axes import Free, choices
 from tgrad.tools.export.function import FunctionWriter
 from tgrad.tools.export.interface import CHECK, expressions_of, public_function, returned, state_name
 from tgrad.tools.export.tracing import Traced, first_that_traces
+from tgrad.tools.free_axes import Free, choices
 from tgrad.version import __version__
 
 __all__ = ["export"]
@@ -102,13 +102,7 @@ class _Exporter:
         _check_exportable(call, trace, externals)
         self._device = externals[0].device
         self._renderer = TritonRenderer(TARGETS[target or default_target(self._device, "triton")])
-        state = [id(x) for x in state_of(call.fn).values()]
-        tensors = {
-            text: x
-            for text, x in expressions_of(call).items()
-            if isinstance(x, Tensor) and x.ndim and id(x) not in state
-        }
-        self._choices = list(choices(tensors, free))
+        self._choices = list(choices(call, free))
 
     def source(self) -> str:
         try:

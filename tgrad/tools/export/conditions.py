@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from tgrad.ir import size
 from tgrad.ir.conditions import Condition, Facts, checker, known
 from tgrad.ir.size import Symbol, Values, terms_of
-from tgrad.tools.export.axes import FreeAxes
+from tgrad.tools.free_axes import FreeAxes
 
 _SMALL_SIZES = (3, 2, 1)
 _HUGE = 2**24  # a bound as far off as this comes from the width of an integer

@@ -24,7 +24,7 @@ from tgrad.planner.plan import LibraryCall
 from tgrad.planner.schedule import Schedule
 from tgrad.runtime.executor import ScheduleWriter
 from tgrad.tools.explain.planning import Stage, plan_stages
-from tgrad.tools.export.axes import RESERVED
+from tgrad.tools.free_axes import RESERVED
 
 
 class _ReadableWriter(ScheduleWriter):

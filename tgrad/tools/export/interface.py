@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import ast
-import inspect
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
@@ -14,10 +12,10 @@ from tgrad.errors import Unsupported
 from tgrad.frontend.trace import Trace
 from tgrad.ir import size
 from tgrad.ir.printer import UniqueNames
-from tgrad.tools.calling import Invocation, state_of
-from tgrad.tools.export.axes import FreeAxes
+from tgrad.tools.calling import Invocation, arguments_of, is_literal, parameters_of, state_of
 from tgrad.tools.export.function import FunctionWriter, listed
-from tgrad.tools.trees import leaves, tensor_leaves
+from tgrad.tools.free_axes import FreeAxes
+from tgrad.tools.trees import tensor_leaves
 
 CHECK = """\
 def _checked(name, x, shape, dtype, device, has_gradient):
@@ -34,43 +32,15 @@ def _checked(name, x, shape, dtype, device, has_gradient):
 """
 
 
-def _is_literal(value: Any) -> bool:
-    try:
-        return isinstance(value, torch.dtype) or bool(ast.literal_eval(repr(value)) == value)
-    except (ValueError, SyntaxError):
-        return False
-
-
-def parameters_of(call: Invocation) -> dict[str, Any]:
-    """The call's arguments by name, in order, with the defaults that a file can spell."""
-    try:
-        signature = inspect.signature(call.fn.forward if isinstance(call.fn, torch.nn.Module) else call.fn)
-    except ValueError:  # a builtin
-        signature = inspect.signature(lambda *x, **keywords: None)
-    given, named = signature.bind(*call.args, **call.kwargs).arguments, dict[str, Any]()
-    for name, parameter in signature.parameters.items():
-        if parameter.kind is parameter.VAR_POSITIONAL:
-            named |= {f"{name}{at}": value for at, value in enumerate(given.get(name, ()))}
-        elif parameter.kind is parameter.VAR_KEYWORD:
-            named |= given.get(name, {})
-        elif name in given or _is_literal(parameter.default):
-            named[name] = given.get(name, parameter.default)
-    return named
-
-
 def state_name(call: Invocation) -> str:
     return "module_state" if "state" in parameters_of(call) else "state"
 
 
-def _arguments_of(call: Invocation) -> dict[str, Any]:
-    return {name + path: x for name, value in parameters_of(call).items() for path, x in leaves(value).items()}
-
-
 def expressions_of(call: Invocation) -> dict[str, Any]:
     """Every tensor and constant that the call is given, by the expression for it in the exported function."""
-    found = _arguments_of(call)
+    found = arguments_of(call)
     for name, value in found.items():
-        if not isinstance(value, Tensor) and not _is_literal(value):
+        if not isinstance(value, Tensor) and not is_literal(value):
             raise Unsupported(f"its argument `{name}` is a {type(value).__name__}, which a file cannot spell")
     return found | {f"{state_name(call)}[{name!r}]": x for name, x in state_of(call.fn).items()}
 
@@ -89,7 +59,7 @@ def _spelled(value: Any) -> str:
         return f"({items},)" if len(value) == 1 else f"({items})"
     if isinstance(value, Mapping):
         return "{" + ", ".join(f"{_spelled(key)}: {_spelled(item)}" for key, item in value.items()) + "}"
-    if not _is_literal(value):
+    if not is_literal(value):
         raise Unsupported(f"it returns a {type(value).__name__}, which a file cannot spell")
     return repr(value)
 
@@ -109,7 +79,7 @@ def returned(trace: Trace, results: Sequence[str]) -> str:
 def _signature(call: Invocation) -> str:
     texts: list[str] = []
     for name, value in reversed(parameters_of(call).items()):
-        has_default = not isinstance(value, Tensor) and _is_literal(value) and all("=" in text for text in texts)
+        has_default = not isinstance(value, Tensor) and is_literal(value) and all("=" in text for text in texts)
         texts.insert(0, f"{name}={value!r}" if has_default else name)
     if state_of(call.fn):
         texts += ["*", state_name(call)]
@@ -170,7 +140,7 @@ def public_function(
         return _spelled(tuple(_Named(sizes[free[at]]) if at in free else length for at, length in enumerate(x.shape)))
 
     # The trace may have read the shape of a tensor whose values it does not use.
-    arguments = _arguments_of(call).items()
+    arguments = arguments_of(call).items()
     unused = {text: x for text, x in arguments if isinstance(x, Tensor) and text not in used}
     for text, x in unused.items():
         differs = f"{text}.shape != {shape_of(text, x)} or {text}.dtype != {x.dtype}"

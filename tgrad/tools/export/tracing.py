@@ -17,8 +17,8 @@ from tgrad.ir import size
 from tgrad.ir.conditions import Condition
 from tgrad.tools.calling import Invocation
 from tgrad.tools.export import conditions
-from tgrad.tools.export.axes import FreeAxes
 from tgrad.tools.export.interface import expressions_of
+from tgrad.tools.free_axes import FreeAxes
 from tgrad.tools.snapshot import Snapshot
 from tgrad.tools.trees import map_leaves
 

@@ -1,4 +1,4 @@
-"""Which axes of the arguments are free in an exported file, and which of them share a size."""
+"""The `free=` of export and explain: which axes of the arguments may change, and which of them share a size."""
 
 from __future__ import annotations
 
@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from tgrad.ir.printer import UniqueNames
-from tgrad.tools.calling import Invocation, batch_guesses
+from tgrad.tools.calling import Invocation, arguments_of, batch_guesses, state_of
 from tgrad.tools.trees import map_leaves
 
 Free: TypeAlias = str | Sequence[str] | Mapping[str, int | Sequence[int] | Mapping[int, str]]
 
 RESERVED = ("device", "ctx", "torch", "triton", "tl", "math", "float", "abs", "round", "min")
-"""Names that the file's `autograd.Function` uses, which no size or tensor there may take."""
+"""Names that an exported file's `autograd.Function` uses, which no size or tensor there may take."""
 
 
 class Place(NamedTuple):
@@ -56,8 +56,11 @@ class FreeAxes(NamedTuple):
         return Invocation(call.fn, *map_leaves(lambda _, x: new.get(id(x), x), (call.args, call.kwargs)))
 
 
-def choices(tensors: Mapping[str, Tensor], free: Free | None) -> Iterator[FreeAxes]:
+def choices(call: Invocation, free: Free | None) -> Iterator[FreeAxes]:
     """What `free` asks for. For None, each guess at the tensors whose leading dimension follows the first one's."""
+    state = [id(x) for x in state_of(call.fn).values()]
+    given = arguments_of(call).items()
+    tensors = {text: x for text, x in given if isinstance(x, Tensor) and x.ndim and id(x) not in state}
     if isinstance(free, Mapping):
         yield _checked(FreeAxes(tensors, _places(tensors, free)))
         return
@@ -108,5 +111,5 @@ def _checked(axes: FreeAxes) -> FreeAxes:
             found = " and ".join(f"{place} is {size}" for place, size in sizes.items())
             raise ValueError(f"the axes named {name!r} must have one size, but {found}")
         if not sizes[places[0]]:
-            raise ValueError(f"export needs an example with at least one row along a free axis, and {places[0]} is 0")
+            raise ValueError(f"the example needs at least one row along a free axis, and {places[0]} is 0")
     return axes
