@@ -119,26 +119,34 @@ def warm_up(settings: Settings, who: str) -> None:
 
 
 def describe_machine(settings: Settings) -> dict[str, Any]:
-    clock = _clock(settings)
+    return {**hardware_and_versions(settings.device), "copy_bandwidth": _clock(settings).copy_bandwidth()}
+
+
+def hardware_and_versions(device: str) -> dict[str, Any]:
     cpu_info = Path("/proc/cpuinfo").read_text() if platform.system() == "Linux" else ""
     cpu = next(iter(re.findall(r"model name\s*: (.*)", cpu_info)), platform.machine())
     hardware = f"{cpu}, {torch.get_num_threads()} threads"
-    if isinstance(clock, GpuClock):
-        hardware = f"{torch.cuda.get_device_name(settings.device)}; host {hardware}"
+    if device != "cpu":
+        hardware = f"{torch.cuda.get_device_name(device)}; host {hardware}"
     versions = {"python": platform.python_version(), "torch": str(torch.__version__), "tgrad": __version__}
     for package in ("triton", "liger-kernel"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return {"hardware": hardware, "versions": versions, "copy_bandwidth": clock.copy_bandwidth()}
+    return {"hardware": hardware, "versions": versions}
+
+
+def keep_freed_memory() -> None:
+    """For all contenders alike: otherwise page faults decide the race."""
+    if platform.libc_ver()[0] == "glibc":
+        m_trim_threshold, m_mmap_max = -1, -4
+        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
+        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
 
 
 @functools.cache
 def _clock(settings: Settings) -> CpuClock:
-    if not settings.default_malloc and platform.libc_ver()[0] == "glibc":
-        # Keep freed memory, for all contenders alike: otherwise page faults decide the race.
-        m_trim_threshold, m_mmap_max = -1, -4
-        ctypes.CDLL(None).mallopt(m_mmap_max, 0)
-        ctypes.CDLL(None).mallopt(m_trim_threshold, -1)
+    if not settings.default_malloc:
+        keep_freed_memory()
     return CpuClock() if settings.device == "cpu" else GpuClock(settings.device)
 
 

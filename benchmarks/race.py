@@ -79,14 +79,14 @@ def empty_rows(options: argparse.Namespace) -> list[Row]:
 
 
 @contextlib.contextmanager
-def environment(options: argparse.Namespace) -> Iterator[Path]:
+def environment(*, warm: bool = False, side_by_side: bool = False) -> Iterator[Path]:
     """Set the variables that workers inherit. Yields the folder that holds the fresh caches."""
     before = dict(os.environ)
     with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as caches:
-        if not options.warm:
+        if not warm:
             for tool in ("TORCHINDUCTOR", "TRITON", "TGRAD"):
                 os.environ[f"{tool}_CACHE_DIR"] = os.path.join(caches, tool.lower())
-        if options.prepare:
+        if side_by_side:
             os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"  # or each worker starts a pool as wide as the machine
         try:
             yield Path(caches)
@@ -160,7 +160,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     rows = empty_rows(options)
     save(options, {}, rows)
     timer, *helpers = workers = [Worker(options.patience) for _ in range(1 + (options.prepare or 0))]
-    with environment(options) as caches, contextlib.ExitStack() as cleanup:
+    with environment(warm=options.warm, side_by_side=bool(helpers)) as caches, contextlib.ExitStack() as cleanup:
         for worker in workers:
             cleanup.callback(worker.stop)
         if helpers:

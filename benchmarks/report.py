@@ -14,7 +14,7 @@ def progress(row: Row) -> str:
         f"{who} {_time(result, 'step')}" + (f" (device {_time(result, 'device')})" if result.device else "")
         for who, result in row.results.items()
     ]
-    return f"{row.workload:21}{row.dtype:9}" + " | ".join(cells)
+    return f"{row.workload:28}{row.dtype:9}" + " | ".join(cells)
 
 
 def speedup(row: Row, who: str, figure: str) -> float | None:
@@ -38,7 +38,7 @@ def markdown(rows: Sequence[Row], machine: dict[str, Any]) -> str:
     for figure, title in figures.items():
         parts += [f"{title}:", _times(rows, contenders, figure, bandwidth if figure == shared else None)]
     firsts = [[row.workload, row.dtype, *(_first(row.results.get(who)) for who in contenders)] for row in rows]
-    parts += ["First step, compilation included, in s:", _table(["workload", "dtype", *contenders], firsts)]
+    parts += ["First step, compilation included, in s:", table(["workload", "dtype", *contenders], firsts)]
     parts += [
         "Geometric mean of the speed-up over the faster of eager and torch.compile (workloads counted, of all):",
         _means(rows, contenders, list(figures)),
@@ -62,7 +62,7 @@ def _times(rows: Sequence[Row], contenders: list[str], figure: str, bandwidth: f
         times = [_time(row.results.get(who), figure, floor) for who in contenders]
         ratios = [f"{ratio:.2f}x" if (ratio := speedup(row, who, figure)) else "" for who in challengers]
         lines.append([row.workload, row.dtype, *times, *ratios])
-    return _table(["workload", "dtype", *contenders, *(f"{who} speed-up" for who in challengers)], lines)
+    return table(["workload", "dtype", *contenders, *(f"{who} speed-up" for who in challengers)], lines)
 
 
 def _means(rows: Sequence[Row], contenders: list[str], figures: list[str]) -> str:
@@ -77,7 +77,7 @@ def _means(rows: Sequence[Row], contenders: list[str], figures: list[str]) -> st
                     f"{statistics.geometric_mean(ratios):.2f}x ({len(ratios)}/{len(members)})" if ratios else ""
                 )
             lines.append([group, dtype, figure, *cells])
-    return _table(["group", "dtype", "time", *contenders], lines)
+    return table(["group", "dtype", "time", *contenders], lines)
 
 
 def _time(result: Result | None, figure: str, floor: float | None = None) -> str:
@@ -93,5 +93,5 @@ def _first(result: Result | None) -> str:
     return f"{result.first:.2f}" if result and result.first else ""
 
 
-def _table(header: list[str], lines: Iterable[list[str]]) -> str:
+def table(header: list[str], lines: Iterable[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(cells)} |" for cells in (header, ["---"] * len(header), *lines))

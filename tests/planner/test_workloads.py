@@ -29,7 +29,8 @@ def full_size_report(name):
     return tgrad.explain(*full_size(name), target="sm_90")
 
 
-@pytest.mark.parametrize("name", WORKLOADS)
+# The general workloads take long to emulate. They are held against eager in end_to_end/test_changing_sizes.py.
+@pytest.mark.parametrize("name", [name for name, make in WORKLOADS.items() if make.group != "general"])
 def test_matches_float64_eager(name, backend, device, launches):
     problem = Problem.of(name, 64, device, torch.float32)
     jitted = tgrad.jit(problem.fn, backend=backend, strict=True)
