@@ -11,7 +11,7 @@ from tgrad import ir, torch_private
 from tgrad.autodiff.differentiable import Result
 from tgrad.errors import Unsupported
 from tgrad.frontend.aliasing import Cell, Memory
-from tgrad.frontend.values import packed_type, storage_offset
+from tgrad.frontend.values import packed_type, plain, storage_offset
 from tgrad.ir import Node
 from tgrad.ir.strides import is_dense
 
@@ -79,4 +79,7 @@ def _stands_alone(tensor: torch.Tensor, cell: Cell) -> bool:
     """Whether a new tensor with these strides is as good as the view that eager returned."""
     shape, strides, _, _ = packed_type(tensor)
     is_resolved = not (tensor.is_conj() or tensor.is_neg())
-    return is_resolved and is_dense(shape, strides) and storage_offset(tensor) == 0
+    offset = storage_offset(tensor)
+    if offset is None:  # a view with symbolic sizes, whose offset has no known expression
+        offset = plain(tensor).storage_offset()
+    return is_resolved and is_dense(shape, strides) and offset == 0
