@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTHON314 ?= python3.14
 BIN := .venv/bin
 
-.PHONY: test demo lint test-targets test-oldest test-python314 test-install test-third-party opinfo fuzz bench gpu
+.PHONY: test demo lint test-targets test-oldest test-python314 test-install test-third-party test-sizes opinfo fuzz bench bench-jobs gpu
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -34,6 +34,10 @@ test-python314: .venv-python314/installed
 test-third-party: .venv-third-party/installed
 	.venv-third-party/bin/python -m pytest -s tests/third_party/check.py $(ARGS)
 
+# The workloads at changing sizes on generated C, where `make test` uses the interpreter.
+test-sizes: .venv/installed
+	$(BIN)/python -m pytest -n 2 tests/end_to_end/test_changing_sizes.py --sizes-backend=c $(ARGS)
+
 # Every OpInfo sample against eager. Rewrites docs/operators.md, unless ARGS gives other options.
 opinfo: .venv/installed
 	$(BIN)/python -m tests.opinfo_sweep --jobs 2 $(or $(ARGS),--page docs/operators.md)
@@ -53,6 +57,10 @@ test-install: .venv/installed
 
 bench: .venv/installed
 	$(BIN)/python -m benchmarks.race $(ARGS)
+
+# Whole training and decoding jobs, compilation included.
+bench-jobs: .venv/installed
+	$(BIN)/python -m benchmarks.jobs $(ARGS)
 
 # Tests and races on this machine's GPU, with its own python3. Logs go to OUT (default: build/gpu).
 gpu:

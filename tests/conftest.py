@@ -13,6 +13,7 @@ HAS_GPU = torch.cuda.is_available()
 
 def pytest_addoption(parser):
     parser.addoption("--targets", default="sm_90", help="GPU architectures that every Triton kernel is compiled for")
+    parser.addoption("--sizes-backend", default="interpreter", help="on which the workloads run at changing sizes")
 
 
 def pytest_configure(config):
