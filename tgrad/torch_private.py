@@ -386,6 +386,12 @@ def in_transform_or_dual_level() -> bool:
     return bool(in_transform() or forward_ad._current_level >= 0)
 
 
+def upsampling_functions() -> dict[str, Callable[..., Any]]:
+    """What `interpolate` calls, by the name of its op."""
+    names = [name for name in dir(_C._nn) if name.lstrip("_").startswith("upsample_")]
+    return {name: getattr(_C._nn, name) for name in names}
+
+
 def vmap_sizes() -> list[Any]:
     """The batch size of each vmap that is running."""
     functorch = _C._functorch

@@ -443,7 +443,7 @@ def test_branches_on_values(backend, device):
 
 
 def test_values_that_keep_changing_end_in_eager_with_a_warning():
-    jitted = lenient(lambda x: x * x.sum().item())
+    jitted = lenient(lambda x: x * x.sum().item(), dynamic=False)
     with pytest.warns(tgrad.EagerFallbackWarning, match="values that keep changing"):
         for x in torch.arange(30.0).view(-1, 1):
             same(jitted(x), x * x)
@@ -476,13 +476,13 @@ def test_a_hundred_variants_build_a_handful_of_kernels(changing, backend, device
         x, seed = torch.randn(2, rows, 24, device=device).unbind()
         same(*((y := f(x, w, gain), torch.autograd.grad(y, w, seed)) for f in (jitted, fn)))
         built.append(tgrad.stats(jitted).kernels_built)
-    assert counts(jitted) == (len(steps), len(steps), 0)
+    assert counts(jitted) == (2, len(steps), 0)
     assert built[-1] == built[-len(steps) // 4] <= (8 if changing == "size" else 4)
 
 
 def test_the_least_recently_used_traces_are_dropped(monkeypatch):
     monkeypatch.setattr(trace_cache, "KEPT_TRACES", 3)
-    jitted, traces = jit(wave), []
+    jitted, traces = jit(wave, dynamic=False), []
     for size in (1, 2, 3, 1, 4, 1, 2):
         jitted(leaf(size))
         traces.append(tgrad.stats(jitted).traces)
@@ -494,12 +494,13 @@ def test_a_function_that_never_compiles_is_not_traced_without_end():
     with warnings.catch_warnings(action="ignore"):
         for step in range(60):
             same(jitted(x, step / 7), through_numpy(x) * (step / 7))
-    assert tgrad.stats(jitted).traces == function.FAILURES_IN_A_ROW + 1
+    assert tgrad.stats(jitted).traces == 3
 
 
 @pytest.mark.parametrize("vary", [lambda n: (leaf(n + 1), 0.5), lambda n: (leaf(3), n / 7)], ids=["shape", "number"])
+@pytest.mark.filterwarnings("ignore:.*is traced again on most calls")
 def test_a_trace_is_found_by_the_signature_of_its_call(vary):
-    jitted, checks = jit(lambda x, gain: x * gain), []
+    jitted, checks = jit(lambda x, gain: x * gain, dynamic=False), []
     for n in range(40):
         jitted(*vary(n))
     for entry in jitted._traces.entries:

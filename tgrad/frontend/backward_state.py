@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import operator
 import types
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,13 +15,16 @@ from tgrad.ir.calls import ValueChanged
 
 
 class BackwardState(NamedTuple):
-    """`guard` takes the Function and the objects that its `ctx` leads to, and fetches the tensors that are read."""
+    """`guard` takes the Function and the objects that its `ctx` leads to.
+
+    It fetches the tensors and the symbolic numbers that are read.
+    """
 
     function: type
     guard: Guard
     roots: Sequence[int]  # positions among the call's externals
 
-    def fetch(self, externals: Sequence[Any] | Mapping[int, Any]) -> Sequence[torch.Tensor]:
+    def fetch(self, externals: Sequence[Any] | Mapping[int, Any]) -> Sequence[Any]:
         """Raises ValueChanged if the state is not what it was in tracing."""
         roots = tuple(externals[position] for position in self.roots)
         if (tensors := self.guard.check(self.function, roots, {})) is None:
@@ -31,8 +33,8 @@ class BackwardState(NamedTuple):
 
     def watch(self, externals: Sequence[Any]) -> Callable[[], None]:
         """A check for the backward pass of a call that has just ended. It raises if the state has changed since."""
-        roots, tensors = {position: externals[position] for position in self.roots}, self.fetch(externals)
-        marks = list(map(_mark, tensors))
+        roots, read = {position: externals[position] for position in self.roots}, self.fetch(externals)
+        marks = list(map(_mark, read))
 
         def check() -> None:
             try:
@@ -40,9 +42,12 @@ class BackwardState(NamedTuple):
             except ValueChanged as miss:
                 change = str(miss)
             else:
-                if all(map(operator.is_, found, tensors)) and list(map(_mark, found)) == marks:
+                changed = [old for old, new, mark in zip(read, found, marks, strict=True) if _mark(new) != mark]
+                if not changed:
                     return
                 change = "a tensor that it did not save was replaced or changed in place"
+                if not isinstance(changed[0], torch.Tensor):
+                    change = f"a number that it reads has changed from {changed[0]}"
             name = self.function.__name__
             raise RuntimeError(
                 f"{name}.backward was compiled for the state that the forward pass found, but {change}. Make that "
@@ -52,9 +57,9 @@ class BackwardState(NamedTuple):
         return check
 
 
-def _mark(tensor: torch.Tensor) -> tuple[int | None, int]:
-    """Changes with a write, and with an assignment to `.data`."""
-    return torch_private.version(tensor), tensor.data_ptr()
+def _mark(x: Any) -> object:
+    """A tensor's changes with a write, and with an assignment to `.data`."""
+    return (id(x), torch_private.version(x), x.data_ptr()) if isinstance(x, torch.Tensor) else repr(x)
 
 
 def earlier_objects(holders: Sequence[Any], existed: Callable[[Any], bool]) -> list[Any]:

@@ -69,6 +69,7 @@ class Recorder(torch_private.DispatchMode):
         self.out_of_memory: Exception | None = None  # if set, the run's results have shapes and no values
         self.new_views: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # (source, view), while someone asks
         self.transcript = Transcript()
+        self._sized_by_values: set[Node] = set()  # these may be read only by empty values, which are later dropped
         self._before_effect = before_effect
         self._blank: set[Cell] = set()  # from `empty`, and not used since
         self._whole_storages: Any = WeakIdKeyDictionary()  # tensors that `set_` pointed at a storage, and their views
@@ -96,7 +97,9 @@ class Recorder(torch_private.DispatchMode):
     def check_unused_ops(self, inputs: Collection[Node], results: Sequence[Node]) -> None:
         """An op whose result is not used must still run if the function might catch its error."""
         live = set(ir.ancestors([*results, *self.checks]))
-        for call in [call for call in self.sized_by if call not in live]:  # its sizes are checked only if it runs
+        for call in self.sized_by:  # its sizes are checked only if it runs
+            if call in live and call not in self._sized_by_values:
+                continue
             if all(x in inputs or x in self.constants or x.op.kind is not ir.Kind.INPUT for x in ir.ancestors([call])):
                 self.checks.append(call)
         used, known = [*results, *self.checks], {*inputs, *self.constants}
@@ -254,6 +257,7 @@ class Recorder(torch_private.DispatchMode):
         if schemas.shape_depends_on_values(op, args):
             self.data_dependent = True
             self.sized_by.append(results[0].inputs[0])
+            self._sized_by_values.add(results[0].inputs[0])
         if flag is not None:
             self._check(flag, True)
 

@@ -67,7 +67,8 @@ class Structure:
         if id(value) in self._made:
             return self._made[id(value)]
         kind = type(value)
-        if issubclass(kind, _SYMBOLIC) or (kind is torch.Size and any(isinstance(n, _SYMBOLIC) for n in value)):
+        is_size = issubclass(kind, tuple) and isinstance(value, torch.Size)
+        if issubclass(kind, _SYMBOLIC) or (is_size and not (kind is torch.Size and set(map(type, value)) <= {int})):
             return self._symbolic(value)
         if is_value(value):
             return self._constant(value)
@@ -90,11 +91,12 @@ class Structure:
         return self._made[id(value)]
 
     def _symbolic(self, value: Any) -> str:
-        if type(value) is torch.Size:
+        if isinstance(value, torch.Size):
             return self._call(torch.Size, self._tuple(value))
         if type(value) is torch.SymBool:
             return self._constant(bool(value))
-        return self._call(concrete, self._constant(value.node.number))
+        number = self._call(concrete, self._constant(value.node.number))
+        return self._call(value.__class__, number) if isinstance(value, float) else number
 
     def _leaf(self, value: Any) -> str:
         self._made[id(value)] = f"found[{len(self.leaves)}]"

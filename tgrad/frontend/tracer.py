@@ -86,6 +86,7 @@ class Tracer:
         self.failure: Unsupported | None = None
         self.had_side_effect = False
         self.externals: list[Any] = []  # the pre-existing objects that the program needs
+        self.backward_readers: dict[int, tuple[Watcher, list[torch.Tensor]]] = {}  # by the id of each BackwardState
         self._leaves: list[Any] = []
         self._inputs: dict[Node, Cell] = {}
         self._first_writes: dict[int, int] = {}  # by the input's id, autograd's sequence number at that time
@@ -328,7 +329,8 @@ class Tracer:
             known = [x for x in watcher.tensors() if self.watcher.knows(x) and self.recorder.memory.knows(x)]
             tensors = [x for x in known if torch_private.storage_id(x) in storages]
             guard, places = watcher.guard(tensors, with_modes=False), tuple(map(self._external_position, roots))
-            states[function, guard.source, places] = BackwardState(function, guard, places)
+            states[function, guard.source, places] = state = BackwardState(function, guard, places)
+            self.backward_readers[id(state)], watcher.on_frame = (watcher, tensors), None
             read.update(map(id, tensors))
         return list(states.values()), read
 

@@ -103,9 +103,9 @@ _INFIX: dict[str, Callable[..., Any]] = {
     "//": operator.floordiv,
     "%": operator.mod,
 }
-_BUILTINS: dict[str, Callable[..., Any]] = {"float": float, "abs": abs, "round": round, "min": min}
+_BUILTINS: dict[str, Callable[..., Any]] = {"float": float, "abs": abs, "round": round, "min": min, "max": max}
 _BUILTINS["neg"] = operator.neg
-_ALWAYS_DEFINED = {"+", "-", "*", "neg", "abs", "float"}
+_ALWAYS_DEFINED = {"+", "-", "*", "neg", "abs", "float", "min", "max"}
 
 
 def _function(op: str) -> Callable[..., Any]:
@@ -139,7 +139,8 @@ def real(op: str, *operands: Any) -> Any:
     if not any(map(is_symbolic, operands)):
         return _function(op)(*operands)
     number = _interning(Real, op, tuple(int(x) if type(x) is bool else x for x in operands))
-    if op not in _ALWAYS_DEFINED:
+    cannot_fail = op in _ALWAYS_DEFINED or (op == "/" and not is_symbolic(operands[1]) and operands[1] != 0)
+    if not cannot_fail:
         deciding().require_defined(number)
     return number
 

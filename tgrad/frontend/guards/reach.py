@@ -323,7 +323,9 @@ class Reach:
 
 def _holds_numbers(value: Any) -> bool:
     kind = type(value)
-    return kind is int or kind is float or (kind in (tuple, torch.Size) and any(type(x) in (int, float) for x in value))
+    if kind in (tuple, torch.Size):
+        return any(type(x) in (int, float) for x in value)
+    return kind in (int, float, np.float64)
 
 
 def _is_defined_once(obj: Any, is_lasting: bool) -> bool:

@@ -7,6 +7,7 @@ substitution  puts the stand-ins where the call will find them
 numbers       ints and floats that hold a Size or a Real
 tensors       tensors that report symbolic sizes
 stand_ins     `len`, `int` and the like, which would lose a symbol
+detours       other routes for torch functions that would lose one
 batch_sizes   keeps the size of a vmap symbolic through torch's batching rules
 recorder      records ops on those; with `result_sizes` for library calls
 formulas      records a library call's derivative on them

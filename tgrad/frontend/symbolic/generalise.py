@@ -31,6 +31,12 @@ def _symbolic_run(
             run.run()
         if (failure := run.failure or tracer.side_effect()) is not None:
             raise failure
+        if inputs.substitution.was_overwritten:
+            raise Unsupported("it stores a size or a number that changes in Python state")
+        run.trace.backward_states = [
+            state._replace(guard=inputs.backward_guard(*tracer.backward_readers[id(state)]))
+            for state in run.trace.backward_states
+        ]
         run.check_values(expected)
     finally:
         if run is not None:

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from tgrad.frontend.guards import Guard, Watcher
-from tgrad.frontend.guards.script import Line, Number, Reached, Script, unsupported_kind
+from tgrad.frontend.guards.script import Line, Number, Place, Reached, Script, unsupported_kind
 from tgrad.frontend.observed import Source
-from tgrad.frontend.symbolic.numbers import traced
+from tgrad.frontend.symbolic.numbers import as_numpy, traced
 from tgrad.frontend.symbolic.substitution import Substitution, with_items
 from tgrad.frontend.symbolic.tensors import sized, sized_copy
 from tgrad.ir import Shape
@@ -25,7 +26,7 @@ Choose = Callable[[Source, Any], Any]
 
 
 def _items(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, tuple) else (value,)
+    return tuple(value) if isinstance(value, tuple) else (float(value) if type(value) is np.float64 else value,)
 
 
 class Inputs:
@@ -60,7 +61,7 @@ class Inputs:
             self._strides[reached] = self._sources(f"{reached.name}.stride()", tensor.stride(), "stride")
 
     def _add_number(self, number: Number) -> None:
-        place = (id(number.place.holder), number.place.key)
+        place = _key(number.place)
         if place in self._numbers:
             self._numbers[place][0].append(number)
         elif self.substitution.can_set(number.place):
@@ -92,7 +93,11 @@ class Inputs:
         for reached, (shape, strides) in self._layouts.items():
             self.substitution.replace(reached.obj, _stand_in(reached.obj, shape, strides))
         for number, items in self._values:
-            self.substitution.set(number.place, with_items(number.value, traced(items)))
+            is_numpy = type(number.value) is np.float64
+            stand_in = as_numpy(items[0]) if is_numpy else with_items(number.value, traced(items))
+            self.substitution.set(number.place, stand_in)
+        tuples_and_tensors = (place for places in self._watcher.places.values() for place in places)
+        self.substitution.watch([*(number.place for number in self._watcher.numbers), *tuples_and_tensors])
 
     def guard(self, externals: list[Any], facts: Facts | None) -> Guard:
         """The plain run's guard, but for what is symbolic. It fetches the externals, then the symbols' values.
@@ -100,13 +105,7 @@ class Inputs:
         Without `facts` it fetches nothing, and holds at any sizes and numbers.
         """
         script = self._watcher.script()
-        fetched = {id(number.test): f"v{len(script.lines)}_{at}" for at, (number, _) in enumerate(self._values)}
-        dropped = {id(line) for reached in self._layouts for line in reached.layout_tests}
-        script.lines = [
-            Line(f"{fetched[id(line)]} = {line.now}", False, line.name) if id(line) in fetched else line
-            for line in script.lines
-            if id(line) not in dropped
-        ]
+        fetched = _loosen(script, self._layouts, [number for number, _ in self._values])
         if facts is None:
             return Guard(script, [])
         tests = _SymbolTests(script)
@@ -121,6 +120,34 @@ class Inputs:
         given = "".join(f"{script.constant(symbol)}: {symbol}, " for symbol in tests.bound)
         script.constants["math"] = math
         return Guard(script, [*map(self._watcher.variable_of, externals), f"{{{given}}}"], tests.script.lines)
+
+    def backward_guard(self, watcher: Watcher, wanted: Sequence[torch.Tensor]) -> Guard:
+        """For what a custom backward reads. It fetches the symbolic numbers too, which must not change before it."""
+        tensors = {id(reached.obj) for reached in self._layouts}
+        places = {_key(number.place) for number, _ in self._values}
+        script = watcher.script(with_modes=False)
+        fetched = _loosen(
+            script,
+            [reached for reached in watcher.reached_tensors if id(reached.obj) in tensors],
+            [number for number in watcher.numbers if _key(number.place) in places],
+        )
+        return Guard(script, [*map(watcher.variable_of, wanted), *fetched.values()])
+
+
+def _key(place: Place) -> Hashable:
+    return id(place.holder), place.key
+
+
+def _loosen(script: Script, tensors: Iterable[Reached], numbers: Iterable[Number]) -> dict[int, str]:
+    """Drops the tests of these layouts and numbers. Gives the variable that holds each number, by its test's id."""
+    fetched = {id(number.test): f"v{len(script.lines)}_{at}" for at, number in enumerate(numbers)}
+    dropped = {id(line) for reached in tensors for line in reached.layout_tests}
+    script.lines = [
+        Line(f"{fetched[id(line)]} = {line.now}", False, line.name) if id(line) in fetched else line
+        for line in script.lines
+        if id(line) not in dropped
+    ]
+    return fetched
 
 
 def _stand_in(tensor: torch.Tensor, shape: Shape, strides: Shape) -> torch.Tensor:
@@ -157,7 +184,7 @@ class _SymbolTests:
                 continue
             if is_tuple:
                 self.script.test(f"type({text}) is {type(value).__name__}", name, "is of another type")
-            self._match(text, item, name)
+            self._match(f"float({text})" if type(number.value) is np.float64 else text, item, name)
 
     def _match(self, source: str, number: Any, name: str) -> None:
         if unbound := symbols_in(number) - self.bound.keys():

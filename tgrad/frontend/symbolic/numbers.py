@@ -8,16 +8,22 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 import torch
 
 from tgrad.frontend.schemas import map_instances
 from tgrad.frontend.symbolic.batch_sizes import batch_sizes
 from tgrad.ir import size
-from tgrad.ir.conditions import decide, known
-from tgrad.ir.size import Real, Size, concrete, fixed, is_symbolic, map_numbers
+from tgrad.ir.conditions import current_facts, decide, known
+from tgrad.ir.size import Real, Size, concrete, is_symbolic, map_numbers
 
 _OPPOSITES = {"<": ">=", "<=": ">", ">": "<=", ">=": "<"}
 _RELATIONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
+
+
+def fixed(number: Any) -> Any:
+    """Another thread may meet a stand-in in shared state. To it, that is the plain number."""
+    return concrete(number) if current_facts() is None else size.fixed(number)
 
 
 class _Node:
@@ -126,7 +132,9 @@ class NumberNode(_Node):
         if relation == "!=":
             return self.compared("==", other).sym_not()
         a, b = self.number, other.number
-        if not (self.is_int() and other.is_int()):
+        if current_facts() is None:
+            a, b = concrete((a, b))
+        if not (type(a) in (int, Size) and type(b) in (int, Size)):
             return TruthNode(lambda: decide(a, relation, b), None)
         is_false = known(a, _OPPOSITES[relation], b) if relation != "==" else known(a, "<", b) or known(a, ">", b)
         proved = False if is_false else True if known(a, relation, b) else None
@@ -200,7 +208,19 @@ class _Traced:
         return getattr(fixed(self.node.number), name)
 
     def __bool__(self) -> bool:
-        return bool(self.node.number)
+        return bool(operator.ne(self, 0))
+
+    def __array_ufunc__(self, ufunc: np.ufunc, method: str, *operands: Any, **options: Any) -> Any:
+        name = _UFUNCS.get(ufunc) if method == "__call__" and not options and _are_followed(operands) else None
+        if name is None or (len(operands) > 1 and not any(isinstance(x, float) for x in operands)):
+            return getattr(ufunc, method)(*_plain(operands), **options)
+        return as_numpy(size.real(name, *_numbers(operands)))
+
+    def __copy__(self) -> Any:
+        return self
+
+    def __deepcopy__(self, memo: object) -> Any:
+        return self
 
     def __hash__(self) -> int:
         """Code that caches by size often expects torch's TypeError, and then computes without its cache."""
@@ -217,8 +237,50 @@ class TracedFloat(_Traced, torch.SymFloat):
     __class__ = property(lambda self: float)
 
 
+class _TracedNumpyFloat(TracedFloat):
+    __class__ = property(lambda self: np.float64)
+
+
+_UFUNCS: dict[np.ufunc, str] = {
+    **{getattr(np, name): name for name in ("sqrt", "exp", "log", "log2", "log10", "log1p", "sin", "cos", "tanh")},
+    **{np.add: "+", np.subtract: "-", np.multiply: "*", np.divide: "/", np.power: "pow"},
+}
 _TRACED: dict[type, Any] = {Size: TracedInt, Real: TracedFloat}
-NUMBERS = (int, float, bool, torch.SymInt, torch.SymFloat, TracedInt, TracedFloat)
+_NUMPY_FLOATS = (np.float64, _TracedNumpyFloat)
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, TracedInt, TracedFloat, _TracedNumpyFloat)
+_NUMBERS = (int, float, bool, np.float64, *_SYMBOLIC)
+
+
+def is_traced(x: object) -> bool:
+    return type(x) in _SYMBOLIC
+
+
+def as_numpy(number: Any) -> Any:
+    """As `traced`, for what would be a `numpy.float64`."""
+    node: Any = NumberNode(number)
+    return _TracedNumpyFloat(node) if is_symbolic(number) else np.float64(number)
+
+
+def at_present(x: Any) -> Any:
+    """With the plain number for each symbolic one. It adds no condition."""
+    return map_instances(torch.SymInt | torch.SymFloat, lambda n: _like(n, concrete(n.node.number)), x)
+
+
+def _like(stand_in: Any, value: Any) -> Any:
+    return np.float64(value) if type(stand_in) is _TracedNumpyFloat else value
+
+
+def _are_followed(operands: tuple[Any, ...]) -> bool:
+    return current_facts() is not None and all(type(x) in _NUMBERS for x in operands)
+
+
+def _numbers(operands: tuple[Any, ...]) -> list[Any]:
+    return [float(x) if type(x) is np.float64 else untraced(x) for x in operands]
+
+
+def applied(function: Callable[..., Any], plainly: Callable[..., Any], *operands: Any) -> Any:
+    """`function` of the Sizes and Reals in the operands, or `plainly` of the operands if some are no numbers."""
+    return traced(function(*_numbers(operands))) if _are_followed(operands) else plainly(*operands)
 
 
 def traced(x: Any) -> Any:
@@ -239,35 +301,75 @@ def _operation(function: Callable[..., Any], *, reflected: bool = False) -> Call
     def method(*operands: Any) -> Any:
         if any(isinstance(x, torch.Tensor) for x in operands):
             return NotImplemented
-        numbers = untraced(operands) if all(type(x) in NUMBERS for x in operands) else _plain(operands)
-        return traced(function(*(numbers[::-1] if reflected else numbers)))
+        operands = operands[::-1] if reflected else operands
+        if not _are_followed(operands):
+            return function(*_plain(operands))
+        number = function(*_numbers(operands))
+        is_numpy = type(number) is Real and any(type(x) in _NUMPY_FLOATS for x in operands)
+        return as_numpy(number) if is_numpy else traced(number)
 
     return method
 
 
 def _plain(operands: tuple[Any, ...]) -> list[Any]:
-    return [fixed(_number_of(x)) if isinstance(x, torch.SymInt | torch.SymFloat) else x for x in operands]
+    return [_like(x, fixed(x.node.number)) if is_traced(x) else x for x in operands]
 
 
 def _comparison(name: str, relation: str) -> Callable[[Any, Any], Any]:
     def method(a: Any, b: Any) -> Any:
-        if type(b) in NUMBERS:
-            return decide(untraced(a), relation.replace("!", "="), untraced(b)) is (relation != "!=")
+        if _are_followed((a, b)):
+            left, right = _numbers((a, b))
+            return decide(left, relation.replace("!", "="), right) is (relation != "!=")
         is_number = hasattr(type(b), "__float__") and not isinstance(b, torch.Tensor)
         return getattr(operator, name)(*_plain((a, b))) if is_number else NotImplemented
 
     return method
 
 
-for _name, _function in [*_ARITHMETIC.items(), ("divmod", divmod), ("pos", _NODE_ARITHMETIC["pos"])]:
+def _masked(a: Any, b: Any) -> Any:
+    is_low_bits = type(a) is Size and type(b) is int and b >= 0 and not b & (b + 1)
+    return a % (b + 1) if is_low_bits else fixed(a) & fixed(b)
+
+
+_BITWISE: dict[str, Callable[[Any, Any], Any]] = {
+    "and": _masked,
+    "lshift": lambda a, b: a * (1 << fixed(b)),
+    "rshift": lambda a, b: a // (1 << fixed(b)),
+    "or": lambda a, b: fixed(a) | fixed(b),
+    "xor": lambda a, b: fixed(a) ^ fixed(b),
+}
+for _name, _function in _BITWISE.items():
+    setattr(TracedInt, f"__{_name}__", _operation(_function))
+    setattr(TracedInt, f"__r{_name}__", _operation(_function, reflected=True))
+for _name, _function in (_ARITHMETIC | {"divmod": divmod, "pos": _NODE_ARITHMETIC["pos"]}).items():
     setattr(_Traced, f"__{_name}__", _operation(_function))
 for _name in ("add", "sub", "mul", "mod", "floordiv", "truediv", "pow", "divmod"):
     setattr(_Traced, f"__r{_name}__", _operation(getattr(operator, _name, divmod), reflected=True))
 for _name, _relation in _RELATIONS.items():
     setattr(_Traced, f"__{_name}__", _comparison(_name, _relation))
-for _name in (
-    *("int", "float", "repr", "str", "format", "invert"),
-    *(prefix + name for prefix in ("", "r") for name in ("and", "or", "xor", "lshift", "rshift")),
-):
+for _name in ("int", "float", "repr", "str", "format", "invert"):
     setattr(_Traced, f"__{_name}__", lambda *x, name=f"__{_name}__": getattr(_plain(x)[0], name)(*_plain(x)[1:]))
 setattr(TracedInt, "__index__", TracedInt.__int__)  # noqa: B010
+
+
+class SizeWithProduct(tuple[Any, ...]):
+    """Stands for a torch.Size, whose own `numel` would fix every symbol in it."""
+
+    __slots__ = ()
+    __class__ = property(lambda self: torch.Size)
+
+    def numel(self) -> Any:
+        return math.prod(self)
+
+    def __getitem__(self, index: Any) -> Any:
+        found = tuple.__getitem__(self, index)
+        return SizeWithProduct(found) if type(index) is slice else found
+
+    def __add__(self, other: Any) -> Any:
+        return torch.Size(self) + other
+
+    def __radd__(self, other: Any) -> Any:
+        return other + torch.Size(self)
+
+    def __repr__(self) -> str:
+        return f"torch.Size({list(self)})"

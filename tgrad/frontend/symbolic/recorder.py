@@ -18,7 +18,7 @@ from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
 from tgrad.frontend.symbolic.batch_sizes import batch_sizes
 from tgrad.frontend.symbolic.numbers import NumberNode, traced, untraced
 from tgrad.frontend.symbolic.profile import Symbols
-from tgrad.frontend.symbolic.result_sizes import Candidates, guessed_size
+from tgrad.frontend.symbolic.result_sizes import Candidates, convolved_shape, guessed_size
 from tgrad.frontend.symbolic.tensors import SizedTensor, placement, run_for_real, sized, sized_result
 from tgrad.frontend.translator import Translator
 from tgrad.frontend.values import library_type, plain, storage_offset
@@ -187,8 +187,12 @@ class SymbolicRecorder(Recorder):
         candidates, binds = Candidates(args, kwargs), dict[Symbol, tuple[int, int]]()
         is_symbolic, known, self.next_results = _has_symbols(args, kwargs), self.next_results, ()
         for position, (real, sources) in enumerate(zip(fresh, self.observed.add_results(op, args, fresh), strict=True)):
-            if self._symbols is None:
-                shape = known[position].shape[: real.ndim] if known else candidates.sure_shape(real)
+            if known:
+                shape = known[position].shape[: real.ndim]
+            elif (convolved := convolved_shape(op, args)) is not None and concrete(convolved) == real.shape:
+                shape = convolved
+            elif self._symbols is None:
+                shape = candidates.sure_shape(real)
             elif is_symbolic or schemas.shape_depends_on_values(op, args):
                 sizes = [
                     guessed_size(n, source, candidates, candidates.at_axis(real.ndim, axis), self._symbols)

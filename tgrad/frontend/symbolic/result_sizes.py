@@ -46,6 +46,20 @@ class Candidates:
         return whole[0] if len(whole) == 1 else tuple(map(self.only, real.shape))
 
 
+def convolved_shape(op: schemas.Op, args: Sequence[Any]) -> Shape | None:
+    """A guess would often be wrong here, since a strided window gives one size for several sizes of its input."""
+    if op is not schemas.aten.convolution.default:
+        return None
+    x, weight, _, *window, is_transposed, output_padding, groups = args
+    (batch, _, *sizes), (rows, columns, *kernel) = TensorType.of(x).shape, TensorType.of(weight).shape
+    per_axis = (list(each) * (len(sizes) // len(each)) for each in (*window, output_padding))
+    found = []
+    for n, k, stride, padding, dilation, extra in zip(sizes, kernel, *per_axis, strict=True):
+        reach = dilation * (k - 1) + 1 - 2 * padding
+        found.append((n - 1) * stride + reach + extra if is_transposed else (n - reach) // stride + 1)
+    return batch, columns * groups if is_transposed else rows, *found
+
+
 def guessed_size(value: int, source: Source, candidates: Candidates, own: int | None, symbols: Symbols) -> int | Symbol:
     """An expression for one size of a result, or a new symbol for the call to bind. `own` is from `at_axis`."""
     is_changing = source in symbols.profile.changing and source not in symbols.profile.fixed

@@ -18,12 +18,13 @@ from typing import Any
 
 import torch
 
-from tgrad.frontend.symbolic.numbers import NUMBERS, traced, untraced
+from tgrad.frontend.symbolic.numbers import SizeWithProduct, TracedFloat, applied, at_present, is_traced
 from tgrad.frontend.symbolic.tensors import SizedTensor
 from tgrad.ir import size
+from tgrad.ir.conditions import decide
 
 _ABSENT = object()
-_MATH = ("sqrt", "exp", "log", "log2", "log10", "log1p", "pow", "sin", "cos", "tan", "tanh", "fabs")
+_FLOAT_FUNCTIONS = ("sqrt", "exp", "log", "log2", "log10", "log1p", "pow", "sin", "cos", "tan", "tanh", "fabs")
 
 
 def _len(x: Any, /) -> Any:
@@ -33,9 +34,9 @@ def _len(x: Any, /) -> Any:
 def _converting(kind: type, convert: Callable[[Any], Any]) -> Callable[..., Any]:
     def stand_in(*args: Any, **kwargs: Any) -> Any:
         x: Any = args[0] if len(args) == 1 and not kwargs else None
-        if type(x) in (torch.Tensor, torch.nn.Parameter, SizedTensor) and not x.is_complex():
-            x = x.item()
-        return traced(convert(untraced(x))) if type(x) in NUMBERS else kind(*args, **kwargs)
+        if type(x) in (torch.Tensor, torch.nn.Parameter, SizedTensor) and x.numel() == 1 and not x.is_complex():
+            return applied(convert, kind, x.item())
+        return applied(convert, kind, x) if is_traced(x) else kind(*args, **kwargs)
 
     return stand_in
 
@@ -43,18 +44,31 @@ def _converting(kind: type, convert: Callable[[Any], Any]) -> Callable[..., Any]
 def _type(*args: Any, **kwargs: Any) -> Any:
     if len(args) == 1:
         (x,) = args
-        is_number = type(x) in NUMBERS
-        return type(size.concrete(untraced(x))) if is_number else torch.Tensor if type(x) is SizedTensor else type(x)
+        if type(x) is SizedTensor:
+            return torch.Tensor
+        return type(at_present(x)) if is_traced(x) else torch.Size if type(x) is SizeWithProduct else type(x)
     name, bases, members = args
     return type(name, bases, {"__module__": sys._getframe(1).f_globals.get("__name__"), **members}, **kwargs)
 
 
-def _from_math(name: str) -> Callable[..., Any]:
-    def stand_in(*args: Any) -> Any:
-        are_numbers = all(type(x) in NUMBERS for x in args)
-        return traced(size.real(name, *untraced(args))) if are_numbers else getattr(math, name)(*args)
+def _extreme(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Of floats it needs no condition. Of an int and a float, even the type depends on which wins."""
+
+    def stand_in(*args: Any, **kwargs: Any) -> Any:
+        if kwargs or len(args) < 2 or not all(type(x) in (float, TracedFloat) for x in args):
+            return function(*args, **kwargs)
+        return applied(functools.partial(size.real, function.__name__), function, *args)
 
     return stand_in
+
+
+_ON_NUMBERS: dict[str, Callable[..., Any]] = {
+    **{name: functools.partial(size.real, name) for name in _FLOAT_FUNCTIONS},
+    "isnan": lambda x: not decide(x, "==", x),
+    "isinf": lambda x: decide(abs(x), "==", math.inf),
+    "isfinite": lambda x: decide(abs(x), "<", math.inf),
+}
+_MATH = {name: functools.partial(applied, function, getattr(math, name)) for name, function in _ON_NUMBERS.items()}
 
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
@@ -62,11 +76,13 @@ _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     type: _type,
     int: _converting(int, lambda x: size.rounded("trunc", x)),
     float: _converting(float, lambda x: x if type(x) is size.Real else size.real("float", x)),
-    **{getattr(math, name): _from_math(name) for name in _MATH},
+    min: _extreme(min),
+    max: _extreme(max),
+    **{getattr(math, name): stand_in for name, stand_in in _MATH.items()},
 }
 _STAND_INS = {id(real): stand_in for real, stand_in in _FUNCTIONS.items()}
 _NAMES = {real.__name__ for real in _FUNCTIONS}
-_MATH_MODULE = types.SimpleNamespace(**{name: _FUNCTIONS[getattr(math, name)] for name in _MATH})
+_MATH_MODULE = types.SimpleNamespace(**vars(math) | _MATH)  # whole, since another thread may meet it
 
 
 @functools.lru_cache(maxsize=4096)
@@ -103,10 +119,11 @@ class StandIns:
             frame.f_trace = None
         elif event == "opcode" and (load := _loads(frame.f_code).get(frame.f_lasti)) is not None:
             (name, is_module), scope = load, frame.f_globals
-            real = scope[name] if name in scope else frame.f_builtins.get(name)
+            own = scope.get(name, _ABSENT)
+            real = frame.f_builtins.get(name) if own is _ABSENT else own
             stand_in = (_MATH_MODULE if real is math else None) if is_module else _STAND_INS.get(id(real))
             if stand_in is not None:
-                self._replaced = scope, name, scope.get(name, _ABSENT)
+                self._replaced = scope, name, own
                 scope[name] = stand_in
 
     def restore(self) -> None:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
 from types import CellType
 from typing import Any
 
@@ -13,6 +14,8 @@ import torch
 
 from tgrad.frontend.guards.script import Place
 from tgrad.frontend.guards.values import layout_of
+from tgrad.frontend.symbolic.numbers import is_traced
+from tgrad.frontend.symbolic.tensors import SizedTensor
 
 _MUTABLE = (dict, list, deque)
 
@@ -25,6 +28,8 @@ class Substitution(contextlib.ExitStack):
         self._args, self._places = args, places
         self._latest: dict[int, Any] = {}  # by the id of the original
         self._originals: dict[int, tuple[Any, Any]] = {}  # by the id of the stand-in, which is kept alive
+        self._watched: dict[tuple[int, Any], _Entry] = {}
+        self.was_overwritten = False  # set at the exit
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -60,9 +65,41 @@ class Substitution(contextlib.ExitStack):
             items = list(self.stand_in(holder))
             items[key] = value
             return self.replace(holder, tuple.__new__(type(holder), items))
-        read, write = _accessors(holder, key)
-        self.callback(write, read())
-        write(value)
+        self.watch([place])
+        entry = self._watched[id(holder), key]
+        entry.put = value
+        entry.write(value)
+
+    def watch(self, places: Iterable[Place | None]) -> None:
+        """The plain run may have stored a value where an equal one was. This run would leave a symbolic one there."""
+        for holder, key in filter(None, places):
+            if not isinstance(holder, tuple) and (id(holder), key) not in self._watched:
+                read, write = _accessors(holder, key)
+                self._watched[id(holder), key] = entry = _Entry(read, write, held := read(), held)
+                self.callback(self._restore, entry)
+
+    def _restore(self, entry: _Entry) -> None:
+        try:
+            now = entry.read()
+        except (LookupError, AttributeError, ValueError):  # another thread has removed it
+            now = None
+        is_replaced = entry.put is not entry.original
+        if now is not entry.put and (is_replaced or _is_symbolic(now)):
+            self.was_overwritten = True
+        if now is not entry.original and (now is entry.put or _is_symbolic(now)):
+            entry.write(entry.original)
+
+
+@dataclass
+class _Entry:
+    read: Callable[[], Any]
+    write: Callable[[Any], None]
+    original: Any
+    put: Any
+
+
+def _is_symbolic(x: Any) -> bool:
+    return any(map(_is_symbolic, x)) if isinstance(x, tuple) else is_traced(x) or type(x) is SizedTensor
 
 
 def _accessors(holder: Any, key: Any) -> tuple[Callable[[], Any], Callable[[Any], None]]:

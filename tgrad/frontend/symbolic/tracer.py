@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
@@ -23,8 +24,9 @@ from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.schemas import tensors_in
 from tgrad.frontend.symbolic.batch_sizes import BatchSizes, batch_sizes
+from tgrad.frontend.symbolic.detours import detoured
 from tgrad.frontend.symbolic.formulas import record_formula
-from tgrad.frontend.symbolic.numbers import traced, untraced
+from tgrad.frontend.symbolic.numbers import SizeWithProduct, traced, untraced
 from tgrad.frontend.symbolic.profile import Symbols
 from tgrad.frontend.symbolic.recorder import SymbolicRecorder
 from tgrad.frontend.symbolic.stand_ins import StandIns
@@ -33,7 +35,6 @@ from tgrad.frontend.symbolic.tensors import SizedTensor, Unrecorded, sized_copy
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.tracer import Expected, Tracer
 from tgrad.frontend.values import plain
-from tgrad.ir import TensorType
 from tgrad.ir.conditions import Facts
 from tgrad.ir.size import concrete
 
@@ -97,9 +98,12 @@ class _SizesForPython(BlindSpots):
                 batches.on_call(untraced([given, [x.shape for x in tensors_in(given) if not x.is_nested]]))
             elif batches.in_transform:
                 batches.leave()
-        result: Any = super().__torch_function__(func, types, args, kwargs)
+        args = tuple(torch.Size(x) if type(x) is SizeWithProduct else x for x in args)
+        result: Any = super().__torch_function__(detoured(func), types, args, kwargs)
         kind = type(result)
         if kind in (torch.Size, tuple) and torch.SymInt in map(type, result):
+            if kind is torch.Size and "numel" in sys._getframe(1).f_code.co_names:
+                kind = SizeWithProduct
             return kind([traced(untraced(n)) if type(n) is torch.SymInt else n for n in result])
         return traced(untraced(result)) if kind in (torch.SymInt, torch.SymFloat) else result
 
@@ -173,8 +177,7 @@ def _outline(trace: Trace) -> list[Any]:
     """What the caller could tell two traces apart by, besides values."""
     results = [(x.node.shape, x.node.dtype, x.requires_grad, x.node.tracked, x.written_input) for x in trace.results]
     specs = [(spec.is_external, spec.position, spec.detach) for spec in trace.output_specs]
-    types = [TensorType.of(x) for x in trace.constants]
-    return [results, specs, types, [write.target for write in trace.writes], trace.random]
+    return [results, specs, [write.target for write in trace.writes], trace.random]
 
 
 def _agree(own: torch.Tensor, earlier: torch.Tensor) -> bool:
