@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTHON314 ?= python3.14
 BIN := .venv/bin
 
-.PHONY: test demo lint test-targets test-oldest test-python314 test-install test-third-party test-sizes opinfo fuzz bench bench-jobs gpu
+.PHONY: test demo lint test-targets test-oldest test-python314 test-install test-third-party test-sizes opinfo opinfo-sizes fuzz bench bench-jobs gpu
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -42,14 +42,18 @@ test-sizes: .venv/installed
 opinfo: .venv/installed
 	$(BIN)/python -m tests.opinfo_sweep --jobs 2 $(or $(ARGS),--page docs/operators.md)
 
-# Random programs against eager, on each back end. ARGS="--seed N --jobs J" gives other programs, or more workers.
+# OpInfo samples again, with each jitted function called at seven sizes. ARGS=--retraces also lists what fixes a size.
+opinfo-sizes: .venv/installed
+	$(BIN)/python -m tests.opinfo_sizes $(ARGS)
+
+# Random programs against eager, each at five sizes, on each back end. ARGS="--seed N --jobs J" gives other programs.
 FUZZ = $(BIN)/python -m tests.fuzz --jobs 2
 fuzz: .venv/installed
-	$(FUZZ) --backend interpreter --programs 20000 $(ARGS)
-	$(FUZZ) --backend planner --programs 10000 --steps 20 $(ARGS)
-	$(FUZZ) --backend c --programs 3000 $(ARGS)
-	$(FUZZ) --backend c --programs 300 --asan $(ARGS)
-	$(FUZZ) --backend triton --programs 1000 --target sm_90 $(ARGS)
+	$(FUZZ) --backend interpreter --programs 8000 $(ARGS)
+	$(FUZZ) --backend planner --programs 4000 --steps 20 $(ARGS)
+	$(FUZZ) --backend c --programs 1200 $(ARGS)
+	$(FUZZ) --backend c --programs 150 --asan $(ARGS)
+	$(FUZZ) --backend triton --programs 400 --target sm_90 $(ARGS)
 
 # Installs from a wheel and from a git URL, and runs each outside the checkout.
 test-install: .venv/installed

@@ -27,6 +27,7 @@ from tests.opinfo_sweep import (
     quiet_and_unseeded,
 )
 from tests.spying import spy_on_calls
+from tests.support import tensors_of
 from tgrad._jit import jit_function_of
 
 # Eager does not check all of their arguments, and may crash on a changed one.
@@ -81,18 +82,28 @@ def _calls(arguments, source, *, is_checked):
         yield _changed(arguments, functools.cache(lambda n, small=small: source.choice(small)), scale), False
 
 
-def _as_function(op, sample):
+def _inner_gradients(result, arguments):
+    """Autograd's own backward ops then run inside the jitted function."""
+    outputs, inputs = ([x for x in tensors_of(each) if x.requires_grad] for each in (result, arguments))
+    seeds = [(torch.arange(y.numel()) % 5 - 1.5).view(y.shape).to(y.dtype) for y in outputs]
+    return torch.autograd.grad(outputs, inputs, seeds, allow_unused=True) if outputs else result
+
+
+def _as_function(op, sample, variant):
     """A function of the sample's tensors and numbers, and those arguments."""
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs))
     places = [at for at, x in enumerate(leaves) if isinstance(x, torch.Tensor) or type(x) in (int, float)]
-    constants, plain = [None if at in places else x for at, x in enumerate(leaves)], op.op
+    constants, plain, in_place = [None if at in places else x for at, x in enumerate(leaves)], op.op, op.inplace_variant
 
     def function(*arguments):
         given = iter(arguments)
         first, args, kwargs = tree_unflatten(
             [next(given) if at in places else x for at, x in enumerate(constants)], structure
         )
-        return plain(first, *args, **kwargs)
+        if variant == "in place":
+            return in_place(first.clone(), *args, **kwargs)
+        result = plain(first, *args, **kwargs)
+        return _inner_gradients(result, arguments) if variant == "inner gradient" else result
 
     return function, [leaves[at] for at in places]
 
@@ -110,8 +121,8 @@ def _observed(function, arguments, **options):
         return error
 
 
-def _check(op, sample, dtype, backend, source, verdict):
-    function, first = _as_function(op, sample)
+def _check(op, sample, variant, dtype, backend, source, verdict):
+    function, first = _as_function(op, sample, variant)
     if any(x.layout != torch.strided or x.numel() * 3**x.ndim > MOST_ELEMENTS for x in first if torch.is_tensor(x)):
         return
     jitted = tgrad.jit(function, backend=backend)
@@ -150,12 +161,12 @@ def _check(op, sample, dtype, backend, source, verdict):
                 verdict.retraces.append(f"{label}: {[*stats().retrace_reasons[-1:], *failures[:1]]}")
 
 
-def sweep(op, *, backend="interpreter", dtype=torch.float32, samples=3, seed=0):
+def sweep(op, *, backend="interpreter", dtype=torch.float32, variant="plain", samples=3, seed=0):
     verdict, source = Verdict(), random.Random(seed)
     if dtype in op.supported_dtypes("cpu") and not op.name.startswith("jiterator"):
         with quiet_and_unseeded():
             for sample, _ in cases(op, dtype, "cpu", samples, seed, variants=False):
-                _check(op, sample, dtype, backend, source, verdict)
+                _check(op, sample, variant, dtype, backend, source, verdict)
     return verdict
 
 
@@ -163,6 +174,7 @@ def main(argv):
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--backend", default="interpreter", choices=("interpreter", "c", "triton"))
     parser.add_argument("--dtype", type=functools.partial(getattr, torch), default=torch.float32)
+    parser.add_argument("--variant", default="plain", choices=("plain", "in place", "inner gradient"))
     parser.add_argument("--names", nargs="+", default=["*"], help="shell patterns")
     parser.add_argument("--samples", type=int, default=3, help="per entry")
     parser.add_argument("--seed", type=int, default=0)

@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import subprocess
 import sys
 
@@ -17,6 +18,8 @@ from tests.fuzz.backends import SETTINGS, owner_of
 from tests.fuzz.generator import generate, programs, seeded
 from tests.fuzz.shrinking import shrink
 from tests.support import ROOT, index_at
+from tgrad.frontend.lowerings import views
+from tgrad.ir.size import Size, concrete
 from tgrad.kernels.c.loops import LoopNest
 from tgrad.kernels.index import Axis, Index, digits, weighted
 from tgrad.kernels.triton import backend as triton_backend
@@ -37,12 +40,33 @@ def fuzz(backend, device, examples, **limits):
     run()
 
 
+def resized_programs(count):
+    """Each is called at five sizes, of which at least four differ."""
+    drawn = (generate(random.Random(seed), most_steps=4, calls=5) for seed in itertools.count())
+    return itertools.islice((program for program in drawn if len(set(map(repr, program.calls()))) >= 4), count)
+
+
+def assert_traces_are_shared(all_stats):
+    """Two traces come first, and the last call often has a size of 0 or 1."""
+    assert sum(stats.traces for stats in all_stats) <= 3.5 * len(all_stats)
+
+
 def test_random_programs_match_eager(backend, device):
-    fuzz(backend, device, {"interpreter": 40, "c": 8, "triton": 4}[backend], most_steps=6)
+    fuzz(backend, device, {"interpreter": 25, "c": 5, "triton": 3}[backend], most_steps=6)
+
+
+def test_random_programs_match_eager_at_several_sizes(backend, device, monkeypatch):
+    monkeypatch.setattr(triton_backend, "emulate", _EMULATE)  # without compiling each kernel too
+    count = {"interpreter": 15, "c": 2, "triton": 1}[backend]
+    assert_traces_are_shared([check(program, backend, device) for program in resized_programs(count)])
 
 
 def test_random_programs_are_planned_right():
-    fuzz("planner", "cpu", 60)
+    fuzz("planner", "cpu", 40)
+
+
+def test_random_programs_are_planned_right_at_several_sizes():
+    assert_traces_are_shared([check(program, "planner") for program in resized_programs(10)])
 
 
 def test_every_shrunk_threshold_exists():
@@ -71,7 +95,8 @@ def test_a_bug_in_the_planner_is_found_shrunk_and_printed(monkeypatch, unchecked
     found = next(
         program
         for program in (generate(random.Random(seed)) for seed in range(1000))
-        if any("permute" in line for line in program.lines) and campaign.attempt(program, options).kind
+        if any(re.search(r"permute\(\[(1, 2, 0|2, 0, 1)", line) for line in program.lines)
+        and campaign.attempt(program, options).kind
     )
     small = shrink(found, lambda program: bool(campaign.attempt(program, options).kind), seconds=600)
     assert len(small.lines) <= min(len(found.lines), 3)
@@ -79,6 +104,20 @@ def test_a_bug_in_the_planner_is_found_shrunk_and_printed(monkeypatch, unchecked
         exec(small.script("planner", "cpu"), {})
     monkeypatch.undo()
     exec(small.script("planner", "cpu"), {})
+
+
+def test_a_missing_condition_is_found(monkeypatch):
+    monkeypatch.setattr(views, "_slice_bound", lambda index, size: size if concrete(index) > concrete(size) else index)
+    inputs = [{"x0": Input((size,))} for size in (3, 4, 9)]
+    with pytest.raises(Mismatch, match="type of output 0"):
+        check(Program(inputs[0], ["v0 = x0[:6] * 2"], ["v0"], later=inputs[1:]), "interpreter")
+
+
+def test_a_missing_error_is_found(monkeypatch):
+    monkeypatch.setattr(Size, "__mod__", lambda *_: 0)  # so `glu` does not ask whether the size is even
+    inputs = [{"x0": Input((size,))} for size in (4, 6, 9)]
+    with pytest.raises(Mismatch, match="eager raises"):
+        check(Program(inputs[0], ["v0 = F.glu(x0)"], ["v0"], later=inputs[1:]), "interpreter")
 
 
 def test_a_bug_in_the_c_renderer_is_found(monkeypatch, unchecked):
@@ -121,8 +160,8 @@ def test_c_kernels_pass_address_sanitizer_and_an_overrun_does_not():
 
 
 def test_a_campaign_counts_its_programs():
-    totals, failures = campaign.run(parse(["--programs", "3", "--steps", "3"]))
-    assert (totals["programs"], failures) == (3, {})
+    totals, failures = campaign.run(parse(["--programs", "3", "--steps", "3", "--calls", "2"]))
+    assert (totals["programs"], totals["calls"], failures) == (3, 6, {})
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 1e-4), (torch.float64, 1e-12)])

@@ -10,7 +10,7 @@ from tgrad.errors import Unsupported
 from tgrad.frontend.lowerings import REAL
 
 pytest.importorskip("expecttest", reason="PyTorch's OpInfo database imports it")
-from tests import opinfo_sweep
+from tests import opinfo_sizes, opinfo_sweep
 from tests.opinfo_sweep import DIFFERS, EAGER, FUSED, LIBRARY_CALLS, entries, listed_as_eager, sweep
 
 SLICE = random.Random(0).sample(entries(), 16)
@@ -22,6 +22,12 @@ def test_samples_agree_with_eager(op):
     verdict = sweep(op, samples=2, others=1, dtypes=("float32", "int64", "bfloat16", "complex64", "bool"))
     assert verdict.samples and verdict.outcome != DIFFERS, str(verdict)
     assert not verdict.fallbacks or op.full_name in listed_as_eager()
+
+
+@pytest.mark.parametrize("name", ["narrow", "index_put", "var", "nn.functional.max_pool2d", "addmm", "sort"])
+def test_samples_agree_with_eager_at_other_sizes(name):
+    verdict = opinfo_sizes.sweep(*entries([name]), samples=2)
+    assert verdict.calls >= 5 and verdict.differences == []
 
 
 def test_every_entry_compiles_unless_the_page_says_otherwise():

@@ -314,6 +314,7 @@ def write(b, x):
     change = [f"add_({source})", f"copy_({source})", "mul_(2)", "zero_()", f"masked_fill_({source} > 0, 1)", "relu_()"]
     if target.shape and target.shape[0]:
         index = f"torch.tensor([{b.number(0, target.shape[0] - 1)}], device={target}.device)"
+        index += f" % {target.shape[0]}" * isinstance(target.shape[0], Varying)
         change += [f"index_{op}_(0, {index}, {target}[:1].clone())" for op in ("add", "copy")]
     b.do(f"{target}.{b.pick(change)}")
     b.vars.append(x)
