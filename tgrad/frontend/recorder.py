@@ -69,7 +69,7 @@ class Recorder(torch_private.DispatchMode):
         self.out_of_memory: Exception | None = None  # if set, the run's results have shapes and no values
         self.new_views: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # (source, view), while someone asks
         self.transcript = Transcript()
-        self._sized_by_values: set[Node] = set()  # these may be read only by empty values, which are later dropped
+        self._always_run: set[Node] = set()  # among those; their readers may be empty, and so be dropped later
         self._before_effect = before_effect
         self._blank: set[Cell] = set()  # from `empty`, and not used since
         self._whole_storages: Any = WeakIdKeyDictionary()  # tensors that `set_` pointed at a storage, and their views
@@ -98,7 +98,7 @@ class Recorder(torch_private.DispatchMode):
         """An op whose result is not used must still run if the function might catch its error."""
         live = set(ir.ancestors([*results, *self.checks]))
         for call in self.sized_by:  # its sizes are checked only if it runs
-            if call in live and call not in self._sized_by_values:
+            if call in live and call not in self._always_run:
                 continue
             if all(x in inputs or x in self.constants or x.op.kind is not ir.Kind.INPUT for x in ir.ancestors([call])):
                 self.checks.append(call)
@@ -257,7 +257,7 @@ class Recorder(torch_private.DispatchMode):
         if schemas.shape_depends_on_values(op, args):
             self.data_dependent = True
             self.sized_by.append(results[0].inputs[0])
-            self._sized_by_values.add(results[0].inputs[0])
+            self._always_run.add(results[0].inputs[0])
         if flag is not None:
             self._check(flag, True)
 

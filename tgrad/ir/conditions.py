@@ -173,7 +173,9 @@ class Facts:
         """The margin less such multiples of known ones as cancel a term."""
         symbols = symbols_in(margin)
         for fact in self._nonnegative:
-            if symbols.isdisjoint(fact.symbols):  # type: ignore[attr-defined]
+            own_symbols = symbols_in(fact)
+            # A fact on a late symbol is checked only once that is bound, which may be after the margin is relied on.
+            if symbols.isdisjoint(own_symbols) or any(symbol.is_late for symbol in own_symbols - symbols):
                 continue
             yield margin - fact
             for own, m in terms_of(margin).items():

@@ -287,7 +287,7 @@ class JitFunction(FunctionLike):
     def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs, draws: CallDraws, record: Record | None) -> Any:
         """The traced run is undone first, so that a failure or an interrupt from here on finds nothing changed."""
         expected, rewind = tracer.rewind(), bookmark(tracer.trace.generators)
-        symbolic = self._first_symbolic_run(tracer, expected)
+        symbolic = self._first_symbolic_run(tracer, expected, draws)
         guard = symbolic.guard if symbolic else tracer.watcher.guard(tracer.externals)
         try:
             if symbolic:
@@ -325,9 +325,11 @@ class JitFunction(FunctionLike):
         )
         return make() if trace.facts is None else SymbolicCall(trace, make)
 
-    def _first_symbolic_run(self, tracer: Tracer, expected: Sequence[Expected]) -> _FirstRun | None:
+    def _first_symbolic_run(self, tracer: Tracer, expected: Sequence[Expected], draws: CallDraws) -> _FirstRun | None:
         """None if the trace at fixed sizes has to serve."""
-        if not self.options.dynamic or (found := generalised(tracer, expected, self._profile)) is None:
+        with _drawing_as(draws.earlier):
+            found = generalised(tracer, expected, self._profile) if self.options.dynamic else None
+        if found is None:
             return None
         trace, guard = found
         try:

@@ -134,6 +134,10 @@ class Inputs:
         return Guard(script, [*map(watcher.variable_of, wanted), *fetched.values()])
 
 
+def _is_symbol(number: Any) -> bool:
+    return any(symbol.number is number for symbol in symbols_in(number))
+
+
 def _key(place: Place) -> Hashable:
     return id(place.holder), place.key
 
@@ -170,7 +174,7 @@ class _SymbolTests:
     def match(self, source: str, numbers: tuple[Any, ...] | list[Any], name: str) -> None:
         self.script.assign("t", source, name)
         self.script.compare("len(t)", "==", len(numbers), f"the length of {name}")
-        for at, number in enumerate(numbers):
+        for at, number in sorted(enumerate(numbers), key=lambda item: not _is_symbol(item[1])):  # these bind
             self._match(f"t[{at}]", number, f"{name}[{at}]")
 
     def match_numbers(self, source: str, number: Number, items: list[Any]) -> None:

@@ -197,10 +197,20 @@ for _name, _relation in _RELATIONS.items():
     setattr(NumberNode, _name, lambda a, b, relation=_relation: a.compared(relation, b))
 
 
+class _OutsideTheRun:
+    """A `__torch_function__` that only other threads see. Torch's kernels would read a symbolic operand as NaN."""
+
+    def __get__(self, instance: object, owner: type) -> Callable[..., Any]:
+        if current_facts() is not None:
+            raise AttributeError("__torch_function__")
+        return lambda func, types, args=(), kwargs=None: func(*at_present(args), **at_present(kwargs or {}))
+
+
 class _Traced:
     """Behaves as the plain number does, where torch's own classes do not: a comparison gives a bool, for one."""
 
     node: Any
+    __torch_function__ = _OutsideTheRun()
 
     def __getattr__(self, name: str) -> Any:
         if name.startswith("__") or not hasattr(self.__class__, name):

@@ -25,8 +25,8 @@ from tgrad.frontend.values import library_type, plain, storage_offset
 from tgrad.ir import Node, Shape, TensorType
 from tgrad.ir.calls import measure
 from tgrad.ir.conditions import Facts, decide
-from tgrad.ir.size import Symbol, concrete, symbols_in
-from tgrad.ir.strides import same_layout, symbolic_strides
+from tgrad.ir.size import Symbol, concrete, fixed, symbols_in
+from tgrad.ir.strides import dense_strides, same_layout, symbolic_strides
 
 
 def _has_symbols(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -180,10 +180,17 @@ class SymbolicRecorder(Recorder):
 
     def _shape_of_new(self, op: Op, args: Sequence[Any], tensor: torch.Tensor) -> Shape:
         values = map_instances(torch.Tensor, lambda x: ir.full(0, TensorType.of(x).shape, torch.bool, x.device), args)
-        return tuple(lowerings.creation.shape_of_new(op, values))
+        shape = tuple(lowerings.creation.shape_of_new(op, values))
+        if schemas.name_of(op).endswith("empty_strided"):  # the result will be taken to be dense
+            dense = dense_strides(shape, tensor.stride())
+            if not all(n == 1 or decide(a, "==", b) for n, a, b in zip(shape, args[-1], dense, strict=True)):
+                shape, _ = fixed((shape, args[-1]))
+        return shape
 
     def _record_library_call(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
         fresh = schemas.fresh_results(op, args, kwargs, output)
+        if isinstance(output, list) and args and isinstance(args[0], torch.Tensor):  # its length may follow a size
+            fixed((TensorType.of(args[0]).shape, args[1:]))
         candidates, binds = Candidates(args, kwargs), dict[Symbol, tuple[int, int]]()
         is_symbolic, known, self.next_results = _has_symbols(args, kwargs), self.next_results, ()
         for position, (real, sources) in enumerate(zip(fresh, self.observed.add_results(op, args, fresh), strict=True)):
@@ -212,6 +219,8 @@ class SymbolicRecorder(Recorder):
             self.checks.append(call)
         elif is_symbolic and not torch_private.inside_backward():
             self.sized_by.append(call)
+            if not all(real.numel() for real in fresh):
+                self._always_run.add(call)
         if is_symbolic and op.namespace == "aten" and isinstance(output, tuple):  # its numbers are sizes
             self._outcome = tuple(traced(candidates.only(y)) if type(y) is int else y for y in output)
 

@@ -64,16 +64,20 @@ class Unrecorded(torch_private.DispatchMode):
         return run_for_real(op, args, kwargs or {})
 
 
+class _Sizing(torch_private.DispatchMode):
+    def __init__(self, shape: Shape, twin: SizedTensor | None) -> None:
+        super().__init__()
+        self._shape, self._twin = shape, twin
+
+    def __torch_dispatch__(self, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if (twin := self._twin) is None:
+            return sized_result(run_for_real(op, args, kwargs or {}), self._shape)
+        return sized(twin.real_tensor, self._shape, twin.symbolic_type.strides, twin.symbolic_offset)
+
+
 def sized_copy(tensor: torch.Tensor, shape: Shape, twin: SizedTensor | None = None) -> torch.Tensor:
     """A clone, as autograd sees it, with these sizes. With a `twin`, it has that one's memory and layout."""
-
-    class Sizing(torch_private.DispatchMode):
-        def __torch_dispatch__(self, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
-            if twin is None:
-                return sized_result(run_for_real(op, args, kwargs or {}), shape)
-            return sized(twin.real_tensor, shape, twin.symbolic_type.strides, twin.symbolic_offset)
-
-    with Sizing():
+    with _Sizing(shape, twin):
         return tensor.clone()
 
 

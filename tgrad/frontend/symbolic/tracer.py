@@ -154,7 +154,8 @@ class SymbolicTracer(Tracer):
         cells = [self.recorder.memory.alias(self._substitution.stand_in(x)).cell for x in self._plain.inputs]
         places = {cell: position for position, cell in enumerate(cells)}  # both graphs take their inputs in one order
         self._inputs = dict(sorted(self._inputs.items(), key=lambda item: places.get(item[1], len(places))))
-        own, earlier = self._computed(output), self._plain.trace
+        with Unrecorded():  # asking a view for its history may rebuild it
+            own, earlier = self._computed(output), self._plain.trace
         externals = list(map(self._substitution.original, self.externals))
         is_same = [*map(id, self._plain.externals)][: len(externals)] == [*map(id, externals)]
         is_same &= len(self.inputs) == len(self._plain.inputs)
