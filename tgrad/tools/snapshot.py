@@ -73,7 +73,7 @@ class _Observer(torch_private.DispatchMode):
     supports_higher_order_operators = True
 
     def __init__(self, report: Callable[[Any], None]) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._report = report
         self._made: set[int] = set()  # by id, which no object from before the run can share with a new one
         self._new_storages: set[int] = set()

@@ -40,7 +40,7 @@ class InFloat64(torch_private.DispatchMode):
     """Widens what wide arguments do not reach: tensors that the function captures or creates, and its own casts."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self.was_needed = False
         self.written: set[int] = set()  # storages
 

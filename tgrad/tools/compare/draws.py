@@ -29,7 +29,7 @@ class CompiledDraws(torch_private.DispatchMode):
     """The first run under this mode works out each op's draws. Later ones, in any precision, get the same again."""
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._results: list[list[Tensor]] = []
         self._turns: dict[bytes, int] = {}  # by the generators' state, which a checkpoint sets back to draw again
         self._compiled_states = _states()
