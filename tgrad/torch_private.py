@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -258,6 +258,24 @@ def sequence_number(autograd_node: Any) -> int:
     return int(autograd_node._sequence_nr())
 
 
+class EngineCall(NamedTuple):
+    roots: Sequence[Any]
+    gradients: Sequence[Any]
+    retain_graph: bool
+    create_graph: bool
+    inputs: Sequence[Any]
+
+
+_RUNS_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+
+
+def accumulating_backward(frame: FrameType) -> EngineCall | None:
+    """The arguments of a frame that is about to run autograd's engine for `backward()`."""
+    if frame.f_code is not _RUNS_ENGINE or not frame.f_locals["kwargs"].get("accumulate_grad"):
+        return None
+    return EngineCall(frame.f_locals["t_outputs"], *frame.f_locals["args"][:4])
+
+
 def inside_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
 
@@ -282,7 +300,9 @@ def passes_gradient_on(autograd_node: Any, to: torch.Tensor) -> bool:
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tuple((tensor._backward_hooks or {}).values())
+    if not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
+        return ()
+    return *(tensor._backward_hooks or {}).values(), None, *(tensor._post_accumulate_grad_hooks or {}).values()
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:

@@ -62,6 +62,7 @@ class Recorder(torch_private.DispatchMode):
         self.draws = Draws()
         self.op_count = 0
         self.has_stopped = False  # it has failed, and no longer looks at ops at all
+        self._paused: Callable[..., None] | None = None
         self.data_dependent = False  # some shape came from values
         self.sized_by: list[Node] = []  # the library calls whose results' sizes Python may have relied on
         self.observed = Observed()
@@ -79,6 +80,10 @@ class Recorder(torch_private.DispatchMode):
     def recording(self) -> Iterator[None]:
         with self, torch_private.resolving_lazy_views(False):
             yield
+
+    def pause(self, before_op: Callable[..., None] | None) -> None:
+        """From now on ops only run, after `before_op(op, args, kwargs)`. None ends that."""
+        self._paused = before_op
 
     def detach(self) -> None:
         """Drops the callbacks, once the run is over."""
@@ -113,9 +118,11 @@ class Recorder(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.has_stopped:
+        if self.has_stopped or self._paused:
+            if self._paused:
+                self._paused(op, args, kwargs)
             with torch_private.resolving_lazy_views(True):
-                return op(*args, **kwargs)
+                return self._run_unrecorded(op, args, kwargs)
         hook = sys.getprofile()
         if callable(hook):  # before Python 3.12 cProfile's is not, and could not be put back
             sys.setprofile(None)
@@ -135,6 +142,9 @@ class Recorder(torch_private.DispatchMode):
                 sys.settrace(trace_hook)
             if callable(hook):
                 sys.setprofile(hook)
+
+    def _run_unrecorded(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return op(*args, **kwargs)
 
     def _reaches_whole_storage(self, op: Op, args: Sequence[Any]) -> bool:
         if op is aten.set_.source_Storage and self.memory.knows(args[0]):

@@ -14,8 +14,8 @@ import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,13 +44,21 @@ _LITERALS: dict[type, str] = {list: "[]", dict: "{}"}
 _CONTAINERS = (tuple, frozenset, *_MAPPINGS, *_FILLED_BY)
 
 
+class Origins(NamedTuple):
+    """Questions about where an object comes from."""
+
+    existed: Callable[[Any], bool]  # before the call, and the guard can fetch its counterpart
+    is_constant: Callable[[Any], bool]  # the guard holds it to be the very same
+    is_new: Callable[[Any], bool]
+
+
 class Structure:
     """`build` makes the like of `value` from counterparts of `leaves`: its tensors and its objects from before."""
 
-    def __init__(self, value: Any, existed: Callable[[Any], bool]) -> None:
+    def __init__(self, value: Any, origins: Origins) -> None:
         self.leaves: list[Any] = []
         self.constants: list[Any] = []
-        self._existed = existed
+        self._origins, self._existed = origins, origins.existed
         self._lines: list[str] = []
         self._made: dict[int, str] = {}  # the expression for each object met so far, by id
         root = self._expression(value)
@@ -80,6 +88,12 @@ class Structure:
             return self._tensor(value)
         if kind is FunctionType or (kind is BuiltinFunctionType and _is_importable(value)):
             self._check_is_reusable(value)
+            return self._constant(value)
+        if kind is MethodType:
+            return self._call(MethodType, self._expression(value.__func__), self._expression(value.__self__))
+        if kind is slice:
+            return self._call(slice, *map(self._expression, (value.start, value.stop, value.step)))
+        if kind is not tuple and not self._origins.is_new(value) and self._origins.is_constant(value):
             return self._constant(value)
         return self._new_object(value)
 
@@ -114,9 +128,9 @@ class Structure:
 
     def _tensor(self, tensor: torch.Tensor) -> str:
         if type(plain(tensor)) not in (torch.Tensor, ShapeOnlyTensor):
-            raise Unsupported(f"it returns a new {type(tensor).__name__}, which tgrad cannot rebuild")
+            raise Unsupported(f"it returns or stores a new {type(tensor).__name__}, which tgrad cannot rebuild")
         if tensor.is_leaf and tensor.grad is not None:
-            raise Unsupported("it returns a new tensor whose .grad it has set")
+            raise Unsupported("it returns or stores a new tensor whose .grad it has set")
         if any(getattr(tensor, "names", ())):
             raise Unsupported("it returns a tensor with named dimensions")
         var = self._leaf(tensor)
@@ -127,11 +141,11 @@ class Structure:
     def _new_object(self, value: Any) -> str:
         kind = type(value)
         base, slots = layout_of(kind)
-        is_record = dataclasses.is_dataclass(kind) or torch_private.is_pytree_node(kind)
+        is_record = self._origins.is_new(value) or dataclasses.is_dataclass(kind) or torch_private.is_pytree_node(kind)
         if not (base in _CONTAINERS or base in _SCALARS or (base is object and is_record)):
-            raise Unsupported(f"it returns a new {kind.__name__}, which tgrad cannot rebuild")
+            raise Unsupported(f"it returns or stores a new {kind.__name__}, which tgrad cannot rebuild")
         if hasattr(kind, "__del__") or weakref.getweakrefcount(value):
-            raise Unsupported(f"it returns a new {kind.__name__} that has a finalizer or a weak reference")
+            raise Unsupported(f"it returns or stores a new {kind.__name__} that has a finalizer or a weak reference")
         self._check_is_reusable(kind)
         if base in _SCALARS:
             own = self._constant(_SCALARS[base](value))
@@ -152,7 +166,7 @@ class Structure:
             return items
         if hasattr(kind, "n_sequence_fields"):  # a named tuple written in C, such as the result of `torch.max`
             if kind.n_fields != len(value):
-                raise Unsupported(f"it returns a new {kind.__name__}, which tgrad cannot rebuild")
+                raise Unsupported(f"it returns or stores a new {kind.__name__}, which tgrad cannot rebuild")
             return self._call(kind, items)
         return self._call(base.__new__, self._constant(kind), items)
 
@@ -198,7 +212,9 @@ class Structure:
         captured = [] if isinstance(definition, type) else _captured(definition)
         is_stateful = any(isinstance(held, list | dict | set | deque) for held in (*public, *captured))
         if is_stateful or _assigns_its_cells(definition) or self._holds_state(definition):
-            raise Unsupported(f"it returns `{definition.__name__}`, which it defines around the state of one call")
+            raise Unsupported(
+                f"it returns or stores `{definition.__name__}`, which it defines around the state of one call"
+            )
 
     def _is_settled(self, definition: Any) -> bool:
         return self._existed(definition) or _is_importable(definition)

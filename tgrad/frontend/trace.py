@@ -10,6 +10,7 @@ import torch
 
 from tgrad.autodiff.differentiable import Result
 from tgrad.frontend.backward_state import BackwardState
+from tgrad.frontend.effects import Effects
 from tgrad.frontend.outputs import OutputSpec
 from tgrad.frontend.structure import Build
 from tgrad.frontend.transcript import Transcript
@@ -53,6 +54,7 @@ class Trace:
     trusted: Collection[int]  # other inputs that may be saved, as long as torch owns their memory
     gradient_sources: Mapping[int, int]  # see `history.gradient_sources`
     backward_states: Sequence[BackwardState]
+    effects: Effects | None = None  # with those, `build` gives the return value and their operands
     facts: Facts | None = None  # if it has symbols. Their values are then the last of the externals
     symbols: Sequence[Symbol] = ()
 

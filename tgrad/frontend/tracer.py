@@ -21,12 +21,15 @@ from tgrad.frontend.aliasing import Cell
 from tgrad.frontend.backward_state import BackwardState
 from tgrad.frontend.blind_spots import BlindSpots
 from tgrad.frontend.custom_functions.forward import CustomFunctionTracer
+from tgrad.frontend.effects import Effects, NewObjects, check_stored
 from tgrad.frontend.formulas import record_formula
 from tgrad.frontend.guards import Watcher
+from tgrad.frontend.guards.changes import Change
+from tgrad.frontend.inner_backward import InnerBackward
 from tgrad.frontend.outputs import plan_outputs
 from tgrad.frontend.partial_writes import Part, written_part
 from tgrad.frontend.recorder import Recorder
-from tgrad.frontend.structure import Structure
+from tgrad.frontend.structure import Origins, Structure
 from tgrad.frontend.trace import Trace, Write
 from tgrad.frontend.undo import Undo
 from tgrad.frontend.values import as_real, is_resolved, packed_type, plain, real_strides
@@ -78,8 +81,17 @@ class Tracer:
     trace: Trace
     blind_spots_type = BlindSpots
 
-    def __init__(self, fn: Callable[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.fn, self.args, self.kwargs = fn, args, kwargs
+    def __init__(
+        self,
+        fn: Callable[..., Any],
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        replays: Callable[[set[str]], bool] = lambda _: False,
+    ) -> None:
+        """`replays` is asked, with their names, whether changes to Python's state are to become part of the trace."""
+        self.fn, self.args, self.kwargs, self._replays = fn, args, kwargs, replays
+        self._changes: list[Change] = []
+        self._new_objects = NewObjects()
         self.recorder, self.watcher = self._new_recorder(), self._new_watcher()
         self.transcript = self.recorder.transcript
         self.undo = Undo()
@@ -96,6 +108,7 @@ class Tracer:
         self._functions = CustomFunctionTracer(self.recorder, self.watcher)
         self._first_autograd_node = torch_private.next_autograd_sequence_number()
         self._outer_autograd_node = torch_private.running_autograd_sequence_number()
+        self._backward = InnerBackward(self.recorder, self.watcher, self.undo, self._first_autograd_node)
 
     def _new_recorder(self) -> Recorder:
         return Recorder(self._bind_input, self._before_effect, record_formula)
@@ -106,49 +119,65 @@ class Tracer:
     def run(self) -> Any:
         token = active_tracer.set(self)
         try:
-            with (
-                _without_collection(),
-                torch_private.restoring_modes(),
-                torch_private.without_autocast_cache(),
-                torch_private.without_saved_tensor_hooks(),
-                torch.autograd.set_multithreading_enabled(False),  # an inner backward must stay on the watched thread
-                self._blind_spots,
-                self.recorder.recording(),
-                self.watcher.watching(),
-            ):
-                output = self.fn(*self.args, **self.kwargs)
-            self._conclude(output)
+            with _without_collection():
+                self._new_objects.start()
+                output = self._watched_call()
+                self._conclude(output)
         finally:
             active_tracer.reset(token)
             # These make cycles, which would keep the call's tensors alive until the next garbage collection.
             self.recorder.detach()
             self.watcher.on_frame = None
+            self._new_objects.forget()
             self._functions.backwards.readers.clear()
         if self.failure is not None and self.recorder.out_of_memory is not None:
             raise self.recorder.out_of_memory
         return output
 
+    def _watched_call(self) -> Any:
+        with (
+            torch_private.restoring_modes(),
+            torch_private.without_autocast_cache(),
+            torch_private.without_saved_tensor_hooks(),
+            torch.autograd.set_multithreading_enabled(False),  # an inner backward must stay on the watched thread
+            self._blind_spots,
+            self.recorder.recording(),
+            self.watcher.watching(),
+        ):
+            return self.fn(*self.args, **self.kwargs)
+
     def _conclude(self, output: Any) -> None:
-        effect = self.side_effect()
-        self.had_side_effect = effect is not None
+        self._changes = self._find_changes()
+        lasting = [change for change in self._changes if change.write is None]
+        effect = self.watcher.side_effect(lasting)
+        self.may_replay = effect is None and self.watcher.problem is None and self.recorder.failure is None
+        """Whether only the answer of `replays` could keep it from being compiled, so far."""
+        if self.may_replay and self._changes and not self._replays({change.name for change in self._changes}):
+            effect = self.watcher.side_effect(self._changes)
         if self.watcher.problem is None and effect is None:
             self.recorder.attempt(self._finish, output)
+            self.may_replay &= self.recorder.failure is None
         self.failure = self.watcher.problem or effect or self.recorder.failure
+        self.had_side_effect = effect is not None or bool(self.failure and self._changes)
 
     @property
     def inputs(self) -> list[torch.Tensor]:
         """The tensors from before the call that it has read."""
         return [cell.source for cell in self._inputs.values() if cell.source is not None]
 
-    def side_effect(self) -> Unsupported | None:
+    @property
+    def _outputs(self) -> list[torch.Tensor]:
+        return [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+
+    def _find_changes(self) -> list[Change]:
         """`x.requires_grad_()` on an argument does not count: the compiled call repeats it."""
         changed = [x for x in self._constant_arguments if x.requires_grad and x.is_leaf]
         for x in changed:
             x.requires_grad_(False)
-        effect = self.watcher.side_effect()
+        changes = self.watcher.changes()
         for x in changed:
             x.requires_grad_()
-        return effect
+        return changes
 
     def rewind(self) -> list[Expected]:
         """Undoes the run and frees its autograd graph. Returns eager's value of each result, where that is at hand."""
@@ -158,6 +187,8 @@ class Tracer:
 
     def take_back(self) -> None:
         self.undo()
+        self.watcher.undo(self._changes)
+        self._changes = []
         for x in self._constant_arguments:
             if x.requires_grad and x.is_leaf:
                 x.requires_grad_(False)
@@ -197,6 +228,10 @@ class Tracer:
             self.recorder.stop(Unsupported("it calls torch.compile, or a higher-order op such as torch.cond"))
         if self.recorder.has_stopped and event == "call":
             return self._step_aside()
+        if not self._functions.backwards.is_recording:
+            self._backward.on_event(frame, event, self._differentiate_by)
+        if self._backward.is_unrecorded:
+            return None
         if event not in ("call", "return"):
             self._blind_spots.on_event(event, argument)
         elif frame.f_code is _GRAD and event == "call":
@@ -258,9 +293,9 @@ class Tracer:
 
     def _finish(self, output: Any) -> None:
         computed = self._computed(output)
-        self.transcript.finish(self._leaves)
+        self.transcript.finish(self._outputs)
         states, read_in_backward = self._backward_states()
-        sources, outputs, since = self.inputs, list(schemas.tensors_in(self._leaves)), self._first_autograd_node
+        sources, outputs, since = self.inputs, self._outputs, self._first_autograd_node
         safe_to_save = history.saved_inputs(outputs, sources, since)
         safe_to_save |= {position for position, x in enumerate(sources) if id(x) in read_in_backward}
         trusted = {position for position, x in enumerate(sources) if history.is_trusted(x, self._arguments)}
@@ -279,14 +314,23 @@ class Tracer:
 
     def _computed(self, output: Any) -> dict[str, Any]:
         """The fields of the trace that say what the call computes and returns."""
-        structure = Structure(output, self.watcher.knows)
+        origins = Origins(self.watcher.knows, self.watcher.is_constant, self._new_objects.__contains__)
+        operands = Effects.operands(self._changes)
+        structure = Structure((output, operands) if operands else output, origins)
         self._leaves = structure.leaves
+        if operands:
+            stored = [x for x in Structure(operands, origins).leaves if not origins.existed(x)]
+            check_stored(stored, self._outputs, self._first_autograd_node)
         self.watcher.pin_addresses_in(structure.constants)
         recorder, constants = self.recorder, self.recorder.constants
-        for tensor in (*schemas.tensors_in(self._leaves), *self._differentiated):
+        for tensor in (*self._outputs, *self._differentiated):
             recorder.memory.alias(tensor)
         self.externals = list(self.inputs)
         results, output_specs = plan_outputs(self._leaves, recorder.memory, self._external_position)
+        for leaf, spec in zip(self._leaves, output_specs, strict=True):
+            if not spec.is_external:
+                node = self._backward.with_freed_history(leaf, results[spec.position].node, list(self._inputs))
+                results[spec.position] = results[spec.position]._replace(node=node)
         writes = self._add_written_inputs(results)
         recorder.check_unused_ops(self._inputs, [result.node for result in results])
         effects = sorted({*recorder.checks, *recorder.draws.calls}, key=lambda node: node.serial)
@@ -300,6 +344,7 @@ class Tracer:
             "writes": writes,
             "output_specs": output_specs,
             "build": structure.build,
+            "effects": Effects(self._changes) if operands else None,
             "random": recorder.random,
             "depends_on_values": bool(recorder.checks) or recorder.data_dependent,
         }
@@ -307,7 +352,7 @@ class Tracer:
     def _add_written_inputs(self, results: list[Result]) -> list[Write]:
         """Appends the new value of each input that the call wrote to."""
         sources = self.inputs
-        outputs = list(schemas.tensors_in(self._leaves))
+        outputs = self._outputs
         last_save = history.last_save(outputs, self._first_autograd_node) if self._first_writes else -1
         writes = []
         for position, (node, cell) in enumerate(self._inputs.items()):

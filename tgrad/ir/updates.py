@@ -73,6 +73,11 @@ class Transaction:
         self._journal.clear()
 
 
+def keep_writes() -> None:
+    """The writes of the present transaction stand, whatever happens next."""
+    (_journal.get() or []).clear()
+
+
 @dataclass(frozen=True, eq=False)
 class InPlace:
     """The library routine for an update that is not fused. Operands after those of `write` only have to come first."""

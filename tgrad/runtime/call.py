@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -56,7 +57,7 @@ class CompiledCall:
         )
         finishes = self._complex_results or any(r != OutputSpec(False, at) for at, r in enumerate(trace.output_specs))
         rewinds = self.is_random and trace.depends_on_values
-        if prepares or finishes or rewinds or trace.writes or trace.backward_states or trace.facts:
+        if prepares or finishes or rewinds or trace.writes or trace.backward_states or trace.effects or trace.facts:
             return self.__call__
         build, must_own_memory = trace.build, self._must_own_memory
         direct = forward.direct if torch.is_grad_enabled() else None  # the guard holds the mode to this
@@ -130,7 +131,16 @@ class CompiledCall:
     ) -> Any:
         """Makes `writes`, or by default all, and builds the return value."""
         trace = self.trace
-        self.write_back(externals, results, trace.writes if writes is None else writes)
+        write_back = functools.partial(self.write_back, externals, results, trace.writes if writes is None else writes)
+        if trace.effects is None:
+            write_back()
+            return self._output(externals, results)
+        output, operands = self._output(externals, results)
+        trace.effects.commit(operands, write_back)
+        return output
+
+    def _output(self, externals: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+        trace = self.trace
         if trace.backward_states:
             self._watch_backward_state(externals, results)
         if self._complex_results:

@@ -20,7 +20,7 @@ from torch.compiler import is_dynamo_compiling
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.caught_errors import is_about_values
 from tgrad.frontend.guards import Author, Guard, definition_of, file_author
-from tgrad.frontend.symbolic import Profile, generalised, guard_at_any_size
+from tgrad.frontend.symbolic import Profile, generalised, guard_at_any_size, observe
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.tracer import Expected, Tracer, active_tracer
 from tgrad.frontend.transcript import Transcript
@@ -53,6 +53,8 @@ logger = logging.getLogger("tgrad")
 TRACES_FOR_VALUES = 8  # of one set of guards, told apart only by values read from tensors
 FAILURES_IN_A_ROW = 32  # after which one failed trace stands for all calls with such arguments
 _SET_UP_CALLS = 2  # a cause that stops more traces in a row than this has nothing to do with their sizes
+_NEW_CHANGES = 4  # calls in a row that each change something else
+_KEPT_NAMES = 1 << 16
 _OP_RAISED = "one of its ops raised an error"
 _NOT_REUSED = "its traces are not being used again"
 _LONGEST_WAIT = 5.0  # in seconds, for another thread's trace, which may in turn be waiting for this thread
@@ -94,6 +96,7 @@ class JitFunction(FunctionLike):
     # Kept out of `__dict__`, which `functools.wraps` copies into other libraries' wrappers.
     __slots__ = (
         "_causes",
+        "_changed",
         "_draws",
         "_failures",
         "_patience",
@@ -112,6 +115,7 @@ class JitFunction(FunctionLike):
         self._traces, self._profile, self._patience = TraceCache(), Profile(), Patience()
         self._failures: list[Hashable] = []  # the calls whose traces have failed since the last that did not
         self._causes: Counter[Hashable] = Counter()  # of those failures
+        self._changed: set[str] = set()  # the names of all that its calls have changed
         self._draws: dict[Hashable, Any] = {}  # the log that CallDraws keeps
         self._tracing = threading.RLock()
 
@@ -178,6 +182,10 @@ class JitFunction(FunctionLike):
         if isinstance(call, Unsupported):
             entry.is_reused = True
             return self._run_eagerly(call, args, kwargs)
+        if record and call.trace.effects:
+            return self._run_eagerly(
+                Unsupported(f"it changes `{call.trace.effects.names[0]}` under a checkpoint"), args, kwargs
+            )
         draws = CallDraws(self._draws, args, kwargs) if call.is_random else None
         if draws and draws.earlier not in (None, Drawn.IN_KERNELS):
             return self._replay_eagerly(args, kwargs)
@@ -236,7 +244,7 @@ class JitFunction(FunctionLike):
                     return self._run_python(args, kwargs)
             self.stats.add_retrace_reason(reason)
             logger.info("retracing %s: %s", self.compiler.name, reason)
-        tracer = Tracer(fn, args, kwargs)
+        tracer = Tracer(fn, args, kwargs, functools.partial(self._replays, record))
         try:
             with _drawing_as(draws.earlier) as check_draws:
                 output = tracer.run()
@@ -258,8 +266,23 @@ class JitFunction(FunctionLike):
         self._failures, self._causes = [], Counter()
         return self._run_first(tracer, args, kwargs, draws, record)
 
+    def _replays(self, record: Record | None, changed: set[str]) -> bool:
+        """A change that is seen for the first time is likely set-up, whose trace would serve no other call.
+
+        A checkpoint's second pass may stop at any point, and would then have made only some of the changes.
+        """
+        is_usual = changed <= self._changed
+        if len(self._changed) < _KEPT_NAMES:
+            self._changed |= changed
+        return is_usual and record is None
+
     def _keep_eager_result(self, tracer: Tracer, cause: Unsupported, args: Args, kwargs: Kwargs) -> None:
         """What Python code does may be lazy set-up, so it takes two such calls to give up on a function."""
+        if tracer.may_replay and tracer.had_side_effect and not has_saved_tensor_hooks():
+            self._causes[callers_of(args)] += 1
+            if self._causes[callers_of(args)] <= _NEW_CHANGES:
+                observe(tracer, self._profile)
+                return self.stats.count_eager_call(f"on one call, {cause.cause}")
         summary = _summary(args, kwargs)
         is_repeated, is_hopeless = summary in self._failures, len(self._failures) >= FAILURES_IN_A_ROW
         like = (cause.cause, cause.where, callers_of(args))

@@ -36,7 +36,7 @@ _ONCE_DIFFERENTIABLE = torch.autograd.function.once_differentiable(lambda ctx: N
 _DIFFER_UNDER_CREATE_GRAPH = frozenset({"requires_grad", "grad_fn", "is_leaf"})
 
 
-def _raises(
+def raising(
     cotangents: Gradients, results: object, operands: Sequence[Node], needed: object, message: str
 ) -> list[Node]:
     """A rule that fails when its gradient is computed, as eager would, and not when it is merely derived."""
@@ -81,7 +81,7 @@ class _RecordedBackward(UserRule):
         sees_zeros_for_none = len(self.variants) == 1
         gradients = self.variants[tuple(sees_zeros_for_none or g is not None for g in cotangents)]
         if isinstance(gradients, str):
-            return [*_raises(cotangents, results, operands[:count], _, gradients), *[None] * len(self.captured)]
+            return [*raising(cotangents, results, operands[:count], _, gradients), *[None] * len(self.captured)]
         given = [ir.full_like(y, 0) if g is None else g for g, y in zip(cotangents, results, strict=True)]
         old, new = [*self.cotangents, *self.results, *self.captured], [*given, *results, *operands[count:]]
         built = ir.rebuild([g for g in gradients if g is not None], dict(zip(old, new, strict=True)))
@@ -128,6 +128,10 @@ class BackwardRecorder:
         self._snapshots: list[tuple[str, StateSnapshot]] = []
         self.readers: list[Reader] = []
 
+    @property
+    def is_recording(self) -> bool:
+        return self._depth > 0
+
     def check_unchanged(self) -> None:
         """At the end of the call, each backward must still find what it found when it was recorded."""
         for name, snapshot in self._snapshots:
@@ -146,7 +150,7 @@ class BackwardRecorder:
         if self._depth >= MAX_ORDER:
             name = application.function.__name__
             message = f"tgrad follows {name} and the Functions that its backward applies to order {MAX_ORDER} only"
-            return ir.with_rule(values, operands, _raises, message)
+            return ir.with_rule(values, operands, raising, message)
         rule = self._rule(application, outputs, values)
         return ir.with_rule(values, [*operands, *rule.captured], rule)
 
@@ -204,7 +208,7 @@ class BackwardRecorder:
             gradient = None if found[at] is None else self._fitted(found[at], operand, dtype)
             if once and gradient is not None:
                 message = "trying to differentiate twice a function that was marked with @once_differentiable"
-                (gradient,) = ir.with_rule([gradient], list(cotangents.values()), _raises, message)
+                (gradient,) = ir.with_rule([gradient], list(cotangents.values()), raising, message)
             gradients.append(gradient)
         return gradients
 

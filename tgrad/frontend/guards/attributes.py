@@ -9,7 +9,7 @@ from __future__ import annotations
 import gc
 import sys
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any
 
@@ -17,6 +17,7 @@ import torch
 
 from tgrad.frontend.guards import absence, kinds
 from tgrad.frontend.guards.bytecode import Author, Chain, file_author, module_author
+from tgrad.frontend.guards.changes import Change
 from tgrad.frontend.guards.containers import CONTAINERS, Containers
 from tgrad.frontend.guards.namespace import BOOKKEEPING, IGNORED_NAMES, MODULE_TABLES, LooseNames, Namespace
 from tgrad.frontend.guards.native import NativeAttributes
@@ -55,6 +56,7 @@ class Attributes:
             self._script.assign(var := f"d{len(self._spaces)}", source, name)
             source = var
         space = self._spaces[id(obj)] = Namespace(live, f"{name}.", source, ignored=ignored, kind=type(obj))
+        space.owner = obj
         self._dicts.setdefault(id(live), []).append(space)
         self._subscribe(space, self._loose.read)
         self._catch_up(space, id(obj), id(live))
@@ -225,11 +227,12 @@ class Attributes:
     def test_absent_names(self, script: Script) -> None:
         absence.test_absent_names(script, self._spaces, self._classes, self._loose)
 
-    def changed(self) -> str | None:
-        """The name of something that is not as it was before the call."""
-        in_spaces = next(filter(None, map(Namespace.changed, self._spaces.values())), None)
-        filled_table = next((name for table, name in self._empty_tables if table), None)
-        return in_spaces or self.native.changed() or filled_table
+    def changes(self) -> Iterator[Change]:
+        for space in self._spaces.values():
+            yield from space.changes()
+        if (name := self.native.changed()) is not None:
+            yield Change(name)
+        yield from (Change(name) for table, name in self._empty_tables if table)
 
     def _module(self, live: dict[str, Any]) -> Namespace:
         if id(live) not in self._spaces:
@@ -333,5 +336,5 @@ class Attributes:
             if space.prefix == "numpy.random.":
                 self._problems.append(f"it uses {name}")
             return self._script.compare(source, "is", value, name)
-        holder = space.live if space.owner is None else space.owner
+        holder = space.owner if space.is_class else space.live
         self._found.append(Found(source, value, name, whole, space.is_class, Place(holder, key)))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import enum
 from collections import OrderedDict, defaultdict, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tgrad.frontend.guards import identity, values
+from tgrad.frontend.guards.changes import Change, changes_in, contents_of, start_of_tail, write_tail
 from tgrad.frontend.guards.script import Found, Place, Reached, Reading, Script
 from tgrad.frontend.guards.values import MAX_ITEMS, MISSING, SCALARS, describe, is_value, reader
 
@@ -51,6 +52,8 @@ class Containers:
         self._whole: set[int] = set()  # the ids of those that must be, also of those that no path has led to yet
         self.all_whole = False
         self._done: set[tuple[int, str, object]] = set()
+        self._contents: list[tuple[Reached, tuple[Any, ...]]] = []  # of those guarded whole, before the call
+        self._tails: dict[int, tuple[Reached, Any, list[Any]]] = {}  # see `append`
 
     def add(self, container: Reached) -> None:
         obj = container.obj
@@ -64,6 +67,38 @@ class Containers:
         self._whole.add(id(obj))
         if (container := self.partial.pop(id(obj), None)) is not None:
             self._guard_whole(container)
+
+    def append(self, obj: Any) -> bool:
+        """Code is about to append to a list or a deque. False if that has to count as reading it.
+
+        One that is only appended to is not guarded beyond its type. Any later read guards it whole, as it was.
+        """
+        container = self.partial.get(id(obj))
+        if container is not None and id(obj) not in self._tails:
+            self._tails[id(obj)] = container, start_of_tail(obj), []
+        return container is not None
+
+    def appended(self, obj: Any) -> None:
+        if id(obj) in self._tails and obj:
+            self._tails[id(obj)][2].append(obj[-1])
+
+    def changes(self) -> Iterator[Change]:
+        for container, old in self._contents:
+            yield from changes_in(container.obj, old, container.name)
+        for container, before, _ in self._tails.values():
+            if tail := self._tail(container.obj):
+                yield Change(container.name, write_tail, container.obj, before, (), tail)
+
+    def _tail(self, obj: Any) -> tuple[Any, ...]:
+        _, before, items = self._tails[id(obj)]
+        if type(before) is int:
+            return tuple(obj[at] for at in range(before, len(obj)))
+        return tuple(items)
+
+    def forget_tails(self) -> None:
+        """Once they have been taken off again."""
+        for _, _, items in self._tails.values():
+            items.clear()
 
     def read_all(self) -> None:
         """Code has a way to get at variables that cannot be followed."""
@@ -124,6 +159,8 @@ class Containers:
 
     def _first_read(self, obj: object, what: str, key: object = None) -> Reached | None:
         """The container, if this read of it still needs a test."""
+        if id(obj) in self._tails:
+            self.read_whole(obj)
         container = self.partial.get(id(obj))
         if container is None:
             self._whole.add(id(obj))  # in case a path to it turns up later
@@ -134,11 +171,19 @@ class Containers:
 
     def _guard_whole(self, container: Reached) -> None:
         obj, name = container.obj, container.name
+        if id(obj) in self._tails:
+            tail, (_, before, _) = self._tail(obj), self._tails.pop(id(obj))
+            write_tail(obj, before, ())
+            try:
+                return self._guard_whole(container)
+            finally:
+                obj.extend(tail)
+        if (contents := contents_of(obj)) is not None:
+            self._contents.append((container, contents))
         native = values.layout_of(type(obj))[0]
         base = next(each for each in values.MAPPINGS + values.SEQUENCES if issubclass(native, each))
         is_exact = type(obj) is base
         if is_exact and not obj:
-            self._readings.append(Reading(obj, "len(@)", 0, name))
             return self._script.test_length(container.var, 0, name)
         # A subclass may redefine iteration, so it is read through its base.
         of_base = f"type(@).__mro__[{type(obj).__mro__.index(base)}]"
@@ -163,7 +208,8 @@ class Containers:
     ) -> tuple[Any, ...]:
         as_tuple = f"(*{expression},)"
         items: tuple[Any, ...] = reader(as_tuple)(container.obj)
-        self._readings.append(Reading(container.obj, as_tuple, items, container.name))
+        if not (self._contents and self._contents[-1][0] is container):  # a view of a dict, say
+            self._readings.append(Reading(container.obj, as_tuple, items, container.name))
         source, script = as_tuple.replace("@", container.var), self._script
         if not is_counted and all(type(item) is str for item in items):
             script.compare(source, "==", items, name)

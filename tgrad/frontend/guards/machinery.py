@@ -18,7 +18,6 @@ from tgrad.frontend.guards.bytecode import Author, file_author
 REFUSED = {
     id(inspect.unwrap(function).__code__): cause
     for function, cause in (
-        (torch.autograd.backward, "it calls backward()"),
         (torch.Tensor.register_hook, "it calls Tensor.register_hook()"),
         (torch.Tensor.register_post_accumulate_grad_hook, "it calls Tensor.register_post_accumulate_grad_hook()"),
         (torch.manual_seed, "it calls torch.manual_seed()"),

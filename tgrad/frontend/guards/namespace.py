@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any
 
 import torch
 
+from tgrad.frontend.guards.changes import Change, write_attribute, write_class_attribute, write_item
 from tgrad.frontend.guards.values import MISSING, same
 
 BOOKKEEPING = ("__", "_abc_")  # how the names start that Python keeps in classes and modules
@@ -32,7 +34,7 @@ class Namespace:
     followed: set[str] = field(default_factory=set)
     read: set[str] = field(default_factory=set)  # looked up in this very namespace, present or not
     kind: type | None = None  # of the instance
-    owner: type | None = None  # the class whose attributes these are
+    owner: Any = None  # the class or the instance whose attributes these are
     names: set[str] | None = None  # the loose names that apply; none if it is only some code's globals
     is_open: bool = False  # all of its attributes matter
 
@@ -48,15 +50,22 @@ class Namespace:
     def is_tensor(self) -> bool:
         return self.kind is not None and issubclass(self.kind, torch.Tensor)
 
-    def changed(self) -> str | None:
-        """The name of an attribute that is not as it was before the call."""
+    def changes(self) -> Iterator[Change]:
+        """The attributes that are not as they were before the call."""
         if self.is_shared:
             named = self.live if self.is_open else self.live.keys() & (self.read | (self.names or set()))
             keys = self.followed | {key for key in named if not key.startswith(BOOKKEEPING)}
         else:
             keys = (self.before.keys() | self.live.keys()) - self.ignored
-        changed = (key for key in keys if not same(self.live.get(key, MISSING), self.before.get(key, MISSING)))
-        return next((f"{self.prefix}{key}" for key in changed), None)
+        changed = {key for key in keys if not same(self.live.get(key, MISSING), self.before.get(key, MISSING))}
+        write = write_class_attribute if self.is_class else write_item if self.is_shared else write_attribute
+        for key in (key for key in self.before | self.live if key in changed) if changed else ():
+            # Torch's own state is not guarded in full. Nor is what no code here named, which another thread changed.
+            is_named = key in self.followed or key in self.read or key in (self.names or ()) or self.is_open
+            own = write if is_named and not self.is_library else None
+            owner, old, new = self.live if self.owner is None else self.owner, self.before, self.live
+            values = old.get(key, MISSING), new.get(key, MISSING)
+            yield Change(f"{self.prefix}{key}", own, owner, key, *values, is_owner_fixed=self.is_shared)
 
 
 @dataclass

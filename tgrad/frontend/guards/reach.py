@@ -11,7 +11,7 @@ import functools
 import threading
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from types import (
     BuiltinFunctionType,
     CellType,
@@ -34,6 +34,7 @@ from tgrad.frontend.guards.attributes import Attributes
 from tgrad.frontend.guards.bytecode import Author, file_author, instructions, module_author
 from tgrad.frontend.guards.caches import CACHED_FUNCTION
 from tgrad.frontend.guards.calls import Effect, classify
+from tgrad.frontend.guards.changes import Change, write_cell, write_slot
 from tgrad.frontend.guards.containers import CONTAINERS, Containers, is_member_table
 from tgrad.frontend.guards.script import Found, Number, Place, Reached, Reading, Script, unsupported_kind
 from tgrad.frontend.guards.values import MISSING, is_value, reader, same
@@ -63,6 +64,7 @@ class Reach:
         self.containers = Containers(self.script, self._found, self._readings, self.problems)
         self.attributes = Attributes(self.script, self._found, self.containers, self.problems)
         self._caches: list[Reached] = []  # the user's functions under lru_cache
+        self._hooked: set[int] = set()  # the tensors whose hooks are guarded
         self._tensor_facts: set[str] = set()
         self._not_entered: defaultdict[int, list[Reached]] = defaultdict(list)
         self._lookalikes: defaultdict[object, list[Reached]] = defaultdict(list)
@@ -136,9 +138,16 @@ class Reach:
             self.add_constant(result, name)
 
     def add_gradient_hooks(self, tensor: torch.Tensor) -> None:
+        if id(tensor) in self._hooked:
+            return
+        self._hooked.add(id(tensor))
         reached = self.objects[id(tensor)]
         self._field(reached, "gradient_hooks(@)", f"the hooks of {reached.name}")
         self._field(reached, "@.retains_grad", f"{reached.name}.retains_grad")
+
+    def add_leaf(self, tensor: torch.Tensor) -> None:
+        reached = self.objects[id(tensor)]
+        self.script.compare(f"{reached.var}.is_leaf", "is", tensor.is_leaf, f"{reached.name}.is_leaf")
 
     def add_tensor_facts(self, names: set[str]) -> None:
         for fact in sorted((values.TENSOR_FACTS.keys() & names) - self._tensor_facts):
@@ -187,10 +196,13 @@ class Reach:
         identity.test_distinct(script, self._lookalikes.values(), self.tensors)
         return script
 
-    def changed(self) -> str | None:
-        """The name of something that is not as it was before the call."""
-        differences = (name for obj, read, old, name in self._readings if not same(reader(read)(obj), old))
-        return self.attributes.changed() or next(differences, None)
+    def changes(self) -> Iterator[Change]:
+        """All that is not as it was before the call."""
+        yield from self.attributes.changes()
+        yield from self.containers.changes()
+        for obj, read, old, name, change in self._readings:
+            if not same(new := reader(read)(obj), old):
+                yield Change(name) if change is None else change._replace(old=old, new=new)
 
     # Looking inside objects.
 
@@ -241,7 +253,9 @@ class Reach:
 
     def _field(self, reached: Reached, expression: str, name: str, place: Place | None = None) -> None:
         value = reader(expression)(reached.obj)
-        self._readings.append(Reading(reached.obj, expression, value, name))
+        key = "grad" if expression == values.TENSOR_FACTS["grad"] else place and place.key
+        change = Change(name, write_slot, reached.obj, key) if key else None
+        self._readings.append(Reading(reached.obj, expression, value, name, change))
         self.add(expression.replace("@", reached.var), value, name, place=place)
 
     def _tensor(self, reached: Reached) -> None:
@@ -289,7 +303,7 @@ class Reach:
         for index, name in enumerate(code.co_freevars):
             cell: CellType = function.__closure__[index]
             value = values.contents(cell)
-            self._readings.append(Reading(cell, "contents(@)", value, name))
+            self._readings.append(Reading(cell, "contents(@)", value, name, Change(name, write_cell, function, index)))
             source = self.script.constant(cell) if is_constant else f"{reached.var}.__closure__[{index}]"
             source = f"contents({source})" if value is MISSING else f"{source}.cell_contents"
             self.add(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodWrapperType, WrapperDescriptorType
 from typing import Any
@@ -30,6 +30,7 @@ _TENSOR_METHOD = _TorchResult()  # a method of TORCH_RESULT
 _EXPOSE_VARIABLES = ("f_locals", "cell_contents")
 _CONVERSIONS = (str, int, repr, abs, min, max, len)  # often used to compute keys
 _LOOKUPS = (getattr, hasattr, setattr, delattr)  # the profile hook sees to these
+_APPENDS = {(list, "append"), (list, "extend"), (deque, "append")}
 _MAY_ESCAPE = CONTAINERS | {BuiltinFunctionType, MethodWrapperType, WrapperDescriptorType}
 
 
@@ -97,7 +98,8 @@ class Reads:
         kind = type(owner)
         if name in _EXPOSE_VARIABLES:
             self._containers.read_all()
-        if kind in CONTAINERS and not (name == "get" and kind in DICTS):
+        appends = is_called and (kind, name) in _APPENDS and self._containers.append(owner)
+        if kind in CONTAINERS and not (appends or (name == "get" and kind in DICTS)):
             self.escape([owner])
         getattribute = MISSING if owner is MISSING else kind.__getattribute__
         if kind is _TorchResult:
@@ -213,6 +215,11 @@ class Reads:
         if callee is isinstance:
             self.escape(rest)
             return MISSING
+        owner = callee.__self__ if kind is BuiltinFunctionType else MISSING
+        if (type(owner), getattr(callee, "__name__", "") if owner is not MISSING else "") in _APPENDS:
+            if self._containers.append(owner):
+                self.escape(arguments)
+                return None
         if kind is BuiltinFunctionType and callee.__name__ == "get" and type(callee.__self__) in DICTS:
             self.escape(arguments)
             return self._item(callee.__self__, first, author)

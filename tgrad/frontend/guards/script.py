@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from tgrad.frontend.guards.changes import Change
 from tgrad.frontend.guards.values import HELPERS, SINGLETONS
 
 # The names that a guard makes up: a0 for an argument, c0 for a constant, d0 for a `__dict__`, v0 for any other value.
@@ -67,6 +68,7 @@ class Reading(NamedTuple):
     expression: str
     value: Any
     name: str
+    change: Change | None = None  # how it is written, if it can be
 
 
 class Line(NamedTuple):

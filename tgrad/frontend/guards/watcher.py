@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib.util
 import sys
+from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType, FunctionType
@@ -18,6 +19,7 @@ from tgrad.frontend.guards import identity, machinery
 from tgrad.frontend.guards.builtin_calls import BuiltinCalls, check_callback, check_tensor_method, value_of
 from tgrad.frontend.guards.bytecode import Author, Mentions, file_author, mentions_in, user_line
 from tgrad.frontend.guards.callables import argument_names, definition_of, unread_parameters
+from tgrad.frontend.guards.changes import Change
 from tgrad.frontend.guards.guard import Guard
 from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
 from tgrad.frontend.guards.lookup import MODULE_GETATTR
@@ -92,6 +94,25 @@ class Watcher:
         if tensor.retains_grad:
             self._refuse(f"it differentiates by `{self.name_of(tensor)}`, which retains its gradient")
 
+    def guard_accumulation(self, leaves: Iterable[torch.Tensor]) -> None:
+        """A `backward()` inside the call is about to set or add to the `.grad` of these known tensors."""
+        self._reach.add_tensor_facts({"grad"})
+        for leaf in leaves:
+            self._reach.add_leaf(leaf)
+        self._settle()
+
+    def skip(self, frame: FrameType | None) -> None:
+        """Ignores a frame that is being entered, with all that it calls."""
+        self._unwatched = frame
+
+    def is_constant(self, obj: object) -> bool:
+        """Whether the guard holds on to this very object."""
+        return any(obj is constant for constant in self._reach.script.constants.values())
+
+    def on_c_return(self, function: Any) -> None:
+        if function.__name__ == "append" and type(function.__self__) is deque:
+            self._reach.containers.appended(function.__self__)
+
     def pin_addresses_in(self, values: Iterable[object]) -> None:
         """Guards the identity of the objects whose ids or default reprs are among `values`."""
         self._reach.pinned |= identity.addresses_in(values)
@@ -106,11 +127,20 @@ class Watcher:
     def tensors(self) -> list[torch.Tensor]:
         return [reached.obj for reached in self._reach.tensors]
 
-    def side_effect(self) -> Unsupported | None:
-        """Something from before the call that the call changed."""
-        changed = self._settings.changed()
-        if changed is None and (path := self._reach.changed()) is not None:
-            changed = f"`{path}`"
+    def changes(self) -> list[Change]:
+        """What the call has changed in the objects from before it."""
+        return list(self._reach.changes())
+
+    def undo(self, changes: Sequence[Change]) -> None:
+        for change in reversed(changes):
+            change.undo()
+        self._reach.containers.forget_tails()
+
+    def side_effect(self, changes: Sequence[Change] | None = None) -> Unsupported | None:
+        """The first of `changes`, by default of all. Or any other effect of the call, which nothing can replay."""
+        changed, changes = self._settings.changed(), self.changes() if changes is None else changes
+        if changed is None and changes:
+            changed = f"`{changes[0].name}`"
         if changed is None and self._filled is not None:
             changed = f"the cache of `{self._filled}`"
         if changed is None and self._lost_track:
@@ -175,7 +205,7 @@ class Watcher:
             elif event == "return":
                 self._on_return(frame, arg)
             else:
-                return
+                return self.on_c_return(arg) if event == "c_return" else None
             self._settle()
         except Exception as error:  # raised here, it would surface in the user's code
             self._on_error(error)

@@ -13,7 +13,7 @@ formulas      records a library call's derivative on them
 tracer        the symbolic run, and its check against the plain one
 """
 
-from tgrad.frontend.symbolic.generalise import generalised, guard_at_any_size, trace_with_free_axes
+from tgrad.frontend.symbolic.generalise import generalised, guard_at_any_size, observe, trace_with_free_axes
 from tgrad.frontend.symbolic.profile import Profile
 
-__all__ = ["Profile", "generalised", "guard_at_any_size", "trace_with_free_axes"]
+__all__ = ["Profile", "generalised", "guard_at_any_size", "observe", "trace_with_free_axes"]

@@ -23,19 +23,22 @@ _ATTEMPTS = 3  # that fail, after which a function is only ever traced at fixed 
 def _symbolic_run(
     tracer: Tracer, expected: Sequence[Expected], inputs: Inputs, symbols: Symbols, facts: Facts
 ) -> SymbolicTracer:
-    run = None
-    try:
-        with inputs.substitution, facts.open():
-            inputs.substitute()
-            run = SymbolicTracer(tracer, inputs.substitution, symbols, facts)
+    with inputs.substitution, facts.open():
+        inputs.substitute()
+        run = SymbolicTracer(tracer, inputs.substitution, symbols, facts)
+        try:
             run.run()
-        if (failure := run.failure or tracer.side_effect()) is not None:
-            raise failure
-        run.check_values(expected)
-    finally:
-        if run is not None:
+            if run.failure is not None:
+                raise run.failure
+            run.check_values(expected)
+        finally:
             run.take_back()
     return run
+
+
+def observe(tracer: Tracer, profile: Profile) -> None:
+    """For a run whose result stands. What changes from it to the next trace is symbolic there at once."""
+    profile.observe(Inputs(tracer.watcher, tracer.args).seen | tracer.recorder.observed)
 
 
 def _by_history(symbols: Symbols, varying: set[Source]) -> Choose:
@@ -67,7 +70,7 @@ def generalised(tracer: Tracer, expected: Sequence[Expected], profile: Profile) 
     profile.fixed.update(source for symbol in run.always_fixed for source in symbols.sources.get(symbol, ()))
     if facts.fixed.issuperset(symbol for symbol, (first, *_) in symbols.sources.items() if first.kind != "result"):
         return None
-    return run.trace, inputs.guard(run.externals, facts)
+    return run.trace, inputs.guard(run.externals, facts, run.items)
 
 
 def guard_at_any_size(tracer: Tracer, profile: Profile) -> Guard | None:

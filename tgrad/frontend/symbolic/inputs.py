@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import torch
@@ -94,7 +94,7 @@ class Inputs:
         for number, items in self._values:
             self.substitution.set(number.place, with_items(number.value, traced(items)))
 
-    def guard(self, externals: list[Any], facts: Facts | None) -> Guard:
+    def guard(self, externals: list[Any], facts: Facts | None, items: Sequence[tuple[torch.Tensor, Any]] = ()) -> Guard:
         """The plain run's guard, but for what is symbolic. It fetches the externals, then the symbols' values.
 
         Without `facts` it fetches nothing, and holds at any sizes and numbers.
@@ -114,8 +114,11 @@ class Inputs:
             tests.match(f"{reached.var}.shape", shape, f"{reached.name}.shape")
         for reached, (_, strides) in self._layouts.items():
             tests.match(f"stride({reached.var})", strides, f"{reached.name}.stride()")
-        for number, items in self._values:
-            tests.match_numbers(fetched[id(number.test)], number, items)
+        for number, values in self._values:
+            tests.match_numbers(fetched[id(number.test)], number, values)
+        for tensor, value in items:
+            name = f"{self._watcher.name_of(tensor)}.item()"
+            tests.match_number(f"{self._watcher.variable_of(tensor)}.item()", value, name)
         tests.distinct(list(self._layouts), self._watcher.reached_tensors)
         tests.conditions(facts)
         given = "".join(f"{script.constant(symbol)}: {symbol}, " for symbol in tests.bound)
@@ -144,7 +147,7 @@ class _SymbolTests:
         self.script.assign("t", source, name)
         self.script.compare("len(t)", "==", len(numbers), f"the length of {name}")
         for at, number in enumerate(numbers):
-            self._match(f"t[{at}]", number, f"{name}[{at}]")
+            self.match_number(f"t[{at}]", number, f"{name}[{at}]")
 
     def match_numbers(self, source: str, number: Number, items: list[Any]) -> None:
         is_tuple = isinstance(number.value, tuple)
@@ -157,9 +160,9 @@ class _SymbolTests:
                 continue
             if is_tuple:
                 self.script.test(f"type({text}) is {type(value).__name__}", name, "is of another type")
-            self._match(text, item, name)
+            self.match_number(text, item, name)
 
-    def _match(self, source: str, number: Any, name: str) -> None:
+    def match_number(self, source: str, number: Any, name: str) -> None:
         if unbound := symbols_in(number) - self.bound.keys():
             (symbol,) = unbound
             self.bound[symbol] = None

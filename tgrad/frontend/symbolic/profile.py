@@ -59,15 +59,25 @@ class Symbols:
     def __init__(self, profile: Profile) -> None:
         self.profile = profile
         self.sources: dict[Symbol, list[Source]] = {}
+        self._counters: dict[tuple[Any, ...], Symbol] = {}
         self._by_signature: dict[tuple[Any, ...], Symbol] = {}
 
-    def new(self, source: Source, value: Any, name: str = "", least: int | None = None) -> Symbol:
+    def new(
+        self, source: Source, value: Any, name: str = "", least: int | None = None, *, early: bool = False
+    ) -> Symbol:
         name = name or f"{'f' if type(value) is float else 's'}{len(self.sources)}"
-        symbol = Symbol(name, value, source.name, least, is_late=source.kind in ("result", "value"))
+        symbol = Symbol(name, value, source.name, least, is_late=source.kind in ("result", "value") and not early)
         self.sources[symbol] = [source]
-        if type(value) is int and len(set(signature := self.profile.signature(source)) - {None}) > 1:
+        if type(value) is int and not early and len(set(signature := self.profile.signature(source)) - {None}) > 1:
             self._by_signature.setdefault(signature, symbol)
         return symbol
+
+    def counter(self, source: Source, value: Any, added: int) -> Symbol:
+        """For a tensor's element before `added` was. Counters that have kept step share a symbol."""
+        key = (added, *self.profile.signature(source))
+        if key not in self._counters:
+            self._counters[key] = self.new(source._replace(place=None), value - added, early=True)
+        return self._counters[key]
 
     def shared(self, source: Source) -> Symbol | None:
         symbol = self._by_signature.get(self.profile.signature(source))

@@ -13,6 +13,7 @@ from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend import lowerings, schemas
 from tgrad.frontend.aliasing import BoundWrite, ViewOp
+from tgrad.frontend.observed import Source
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
 from tgrad.frontend.symbolic.batch_sizes import batch_sizes
@@ -22,11 +23,20 @@ from tgrad.frontend.symbolic.result_sizes import Candidates, guessed_size
 from tgrad.frontend.symbolic.tensors import SizedTensor, placement, run_for_real, sized, sized_result
 from tgrad.frontend.translator import Translator
 from tgrad.frontend.values import library_type, plain, storage_offset
-from tgrad.ir import Node, Shape, TensorType
+from tgrad.ir import Node, Shape, TensorType, size
 from tgrad.ir.calls import measure
 from tgrad.ir.conditions import Facts, decide
+from tgrad.ir.markers import STOP
+from tgrad.ir.movement import RESHAPE
 from tgrad.ir.size import Symbol, concrete, symbols_in
 from tgrad.ir.strides import same_layout, symbolic_strides
+
+_EXACT = {
+    torch.float32: 2**24,
+    torch.float64: 2**53,
+    torch.int32: 2**31,
+    torch.int64: 2**63,
+}  # whole numbers up to here
 
 
 def _has_symbols(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
@@ -40,6 +50,17 @@ def _settled(node: Node) -> Node:
 
 def _shape_of(node: Node, real: torch.Tensor) -> Shape:
     return node.shape[: real.ndim]  # without the last axis of a complex value
+
+
+def _without_added_constant(node: Node) -> tuple[Node, int]:
+    added = 0
+    while True:
+        if node.op in (STOP, RESHAPE):
+            node = node.inputs[0]
+        elif node.op.name == "add" and not added and (constant := ir.constant_of(node.inputs[1])) and constant % 1 == 0:
+            node, added = node.inputs[0], int(constant)
+        else:
+            return node, added
 
 
 class SymbolicTranslator(Translator):
@@ -116,6 +137,8 @@ class SymbolicRecorder(Recorder):
     def __init__(self, facts: Facts, symbols: Symbols | None, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self._facts, self._symbols = facts, symbols
+        self.items: dict[Node, Any] = {}  # inputs of one element, as numbers that the guard reads
+        self.is_external: Callable[[Node], bool] = lambda _: False
         self._outcome: Any = None  # what an op gives Python in place of its real numbers
         self.next_results: Sequence[TensorType] = ()  # of the next library call, where those are known
 
@@ -152,6 +175,16 @@ class SymbolicRecorder(Recorder):
     def _run(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return run_for_real(op, args, kwargs)
 
+    def _run_unrecorded(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        if op is torch_private.SYM_IS_CONTIGUOUS:
+            return self._answer(op, args, kwargs)
+        return run_for_real(op, args, kwargs)
+
+    def pause(self, before_op: Callable[..., None] | None) -> None:
+        """What is not recorded leaves no condition."""
+        super().pause(before_op)
+        size.decider.set(self._facts if before_op is None else Facts(self._facts))
+
     def _transcribe(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
         """The plain run's transcript serves."""
 
@@ -172,11 +205,26 @@ class SymbolicRecorder(Recorder):
         is_changing = profile is not None and source in profile.changing and source not in profile.fixed
         if self._symbols is None or type(value) is bool or not is_changing or ir.constant_of(node) is not None:
             return self._check(node, value)
+        if (number := self._number_on_host(node, source, value)) is not None:
+            self._outcome = traced(number)
+            return
         earlier = next((x.attrs.symbol for x in self.checks if x.op.name == "measure" and x.inputs[0] is node), None)
         symbol = earlier or self._symbols.new(source, value)
         if earlier is None:
             self.checks.append(measure(node, symbol))
         self._outcome = traced(symbol.number)
+
+    def _number_on_host(self, node: Node, source: Source, value: Any) -> Any:
+        """For a CPU input plus a whole number, as an optimizer's step count is. The guard reads it, and nothing waits."""
+        node, added = _without_added_constant(node)
+        if self._symbols is None or not (self.is_external(node) and node.device.type == "cpu" and node.dtype in _EXACT):
+            return None
+        if node not in self.items:
+            own = self._symbols.counter(source, value, added) if added else self._symbols.new(source, value, early=True)
+            self.items[node] = own.number
+        number = self.items[node]
+        is_exact = not added or (number % 1 == 0 and abs(number) < _EXACT[node.dtype] - abs(added))
+        return (number + added if added else number) if is_exact and concrete(number) + added == value else None
 
     def _shape_of_new(self, op: Op, args: Sequence[Any], tensor: torch.Tensor) -> Shape:
         values = map_instances(torch.Tensor, lambda x: ir.full(0, TensorType.of(x).shape, torch.bool, x.device), args)

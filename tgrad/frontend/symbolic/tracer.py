@@ -19,7 +19,9 @@ from tgrad import torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.blind_spots import BlindSpots
 from tgrad.frontend.guards import Author, Watcher, file_author
+from tgrad.frontend.guards.changes import Change
 from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
+from tgrad.frontend.guards.values import same
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.schemas import tensors_in
 from tgrad.frontend.symbolic.batch_sizes import BatchSizes, batch_sizes
@@ -45,6 +47,7 @@ class _Follower(Watcher):
         self.problem, self.on_frame = None, on_frame
         self._watcher, self._original = watcher, substitution.original
         self._hooks, self._stand_ins = Hooks(), StandIns()
+        self._substituted = {change.place: change for change in watcher.changes()}
 
     def watching(self) -> AbstractContextManager[None]:
         return Installed(self._hooks, self._hook, self._refuse)
@@ -68,8 +71,26 @@ class _Follower(Watcher):
     def name_of(self, obj: object) -> str:
         return self._watcher.name_of(self._original(obj))
 
-    def side_effect(self) -> Unsupported | None:
-        return None
+    def guard_accumulation(self, leaves: Iterable[torch.Tensor]) -> None:
+        pass
+
+    def skip(self, frame: FrameType | None) -> None:
+        pass
+
+    def is_constant(self, obj: object) -> bool:
+        return self._watcher.is_constant(obj)
+
+    def changes(self) -> list[Change]:
+        """Those since the stand-ins were put in. A stand-in may well be replaced by the very value that it stood for."""
+        found, substituted = {change.place: change for change in self._watcher.changes()}, self._substituted
+        own = [x for place, x in found.items() if place not in substituted or not same(x.new, substituted[place].new)]
+        return own + [x._replace(new=x.old) for place, x in substituted.items() if place not in found]
+
+    def undo(self, changes: Sequence[Change]) -> None:
+        self._watcher.undo(self._watcher.changes())
+
+    def side_effect(self, changes: Sequence[Change] | None = None) -> Unsupported | None:
+        return self._watcher.side_effect(changes)
 
     def _refuse(self, cause: str, where: str | None = None) -> None:
         self.problem = self.problem or Unsupported(cause, where)
@@ -81,6 +102,8 @@ class _Follower(Watcher):
             is_followed = event == "call" and file_author(frame.f_code.co_filename) in (Author.USER, Author.TORCH)
             if is_followed and self._hooks.show_instructions():
                 self._stand_ins.follow(frame)
+            elif event == "c_return":
+                self._watcher.on_c_return(arg)
         except Exception as error:
             self._refuse(f"tgrad could not follow it ({type(error).__name__}: {error})")
 
@@ -111,10 +134,18 @@ class SymbolicTracer(Tracer):
 
     def __init__(self, plain_run: Tracer, substitution: Substitution, symbols: Symbols, facts: Facts) -> None:
         self._plain, self._substitution, self._symbols, self._facts = plain_run, substitution, symbols, facts
-        super().__init__(plain_run.fn, substitution.args, plain_run.kwargs)
+        super().__init__(plain_run.fn, substitution.args, plain_run.kwargs, lambda _: True)
 
     def _new_recorder(self) -> Recorder:
-        return SymbolicRecorder(self._facts, self._symbols, self._bind_input, self._before_effect, record_formula)
+        recorder = SymbolicRecorder(self._facts, self._symbols, self._bind_input, self._before_effect, record_formula)
+        recorder.is_external = lambda node: node in self._inputs
+        return recorder
+
+    @property
+    def items(self) -> list[tuple[torch.Tensor, Any]]:
+        """The inputs whose single elements the guard reads, each with its number."""
+        assert isinstance(self.recorder, SymbolicRecorder)
+        return [(self._inputs[node].source, number) for node, number in self.recorder.items.items()]  # type: ignore[misc]
 
     def _new_watcher(self) -> Watcher:
         return _Follower(self._plain.watcher, self._substitution, self._on_event)
@@ -160,10 +191,9 @@ class SymbolicTracer(Tracer):
         self.trace.writes, self.externals = earlier.writes, self._plain.externals
 
     def check_values(self, expected: Sequence[Expected]) -> None:
-        """Undoes the run. Raises Unsupported unless it computed what the plain run did."""
+        """Raises Unsupported unless it computed what the plain run did."""
         with Facts(self._facts).open():
             values = self._values()
-            self.take_back()
         for own, earlier in zip(values, expected, strict=True):
             if isinstance(own, torch.Tensor) and isinstance(earlier, torch.Tensor) and not _agree(plain(own), earlier):
                 raise Unsupported("it computes other values when its sizes are symbolic")
@@ -174,7 +204,8 @@ def _outline(trace: Trace) -> list[Any]:
     results = [(x.node.shape, x.node.dtype, x.requires_grad, x.node.tracked, x.written_input) for x in trace.results]
     specs = [(spec.is_external, spec.position, spec.detach) for spec in trace.output_specs]
     types = [TensorType.of(x) for x in trace.constants]
-    return [results, specs, types, [write.target for write in trace.writes], trace.random]
+    effects = sorted(trace.effects.names) if trace.effects else []
+    return [results, specs, types, [write.target for write in trace.writes], trace.random, effects]
 
 
 def _agree(own: torch.Tensor, earlier: torch.Tensor) -> bool:
