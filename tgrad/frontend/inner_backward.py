@@ -37,6 +37,10 @@ class _Derived(NamedTuple):
     gradient: Node | None
 
 
+def _is_users(frame: FrameType) -> bool:
+    return file_author(frame.f_code.co_filename) is Author.USER
+
+
 class InnerBackward:
     def __init__(self, recorder: Recorder, watcher: Watcher, undo: Undo, since: int) -> None:
         self._recorder, self._watcher, self._undo, self._since = recorder, watcher, undo, since
@@ -61,9 +65,8 @@ class InnerBackward:
             derived, self._frame, self._derived = self._derived, None, None
             self._recorder.pause(None)
             self._recorder.attempt(self._end, derived or [])
-        elif self.is_unrecorded and event == "call" and frame.f_back is self._frame:
-            if file_author(frame.f_code.co_filename) is Author.USER:
-                self._recorder.fail(Unsupported(f"its backward() runs the hook {frame.f_code.co_name}"))
+        elif self.is_unrecorded and event == "call" and frame.f_back is self._frame and _is_users(frame):
+            self._recorder.fail(Unsupported(f"its backward() runs the hook {frame.f_code.co_name}"))
 
     def _start(self, call: torch_private.EngineCall, differentiate_by: Callable[[Any], None]) -> None:
         if not all(isinstance(x, torch.Tensor) for x in (*call.roots, *call.inputs)):

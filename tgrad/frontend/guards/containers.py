@@ -178,8 +178,8 @@ class Containers:
                 return self._guard_whole(container)
             finally:
                 obj.extend(tail)
-        if (contents := contents_of(obj)) is not None:
-            self._contents.append((container, contents))
+        if (before_call := contents_of(obj)) is not None:
+            self._contents.append((container, before_call))
         native = values.layout_of(type(obj))[0]
         base = next(each for each in values.MAPPINGS + values.SEQUENCES if issubclass(native, each))
         is_exact = type(obj) is base

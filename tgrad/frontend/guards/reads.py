@@ -215,11 +215,9 @@ class Reads:
         if callee is isinstance:
             self.escape(rest)
             return MISSING
-        owner = callee.__self__ if kind is BuiltinFunctionType else MISSING
-        if (type(owner), getattr(callee, "__name__", "") if owner is not MISSING else "") in _APPENDS:
-            if self._containers.append(owner):
-                self.escape(arguments)
-                return None
+        appends = kind is BuiltinFunctionType and (type(callee.__self__), callee.__name__) in _APPENDS
+        if appends and self._containers.append(callee.__self__):
+            return self.escape(arguments)
         if kind is BuiltinFunctionType and callee.__name__ == "get" and type(callee.__self__) in DICTS:
             self.escape(arguments)
             return self._item(callee.__self__, first, author)

@@ -215,7 +215,7 @@ class SymbolicRecorder(Recorder):
         self._outcome = traced(symbol.number)
 
     def _number_on_host(self, node: Node, source: Source, value: Any) -> Any:
-        """For a CPU input plus a whole number, as an optimizer's step count is. The guard reads it, and nothing waits."""
+        """For a CPU input plus a whole number, as an optimizer's step count is. The guard reads that input."""
         node, added = _without_added_constant(node)
         if self._symbols is None or not (self.is_external(node) and node.device.type == "cpu" and node.dtype in _EXACT):
             return None

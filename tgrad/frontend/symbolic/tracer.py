@@ -81,7 +81,7 @@ class _Follower(Watcher):
         return self._watcher.is_constant(obj)
 
     def changes(self) -> list[Change]:
-        """Those since the stand-ins were put in. A stand-in may well be replaced by the very value that it stood for."""
+        """Those since the stand-ins were put in. One may have been replaced by the very value that it stood for."""
         found, substituted = {change.place: change for change in self._watcher.changes()}, self._substituted
         own = [x for place, x in found.items() if place not in substituted or not same(x.new, substituted[place].new)]
         return own + [x._replace(new=x.old) for place, x in substituted.items() if place not in found]
