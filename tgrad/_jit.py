@@ -14,6 +14,7 @@ import torch
 from tgrad._module import JitModule, jit_module
 from tgrad.runtime.backends import check_backend
 from tgrad.runtime.function import JitFunction, Options, name_of, switched_off
+from tgrad.runtime.partial import Parts
 from tgrad.runtime.stats import Stats
 from tgrad.torch_private import outside_dynamo
 
@@ -79,7 +80,7 @@ def jit(
 
     Args:
         backend: "triton", "c" or "interpreter". "auto" takes Triton for GPU tensors and C for CPU tensors.
-        strict: raise NotCompilable instead of warning and running eagerly.
+        strict: raise NotCompilable instead of warning and running eagerly, whole or in part.
         save_inputs: let the backward pass read the inputs. Pass False if they are changed in place before it runs.
         autotune: time each large GPU kernel under several launch settings when it is built. Results are kept on disk.
         dynamic: make sizes and numbers symbolic once they are seen to change. If False, each value gets its own trace.
@@ -122,10 +123,14 @@ def stats(jitted: Callable[..., Any]) -> Stats:
         raise TypeError(f"tgrad.stats takes what tgrad.jit returned, or a module that contains it, not {jitted!r}")
     total = Stats()
     for function in functions.values():
-        total.traces += function.stats.traces
-        total.kernels_built += function.compiler.kernels_built
+        parts = list(function.parts.functions.values()) if isinstance(function.parts, Parts) else []
+        total.traces += sum(each.stats.traces for each in (function, *parts))
+        total.kernels_built += sum(each.compiler.kernels_built for each in (function, *parts))
         total.compiled_calls += function.stats.compiled_calls
+        total.partial_calls += function.stats.partial_calls
         total.eager_calls += function.stats.eager_calls
         total.retrace_reasons += function.stats.retrace_reasons
+        for part in parts:
+            total.retrace_reasons += [f"in {part.compiler.name}: {reason}" for reason in part.stats.retrace_reasons]
         total.eager_reasons += function.stats.eager_reasons
     return total

@@ -8,19 +8,23 @@ class NotCompilable(RuntimeError):
 
 
 class EagerFallbackWarning(UserWarning):
-    """A jitted function ran eagerly, or on a slower back end. The message says where and why."""
+    """A jitted function ran eagerly, whole or in part, or on a slower back end. The message says where and why."""
 
 
 class Unsupported(Exception):
     """Internal: something that tgrad cannot follow.
 
     `cause` completes the sentence "`fn` runs eagerly because ...". `where` is the user's "file:line".
+    That may be in an installed package. `own_line` is the nearest line on the stack that is not.
     """
+
+    allows_parts = True  # whether the modules that the function calls may still be compiled
 
     def __init__(self, cause: str, where: str | None = None) -> None:
         super().__init__(cause)
         self.cause = cause
         self.where = where
+        self.own_line: str | None = None
         self.script: str | None = None  # the path of one that reproduces it
 
     @property
@@ -31,6 +35,8 @@ class Unsupported(Exception):
 
 class Bug(Unsupported):
     """Internal: a failure of tgrad's own, and not something that it is known not to follow."""
+
+    allows_parts = False
 
     @property
     def footnote(self) -> str:

@@ -235,6 +235,28 @@ def member_tables(module: Any) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, module._modules
 
 
+def has_submodules(module: torch.nn.Module) -> bool:
+    return bool(module._modules)
+
+
+def has_hooks_on_last_op(module: torch.nn.Module) -> bool:
+    """The old `register_backward_hook` gives a hook the gradients of the op that made the module's output."""
+    has_any = module._backward_hooks or torch.nn.modules.module._global_backward_hooks
+    return bool(has_any and module._get_backward_hooks()[1])
+
+
+COMPILED_CALL = "_compiled_call_impl"  # unless it is None, a module's call runs this attribute
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+_call_impl = torch.nn.Module._call_impl
+_call_names = tuple(COMPILED_CALL if name == "forward" else name for name in _call_impl.__code__.co_names)
+call_with_hooks = FunctionType(_call_impl.__code__.replace(co_names=_call_names), _call_impl.__globals__)
+"""Torch's own code for a module's call, except that it reads `COMPILED_CALL` where that reads `forward`."""
+
+
+def has_usual_call(module: torch.nn.Module) -> bool:
+    return getattr(module._call_impl, "__func__", None) is _call_impl
+
+
 def is_pytree_node(kind: type) -> bool:
     return kind in _pytree.SUPPORTED_NODES
 

@@ -32,6 +32,7 @@ class Draws:
     """A checkpoint's recomputation puts the generators back, so an op that finds them as before repeats that draw."""
 
     def __init__(self) -> None:
+        self.in_kernels = True  # if not, each random op is a library call, and draws what it draws in eager
         self.streams: dict[torch.device, Iterator[Node]] = {}
         self.calls: dict[Node, None] = {}
         """The library calls that move a generator. A program makes them all, in this order, needed or not."""

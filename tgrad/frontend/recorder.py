@@ -15,7 +15,7 @@ from tgrad.errors import Unsupported, as_unsupported
 from tgrad.frontend import caught_errors, cudnn_rnn, lowerings, schemas
 from tgrad.frontend.aliasing import Cell, Memory
 from tgrad.frontend.draws import Draws
-from tgrad.frontend.guards import suspend_trace_hook, user_line
+from tgrad.frontend.guards import own_line, suspend_trace_hook, user_line
 from tgrad.frontend.library import RecordFormula
 from tgrad.frontend.observed import Observed
 from tgrad.frontend.out_of_memory import is_out_of_memory, run_on_shapes
@@ -88,6 +88,7 @@ class Recorder(torch_private.DispatchMode):
         if self.failure is None:
             self.failure = as_unsupported(error).with_traceback(None)  # whose frames hold tensors
             self.failure.where = self.failure.where or user_line()
+            self.failure.own_line = own_line()
 
     def stop(self, cause: Unsupported) -> None:
         self.fail(cause)

@@ -86,6 +86,8 @@ class Tracer:
         self.failure: Unsupported | None = None
         self.had_side_effect = False
         self.externals: list[Any] = []  # the pre-existing objects that the program needs
+        self.modules: dict[int, torch.nn.Module] = {}  # those that it has called, by their id
+        self.calls_jitted = False
         self._leaves: list[Any] = []
         self._inputs: dict[Node, Cell] = {}
         self._first_writes: dict[int, int] = {}  # by the input's id, autograd's sequence number at that time
@@ -139,6 +141,11 @@ class Tracer:
     def inputs(self) -> list[torch.Tensor]:
         """The tensors from before the call that it has read."""
         return [cell.source for cell in self._inputs.values() if cell.source is not None]
+
+    @property
+    def results(self) -> list[torch.Tensor]:
+        """Eager's tensors that outlive a successful run, until it is undone."""
+        return list(schemas.tensors_in(self._leaves))
 
     def side_effect(self) -> Unsupported | None:
         """`x.requires_grad_()` on an argument does not count: the compiled call repeats it."""
@@ -199,6 +206,8 @@ class Tracer:
             return self._step_aside()
         if event not in ("call", "return"):
             self._blind_spots.on_event(event, argument)
+        elif frame.f_code is torch_private.MODULE_CALL and event == "call":
+            self.modules.setdefault(id(module := frame.f_locals["self"]), module)
         elif frame.f_code is _GRAD and event == "call":
             self._differentiate_by(frame.f_locals["inputs"])
         elif frame.f_code is _GRADIENT_EDGE and event == "call":

@@ -86,6 +86,7 @@ class Translator:
             or not results
             or not all(has_kernels(tensor.dtype) for tensor in touched)
             or any(isinstance(x, torch.Generator) for x in (*args, *inputs.values()))
+            or (not self._draws.in_kernels and schemas.is_random(op, args, kwargs))
         ):
             return False
         from_cpu: set[Node] = set()

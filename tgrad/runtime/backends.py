@@ -24,6 +24,8 @@ _NATIVE_BACKENDS = {"cuda": "triton", "cpu": "c", "meta": "interpreter"}
 class _NoKernels(Unsupported):
     """A device that tgrad generates no code for. Eager is faster there than the interpreter."""
 
+    allows_parts = False
+
     @property
     def footnote(self) -> str:
         return '\nPass backend="interpreter" or strict=True to run it on tgrad\'s interpreter, which is slower.'

@@ -19,7 +19,7 @@ from torch.compiler import is_dynamo_compiling
 
 from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.caught_errors import is_about_values
-from tgrad.frontend.guards import Author, Guard, definition_of, file_author
+from tgrad.frontend.guards import Author, Guard, definition_of, file_author, is_installed, own_line
 from tgrad.frontend.symbolic import Profile, generalised, guard_at_any_size
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.tracer import Expected, Tracer, active_tracer
@@ -33,6 +33,8 @@ from tgrad.runtime.checkpoints import Record, Saved, packing_afterwards, record_
 from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
 from tgrad.runtime.first_call import checked_first_run, is_capturing
 from tgrad.runtime.kernel_draws import KernelDraws
+from tgrad.runtime.module_calls import call_with
+from tgrad.runtime.partial import Part, Parts
 from tgrad.runtime.patience import Patience
 from tgrad.runtime.replayed_draws import CallDraws, Drawn
 from tgrad.runtime.stats import KEPT_REASONS, Stats
@@ -102,6 +104,7 @@ class JitFunction(FunctionLike):
         "_tracing",
         "compiler",
         "options",
+        "parts",
         "stats",
     )
 
@@ -112,7 +115,8 @@ class JitFunction(FunctionLike):
         self._traces, self._profile, self._patience = TraceCache(), Profile(), Patience()
         self._failures: list[Hashable] = []  # the calls whose traces have failed since the last that did not
         self._causes: Counter[Hashable] = Counter()  # of those failures
-        self._draws: dict[Hashable, Any] = {}  # the log that CallDraws keeps
+        self._draws: dict[Hashable, Any] | None = {}  # the log that CallDraws keeps
+        self.parts: Parts | Part = Parts(functools.partial(_jit_part, options), self.stats)
         self._tracing = threading.RLock()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -122,7 +126,9 @@ class JitFunction(FunctionLike):
         if switched_off.get():
             return fn(*args, **kwargs)
         context = foreign_context()
-        if context is not None and (active_tracer.get() is not None or is_capturing_program()):
+        if context is not None and ((tracer := active_tracer.get()) is not None or is_capturing_program()):
+            if tracer is not None:
+                tracer.calls_jitted = True
             return fn(*args, **kwargs)  # becomes part of the outer trace
         if has_saved_tensor_hooks():
             record, is_replay = record_for(fn, (args, kwargs))
@@ -226,6 +232,8 @@ class JitFunction(FunctionLike):
         fn, draws = self.__wrapped__, CallDraws(self._draws, args, kwargs)
         if draws.earlier not in (None, Drawn.IN_KERNELS):
             return self._replay_eagerly(args, kwargs)
+        if not self.parts.allows_trace():
+            return self._run_eagerly(Unsupported(_NOT_REUSED), args, kwargs)
         if entries := self._traces.entries:
             nearest = self._traces.latest or entries[0]
             reason = value_misses[0] if value_misses else nearest.guard.why_not(fn, args, kwargs)
@@ -233,12 +241,12 @@ class JitFunction(FunctionLike):
                 self._warn_of_retracing(reason)
                 if not self.options.strict:
                     self.stats.count_eager_call(_NOT_REUSED)
-                    return self._run_python(args, kwargs)
+                    return self._run_python(args, kwargs, in_part=True)
             self.stats.add_retrace_reason(reason)
             logger.info("retracing %s: %s", self.compiler.name, reason)
         tracer = Tracer(fn, args, kwargs)
         try:
-            with _drawing_as(draws.earlier) as check_draws:
+            with _drawing_as(draws.earlier) as check_draws, self.parts.tracing(tracer):
                 output = tracer.run()
         except Exception:
             if _OP_RAISED in value_misses:
@@ -358,16 +366,16 @@ class JitFunction(FunctionLike):
 
     def _run_eagerly(self, cause: Unsupported, args: Args, kwargs: Kwargs) -> Any:
         self._note_eager_call(cause)
-        return self._run_python(args, kwargs)
+        return self._run_python(args, kwargs, in_part=cause.allows_parts)
 
     def _replay_eagerly(self, args: Args, kwargs: Kwargs) -> Any:
         self.stats.count_eager_call("it replays a call that ran eagerly")
         return self._run_python(args, kwargs)
 
-    def _run_python(self, args: Args, kwargs: Kwargs) -> Any:
-        draws = CallDraws(self._draws, args, kwargs)
+    def _run_python(self, args: Args, kwargs: Kwargs, *, in_part: bool = False) -> Any:
+        fn, draws = self.__wrapped__, CallDraws(self._draws, args, kwargs)
         with _drawing_as(draws.earlier) as check_draws:
-            output = self.__wrapped__(*args, **kwargs)
+            output = self.parts.run(fn, args, kwargs) if in_part else call_with(None, fn, *args, **kwargs)
         check_draws()
         draws.done(Drawn.EAGERLY)
         return output
@@ -375,14 +383,22 @@ class JitFunction(FunctionLike):
     def _note_eager_call(self, cause: Unsupported) -> None:
         where, name = cause.where or definition_of(self.__wrapped__), self.compiler.name
         if self.options.strict:
-            message = f"{where}: `{name}` cannot be compiled because {cause.cause}.{cause.footnote}"
+            message = f"{where}: `{name}` cannot be compiled because {_with_own_line(cause, where)}.{cause.footnote}"
             raise NotCompilable(message) from cause.__cause__
         reason, reasons = f"{where}: {cause.cause}", self.stats.eager_reasons
         if reason not in reasons and len(reasons) < KEPT_REASONS:
             advice = cause.footnote or "\nMove that out of the function, or pass strict=True to make this an error."
-            message = f"{where}: `{name}` runs eagerly because {cause.cause}.{advice}"
-            warnings.warn(message, EagerFallbackWarning, stacklevel=_depth_of_caller())
+            if not cause.footnote and is_installed(where):
+                advice = "\nPass strict=True to make this an error."
+            self._warn(f"{where}: `{name}` runs eagerly because {_with_own_line(cause, where)}.", advice, cause)
         self.stats.count_eager_call(reason)
+
+    def _warn(self, message: str, advice: str, cause: Unsupported) -> None:
+        if isinstance(self.parts, Part):  # the function that calls the module has warned
+            return logger.info("%s", message)
+        if cause.allows_parts and not self.options.strict and (modules := self.parts.named()):
+            message += f"\nOnly its own Python does. These modules are compiled, where they can be: {modules}."
+        warnings.warn((message + advice).rstrip(), EagerFallbackWarning, stacklevel=_depth_of_caller())
 
     def _warn_of_retracing(self, change: str) -> None:
         if self._patience.has_warned:
@@ -393,7 +409,7 @@ class JitFunction(FunctionLike):
         message = (
             f"{definition_of(self.__wrapped__)}: `{self.compiler.name}` {outcome}, because {_NOT_REUSED}: {change}."
         )
-        warnings.warn(f"{message}\n{why}".rstrip(), EagerFallbackWarning, stacklevel=_depth_of_caller())
+        self._warn(message, f"\n{why}", Unsupported(_NOT_REUSED))
 
     def traces_for(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[Trace, Args]]:
         """Those whose guards pass, with their externals, in the order in which a call would try them."""
@@ -436,6 +452,18 @@ def _drawing_as(earlier: Drawn | None) -> Iterator[Callable[[], None]]:
         switched_off.reset(token)
 
 
+def _jit_part(options: Options, forward: Callable[..., Any]) -> JitFunction:
+    """The Python around a part may change its inputs in place."""
+    function = JitFunction(forward, options._replace(save_inputs=False))
+    function._draws = None
+    return function
+
+
+def _with_own_line(cause: Unsupported, where: str) -> str:
+    line = (cause.own_line or own_line()) if is_installed(where) else None
+    return f"{cause.cause} (reached from {line})" if line else cause.cause
+
+
 def name_of(fn: Any) -> str:
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
     return "fn" if name == "<lambda>" else str(name)
@@ -451,7 +479,7 @@ def _summary(args: Args, kwargs: Kwargs) -> Hashable:
 def _without_frames(cause: Unsupported) -> Unsupported:
     """A copy that is safe to keep: a traceback would hold on to the tensors of its call."""
     kept = type(cause)(cause.cause, cause.where)
-    kept.script = cause.script
+    kept.script, kept.own_line = cause.script, cause.own_line
     return kept
 
 

@@ -33,12 +33,13 @@ class _Logged(NamedTuple):
 class CallDraws:
     """One call, from before it runs. `earlier` is how the call that it replays drew, if it replays one."""
 
-    def __init__(self, log: dict[Hashable, _Logged], args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, log: dict[Hashable, _Logged] | None, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        """A function that draws the same numbers however it runs has no log."""
         self._log, self._grad_mode = log, torch.is_grad_enabled()
         self._may_be_replayed = not self._grad_mode or torch_private.has_saved_tensor_hooks()
         self.earlier: Drawn | None = None
         self._key = None
-        if (self._may_be_replayed or log) and not is_capturing():
+        if log is not None and (self._may_be_replayed or log) and not is_capturing():
             self._generators = generators_of(args, kwargs)
             modules = (id(x) for x in args if isinstance(x, torch.nn.Module))  # a method may call itself on a child
             self._key = (fingerprint(self._generators), *modules)
@@ -48,7 +49,7 @@ class CallDraws:
 
     def done(self, way: Drawn) -> None:
         log, key = self._log, self._key
-        if key is None or (self.earlier and torch_private.inside_backward()):
+        if log is None or key is None or (self.earlier and torch_private.inside_backward()):
             return
         log.pop(key, None)
         if self._may_be_replayed and key[0] != fingerprint(self._generators):

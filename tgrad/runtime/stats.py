@@ -10,7 +10,7 @@ KEPT_REASONS = 100
 
 @dataclass
 class Stats:
-    """What a jitted function has done so far."""
+    """What a jitted function has done so far. Each call is counted once: as compiled, partial or eager."""
 
     traces: int = 0
     kernels_built: int = 0
@@ -18,6 +18,7 @@ class Stats:
     eager_calls: int = 0
     retrace_reasons: list[str] = field(default_factory=list)
     eager_reasons: Counter[str] = field(default_factory=Counter)
+    partial_calls: int = 0
 
     def count_eager_call(self, reason: str) -> None:
         self.eager_calls += 1
@@ -29,7 +30,8 @@ class Stats:
 
     def __str__(self) -> str:
         counts = f"{self.traces} traces, {self.kernels_built} kernels built, "
-        lines = [f"{counts}{self.compiled_calls} compiled calls, {self.eager_calls} eager calls"]
+        partial = f"{self.partial_calls} partial calls, " if self.partial_calls else ""
+        lines = [f"{counts}{self.compiled_calls} compiled calls, {partial}{self.eager_calls} eager calls"]
         lines += [f"  retraced: {reason}" for reason in self.retrace_reasons]
         lines += [f"  eager ({count}x): {reason}" for reason, count in self.eager_reasons.items()]
         return "\n".join(lines)

@@ -29,10 +29,20 @@ Writing the guard:
   guard          the generated function, and why it missed
 """
 
-from tgrad.frontend.guards.bytecode import Author, file_author, user_line
+from tgrad.frontend.guards.bytecode import Author, file_author, is_installed, own_line, user_line
 from tgrad.frontend.guards.callables import definition_of
 from tgrad.frontend.guards.guard import Guard
 from tgrad.frontend.guards.hooks import suspend_trace_hook
 from tgrad.frontend.guards.watcher import Watcher
 
-__all__ = ["Author", "Guard", "Watcher", "definition_of", "file_author", "suspend_trace_hook", "user_line"]
+__all__ = [
+    "Author",
+    "Guard",
+    "Watcher",
+    "definition_of",
+    "file_author",
+    "is_installed",
+    "own_line",
+    "suspend_trace_hook",
+    "user_line",
+]

@@ -22,6 +22,7 @@ from tgrad.frontend.guards.namespace import BOOKKEEPING, IGNORED_NAMES, MODULE_T
 from tgrad.frontend.guards.native import NativeAttributes
 from tgrad.frontend.guards.script import Found, Place, Reached, Script
 from tgrad.frontend.guards.values import IMMUTABLE_TYPE, MISSING, TRACKED_BY_OWNER
+from tgrad.torch_private import COMPILED_CALL
 
 _MUTABLE_CONTAINERS = (list, dict, set, deque, OrderedDict, defaultdict, SimpleNamespace)
 
@@ -65,7 +66,8 @@ class Attributes:
     def add_class(self, kind: type, is_library: bool) -> None:
         live = vars(kind)
         (table,) = gc.get_referents(live)  # the dict behind the proxy, which a guard reads faster
-        space = Namespace(live, f"{kind.__name__}.", self._script.constant(table), True, is_library)
+        ignored = frozenset({COMPILED_CALL} if kind is torch.nn.Module else ())  # any thread's partial call sets it
+        space = Namespace(live, f"{kind.__name__}.", self._script.constant(table), True, is_library, ignored)
         space.owner = kind
         self._spaces[id(kind)] = space
         self._classes.append(kind)
@@ -219,7 +221,7 @@ class Attributes:
                 if issubclass(type(space.live[name]), ModuleType):
                     space.before[name] = space.live[name]
                     self._offer(space, [name])
-                    if name in space.read:
+                    if name in space.read or space.is_library:  # NumPy imports `random` when it is first read
                         self._follow(space, name)
 
     def test_absent_names(self, script: Script) -> None:

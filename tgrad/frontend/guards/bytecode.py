@@ -36,14 +36,17 @@ class Author(enum.Enum):
     TGRAD = enum.auto()
 
 
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
 @functools.cache
 def file_author(file: str) -> Author:
     if file.startswith(_TGRAD):
         return Author.TGRAD
     if file.startswith(_TORCH):
         return Author.USER if file.startswith(_TORCH + "testing") else Author.TORCH
-    installed = "site-packages" in file or "dist-packages" in file
-    if file.startswith(("<frozen ", _NUMPY)) or (file.startswith(_STDLIB) and not installed):
+    if file.startswith(("<frozen ", _NUMPY)) or (file.startswith(_STDLIB) and not is_installed(file)):
         return Author.STDLIB
     return Author.USER
 
@@ -71,6 +74,18 @@ def user_line(frame: FrameType | None = None) -> str:
             layer = f"{file}:{frame.f_lineno}"
         frame = frame.f_back
     return layer or "<unknown>:0"
+
+
+def own_line(frame: FrameType | None = None) -> str | None:
+    """The "file:line" of the innermost frame of user code that is in no installed package."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        is_generated = file.startswith("<") and frame.f_globals.get("__name__") != "__main__"
+        if file_author(file) is Author.USER and not is_installed(file) and not is_generated:
+            return f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
 
 
 @dataclass

@@ -54,7 +54,8 @@ class Namespace:
             named = self.live if self.is_open else self.live.keys() & (self.read | (self.names or set()))
             keys = self.followed | {key for key in named if not key.startswith(BOOKKEEPING)}
         else:
-            keys = (self.before.keys() | self.live.keys()) - self.ignored
+            keys = self.before.keys() | self.live.keys()
+        keys -= self.ignored
         changed = (key for key in keys if not same(self.live.get(key, MISSING), self.before.get(key, MISSING)))
         return next((f"{self.prefix}{key}" for key in changed), None)
 

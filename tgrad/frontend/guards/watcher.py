@@ -16,7 +16,7 @@ import torch.utils.weak
 from tgrad.errors import Unsupported
 from tgrad.frontend.guards import identity, machinery
 from tgrad.frontend.guards.builtin_calls import BuiltinCalls, check_callback, check_tensor_method, value_of
-from tgrad.frontend.guards.bytecode import Author, Mentions, file_author, mentions_in, user_line
+from tgrad.frontend.guards.bytecode import Author, Mentions, file_author, mentions_in, own_line, user_line
 from tgrad.frontend.guards.callables import argument_names, definition_of, unread_parameters
 from tgrad.frontend.guards.guard import Guard
 from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
@@ -154,6 +154,7 @@ class Watcher:
             self.problem = Unsupported(
                 cause, where or (user_line(self._frame) if self._frame else definition_of(self._fn))
             )
+            self.problem.own_line = own_line(self._frame)
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
         self._frame = frame

@@ -112,6 +112,7 @@ class SymbolicTracer(Tracer):
     def __init__(self, plain_run: Tracer, substitution: Substitution, symbols: Symbols, facts: Facts) -> None:
         self._plain, self._substitution, self._symbols, self._facts = plain_run, substitution, symbols, facts
         super().__init__(plain_run.fn, substitution.args, plain_run.kwargs)
+        self.recorder.draws.in_kernels = plain_run.recorder.draws.in_kernels
 
     def _new_recorder(self) -> Recorder:
         return SymbolicRecorder(self._facts, self._symbols, self._bind_input, self._before_effect, record_formula)
