@@ -5,6 +5,7 @@ import os
 import sys
 import warnings
 
+import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -12,6 +13,7 @@ from torch import nn
 import tgrad
 
 RANKS = 2
+STEPS = 8
 
 
 def make_model(wrap_block):
@@ -20,15 +22,19 @@ def make_model(wrap_block):
     return nn.Sequential(*map(wrap_block, blocks), nn.Linear(8, 2))
 
 
-def train(model, ranks):
+def train(model, ranks, steps=3, wrap_step=lambda step: step):
     """The parameters after some steps on the mean loss over these ranks' data."""
     optimiser = torch.optim.SGD(model.parameters(), lr=0.5)
-    for step in range(3):
+
+    @wrap_step
+    def step(batches):
         optimiser.zero_grad()
-        for rank in ranks:
-            x = torch.randn(4, 8, generator=torch.Generator().manual_seed(RANKS * step + rank))
-            (model(x).square().mean() / len(ranks)).backward()
+        for x in batches:
+            (model(x).square().mean() / len(batches)).backward()
         optimiser.step()
+
+    for seed in range(0, RANKS * steps, RANKS):
+        step([torch.randn(4, 8, generator=torch.Generator().manual_seed(seed + rank)) for rank in ranks])
     return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
 
 
@@ -66,10 +72,20 @@ def work(rank, store):
         assert isinstance(model, FSDPModule) == name.startswith("FSDP2")
     assert [(s.traces, s.compiled_calls, s.eager_calls) for s in map(tgrad.stats, jitted)] == [(1, 3, 0)] * 6
 
-    # What has communication inside it runs eagerly, and still trains as it should.
-    warnings.simplefilter("ignore", tgrad.EagerFallbackWarning)
-    for model in (nn.parallel.DistributedDataParallel(make_model(plain)), shard(make_model(shard))):
-        torch.testing.assert_close(train(tgrad.jit(model), [rank]), expected)
+    # What has communication inside it runs in Python, and the modules below that are compiled.
+    def jit_in_part(fn):
+        jitted.append(tgrad.jit(fn))
+        return jitted[-1]
+
+    expected = train(make_model(plain), range(RANKS), STEPS)
+    for make in (lambda: nn.parallel.DistributedDataParallel(make_model(plain)), lambda: shard(make_model(shard))):
+        for wrap_model, wrap_step in ((jit_in_part, plain), (plain, jit_in_part)):
+            with pytest.warns(tgrad.EagerFallbackWarning, match="compiles the modules that it calls") as caught:
+                torch.testing.assert_close(train(wrap_model(make()), [rank], STEPS, wrap_step), expected)
+            assert sum(each.category is tgrad.EagerFallbackWarning for each in caught) == 1
+            stats = tgrad.stats(jitted[-1])
+            assert (stats.compiled_calls, stats.partial_calls + stats.eager_calls) == (0, STEPS)
+            assert stats.partial_calls >= STEPS - 5
     dist.barrier()
     dist.destroy_process_group()
 

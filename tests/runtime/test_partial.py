@@ -4,6 +4,8 @@ import copy
 import gc
 import importlib.util
 import pickle
+import subprocess
+import sys
 import threading
 import warnings
 import weakref
@@ -95,6 +97,15 @@ def test_the_module_is_compiled_and_one_warning_says_so():
     assert sum(stats.eager_reasons.values()) == CALLS
     assert "`python_step` runs eagerly because it uses numpy.random" in message
     assert "`model` (Sequential)" in message
+
+
+def test_numpys_random_numbers_are_seen_when_the_trace_imports_them():
+    script = """
+import numpy as np, torch, tgrad
+fn = tgrad.jit(lambda x: x + np.random.rand(), backend="interpreter")
+assert len({fn(torch.zeros(())).item() for _ in range(3)}) == 3
+"""
+    subprocess.run([sys.executable, "-W", "ignore", "-c", script], check=True)
 
 
 def test_strict_still_raises():

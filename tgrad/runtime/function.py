@@ -387,9 +387,8 @@ class JitFunction(FunctionLike):
             raise NotCompilable(message) from cause.__cause__
         reason, reasons = f"{where}: {cause.cause}", self.stats.eager_reasons
         if reason not in reasons and len(reasons) < KEPT_REASONS:
-            advice = cause.footnote or "\nMove that out of the function, or pass strict=True to make this an error."
-            if not cause.footnote and is_installed(where):
-                advice = "\nPass strict=True to make this an error."
+            advice = "Pass" if is_installed(where) or self.parts.named() else "Move that out of the function, or pass"
+            advice = cause.footnote or f"\n{advice} strict=True to make this an error."
             self._warn(f"{where}: `{name}` runs eagerly because {_with_own_line(cause, where)}.", advice, cause)
         self.stats.count_eager_call(reason)
 
@@ -397,7 +396,7 @@ class JitFunction(FunctionLike):
         if isinstance(self.parts, Part):  # the function that calls the module has warned
             return logger.info("%s", message)
         if cause.allows_parts and not self.options.strict and (modules := self.parts.named()):
-            message += f"\nOnly its own Python does. These modules are compiled, where they can be: {modules}."
+            message += f"\ntgrad still compiles the modules that it calls, whole or in part: {modules}."
         warnings.warn((message + advice).rstrip(), EagerFallbackWarning, stacklevel=_depth_of_caller())
 
     def _warn_of_retracing(self, change: str) -> None:

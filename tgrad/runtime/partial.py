@@ -25,7 +25,7 @@ from tgrad.errors import Unsupported
 from tgrad.frontend import history
 from tgrad.frontend.guards import Author, file_author
 from tgrad.frontend.tracer import Tracer
-from tgrad.frontend.undo import fingerprint, generators_of
+from tgrad.frontend.undo import fingerprint
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.module_calls import Forward, call_with, redirecting
 from tgrad.runtime.stats import Stats
@@ -113,7 +113,7 @@ class Parts:
 
     @contextlib.contextmanager
     def learning_from(self, tracer: Tracer) -> Iterator[None]:
-        generators = generators_of(tracer.args, tracer.kwargs)
+        generators = [torch.default_generator, *torch.cuda.default_generators]
         before = fingerprint(generators)
         yield
         # A jitted function draws other numbers on its own than inside a part, and a replay could not tell which it did.
@@ -186,6 +186,9 @@ class Part:
         self._whole = whole
         self._calls = self._misses = self._tracing_calls = 0  # each counts calls of the whole function
         self._last_call = self._last_miss = self._last_tracing_call = 0
+
+    def named(self) -> str:
+        return ""
 
     def enter(self, call: int) -> None:
         self._calls += call != self._last_call
