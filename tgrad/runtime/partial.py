@@ -21,7 +21,6 @@ import torch
 from torch import nn
 
 from tgrad import torch_private
-from tgrad.errors import Unsupported
 from tgrad.frontend import history
 from tgrad.frontend.guards import Author, file_author
 from tgrad.frontend.tracer import Tracer
@@ -212,23 +211,23 @@ class Part:
         since = torch_private.next_autograd_sequence_number()
         with self._whole.learning_from(tracer):
             yield
-        if tracer.failure is not None:
-            return
+        tracer.refuse(functools.partial(self._objection, tracer, since))
+
+    def _objection(self, tracer: Tracer, since: int, outputs: Sequence[torch.Tensor]) -> str | None:
         if tracer.recorder.op_count < _FEWEST_OPS:
-            tracer.failure = Unsupported("it is too small to gain from fusion")
-            if not torch_private.has_submodules(tracer.args[0]):
-                self._whole.leave_out(tracer.args[0])
-        elif one_node_would_show(tracer.results, since):
-            tracer.failure = Unsupported("autograd could tell its results from those of one node")
-        if tracer.failure is not None and tracer.recorder.out_of_memory is not None:
-            raise tracer.recorder.out_of_memory  # the run's results have no values
+            if not torch_private.has_submodules(module := tracer.args[0]):
+                self._whole.leave_out(module)
+            return "it is too small to gain from fusion"
+        if _one_node_would_show(outputs, since):
+            return "one of its results feeds another, or has a backward pass of its own"
+        return None
 
     def run(self, fn: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         call = _running.call
         return call_with(call.forward_of if call else None, fn, *args, **kwargs)
 
 
-def one_node_would_show(results: Iterable[torch.Tensor], since: int) -> bool:
+def _one_node_would_show(results: Iterable[torch.Tensor], since: int) -> bool:
     """Whether one result feeds another, or two could each have a backward pass that frees nothing of the other's."""
     made = [y for y in results if y.grad_fn is not None and torch_private.sequence_number(y.grad_fn) >= since]
     by_node: dict[Any, torch.Tensor] = {y.grad_fn: y for y in made}
