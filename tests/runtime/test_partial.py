@@ -166,8 +166,23 @@ def test_traces_that_serve_one_call_stop():
     assert stats.traces <= 2 + 10
 
 
-def test_sizes_that_change_become_symbolic_with_eagers_dropout():
-    stats, _ = run(call, lambda: block(nn.Dropout()), calls=12, rows=lambda call: call + 2)
+def dropout_as_on_a_gpu():
+    return Calling(lambda _, x: torch.native_dropout(x, 0.5, True)[0])
+
+
+def noise():
+    return Calling(lambda _, x: x * torch.randn_like(x) + torch.rand(4))
+
+
+@pytest.mark.parametrize("random", [nn.Dropout, dropout_as_on_a_gpu, noise])
+def test_sizes_that_change_become_symbolic_with_eagers_random_numbers(random):
+    def step(model, x):
+        flags.append(compiled(y := model(x)))
+        return y
+
+    flags = []
+    stats, _ = run(step, lambda: block(random()), calls=12, rows=lambda call: call + 2)
+    assert flags[11]
     assert stats.partial_calls >= 8
     assert stats.traces <= 7
 

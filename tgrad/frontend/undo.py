@@ -110,7 +110,7 @@ class Undo:
 def fingerprint(generators: Sequence[Generator]) -> int:
     """Equal for equal states."""
     with torch_private.outside_modes():
-        return hash(tuple(generator.get_state().numpy().tobytes() for generator in generators))
+        return hash(b"".join([generator.get_state().numpy().tobytes() for generator in generators]))
 
 
 def bookmark(generators: Sequence[Generator]) -> Callable[[], None]:

@@ -8,7 +8,6 @@ import logging
 import sys
 import threading
 import types
-import warnings
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
@@ -17,9 +16,9 @@ from typing import Any, NamedTuple
 import torch
 from torch.compiler import is_dynamo_compiling
 
-from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, Unsupported, as_unsupported
+from tgrad.errors import Bug, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.caught_errors import is_about_values
-from tgrad.frontend.guards import Author, Guard, definition_of, file_author, is_installed, own_line
+from tgrad.frontend.guards import Guard, definition_of, is_installed
 from tgrad.frontend.symbolic import Profile, generalised, guard_at_any_size, observe
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.tracer import Expected, Tracer, active_tracer
@@ -33,6 +32,7 @@ from tgrad.runtime.checkpoints import Record, Saved, packing_afterwards, record_
 from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
 from tgrad.runtime.first_call import checked_first_run, is_capturing
 from tgrad.runtime.kernel_draws import KernelDraws
+from tgrad.runtime.messages import warn_caller, with_own_line
 from tgrad.runtime.module_calls import call_with
 from tgrad.runtime.partial import Part, Parts
 from tgrad.runtime.patience import Patience
@@ -406,13 +406,13 @@ class JitFunction(FunctionLike):
     def _note_eager_call(self, cause: Unsupported) -> None:
         where, name = cause.where or definition_of(self.__wrapped__), self.compiler.name
         if self.options.strict:
-            message = f"{where}: `{name}` cannot be compiled because {_with_own_line(cause, where)}.{cause.footnote}"
+            message = f"{where}: `{name}` cannot be compiled because {with_own_line(cause, where)}.{cause.footnote}"
             raise NotCompilable(message) from cause.__cause__
         reason, reasons = f"{where}: {cause.cause}", self.stats.eager_reasons
         if reason not in reasons and len(reasons) < KEPT_REASONS:
             advice = "Pass" if is_installed(where) or self.parts.named() else "Move that out of the function, or pass"
             advice = cause.footnote or f"\n{advice} strict=True to make this an error."
-            self._warn(f"{where}: `{name}` runs eagerly because {_with_own_line(cause, where)}.", advice, cause)
+            self._warn(f"{where}: `{name}` runs eagerly because {with_own_line(cause, where)}.", advice, cause)
         self.stats.count_eager_call(reason)
 
     def _warn(self, message: str, advice: str, cause: Unsupported) -> None:
@@ -420,7 +420,7 @@ class JitFunction(FunctionLike):
             return logger.info("%s", message)
         if cause.allows_parts and not self.options.strict and (modules := self.parts.named()):
             message += f"\ntgrad still compiles the modules that it calls, whole or in part: {modules}."
-        warnings.warn((message + advice).rstrip(), EagerFallbackWarning, stacklevel=_depth_of_caller())
+        warn_caller((message + advice).rstrip())
 
     def _warn_of_retracing(self, change: str) -> None:
         if self._patience.has_warned:
@@ -481,11 +481,6 @@ def _jit_part(options: Options, forward: Callable[..., Any]) -> JitFunction:
     return function
 
 
-def _with_own_line(cause: Unsupported, where: str) -> str:
-    line = (cause.own_line or own_line()) if is_installed(where) else None
-    return f"{cause.cause} (reached from {line})" if line else cause.cause
-
-
 def name_of(fn: Any) -> str:
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
     return "fn" if name == "<lambda>" else str(name)
@@ -503,10 +498,3 @@ def _without_frames(cause: Unsupported) -> Unsupported:
     kept = type(cause)(cause.cause, cause.where)
     kept.script, kept.own_line = cause.script, cause.own_line
     return kept
-
-
-def _depth_of_caller() -> int:
-    frame, depth = sys._getframe(1), 1
-    while frame.f_back and file_author(frame.f_code.co_filename) is not Author.USER:
-        frame, depth = frame.f_back, depth + 1
-    return depth
