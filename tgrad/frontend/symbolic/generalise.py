@@ -33,6 +33,10 @@ def _symbolic_run(
             run.check_values(expected)
         finally:
             run.take_back()
+    run.trace.backward_states = [
+        state._replace(guard=inputs.backward_guard(*tracer.backward_readers[id(state)]))
+        for state in run.trace.backward_states
+    ]
     return run
 
 
