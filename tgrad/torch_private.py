@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils.checkpoint
+from torch.utils.hooks import RemovableHandle
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
@@ -329,6 +330,31 @@ def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, ...]:
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+_UNHOOKED: dict[int, int] = {}  # by a leaf's id: how many hooks the process had registered when it was seen to have none
+_MOST_UNHOOKED = 1 << 16
+_probes = 0
+
+
+def has_accumulator_hooks(leaf: torch.Tensor) -> bool:
+    """Whether its AccumulateGrad node has Python hooks. Only the handle of a new hook shows the others."""
+    global _probes
+    registered = RemovableHandle.next_id - _probes
+    if _UNHOOKED.get(id(leaf)) == registered or not (leaf.requires_grad and leaf.is_leaf):
+        return False
+    with outside_modes():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    counts = []
+    for register in (node.register_prehook, node.register_hook):
+        with register(print) as handle:
+            _probes += 1
+            counts.append(len(handle.hooks_dict_ref() or ()))
+    if len(_UNHOOKED) >= _MOST_UNHOOKED:
+        _UNHOOKED.clear()
+    if max(counts) == 1:
+        _UNHOOKED[id(leaf)] = registered
+    return max(counts) > 1
 
 
 # Saved tensors and checkpoints

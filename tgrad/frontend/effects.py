@@ -7,13 +7,15 @@ leave the same difference between the state before and after, and that differenc
 from __future__ import annotations
 
 import gc
-from collections.abc import Callable, Sequence
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
 
 from tgrad.errors import Unsupported
-from tgrad.frontend.guards.changes import Change, start_of_tail, write_tail
+from tgrad.frontend.guards.changes import Change, append_items
 from tgrad.frontend.history import nodes_behind
 from tgrad.ir.updates import keep_writes
 
@@ -26,29 +28,35 @@ class Effects:
     @staticmethod
     def operands(changes: Sequence[Change]) -> tuple[Any, ...]:
         """What has to be rebuilt for each call, beside its result."""
-        return tuple(
-            (None if x.is_owner_fixed else x.owner, None if x.write is write_tail else x.key, x.new) for x in changes
-        )
+        return tuple((None if x.is_owner_fixed else x.owner, x.key, x.new) for x in changes)
 
     def commit(self, operands: Sequence[Any], write_tensors: Callable[[], None]) -> None:
         """Makes the call's writes, to tensors and to Python's state. An interrupt waits until all are made."""
-        steps = []
+        steps, appends = [], []
         for (write, fixed), (owner, key, value) in zip(self._writes, operands, strict=True):
-            owner = owner if fixed is None else fixed
-            steps.append((write, owner, start_of_tail(owner) if write is write_tail else key, value))
-        try:
-            _make(steps, write_tensors)
-        except BaseException as error:
-            if not isinstance(error, Exception):
-                _make(steps, write_tensors)
-            raise
+            if write is append_items:
+                appends.append((owner.extend, value))
+            else:
+                steps.append((write, owner if fixed is None else fixed, key, value))
+        to_completion(_make, write_tensors, steps, itertools.starmap(operator.call, appends))
 
 
-def _make(steps: Sequence[Any], write_tensors: Callable[[], None]) -> None:
+def _make(write_tensors: Callable[[], None], steps: Sequence[Any], appends: Iterator[None]) -> None:
     keep_writes()
     write_tensors()
     for write, owner, key, value in steps:
         write(owner, key, value)
+    list(appends)  # each is made in C as it leaves the iterator, and so only once
+
+
+def to_completion(action: Callable[..., None], *args: Any) -> None:
+    """Runs an action that is safe to repeat. If it is interrupted, it runs again before the interrupt goes on."""
+    try:
+        action(*args)
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            action(*args)
+        raise
 
 
 def check_stored(stored: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], since: int) -> None:

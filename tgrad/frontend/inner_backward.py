@@ -7,6 +7,7 @@ that the function made, the engine's ops are recorded like any others.
 
 from __future__ import annotations
 
+import dis
 from collections.abc import Callable, Mapping, Sequence
 from types import FrameType
 from typing import Any, NamedTuple
@@ -20,6 +21,8 @@ from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
 from tgrad.frontend.custom_functions.backward import raising
 from tgrad.frontend.guards import Author, Watcher, file_author
+from tgrad.frontend.guards.changes import Change, write_slot
+from tgrad.frontend.guards.values import same
 from tgrad.frontend.history import nodes_behind
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.undo import Undo
@@ -41,6 +44,10 @@ def _is_users(frame: FrameType) -> bool:
     return file_author(frame.f_code.co_filename) is Author.USER
 
 
+def _is_raising(frame: FrameType) -> bool:
+    return not dis.opname[frame.f_code.co_code[frame.f_lasti]].startswith("RETURN")
+
+
 class InnerBackward:
     def __init__(self, recorder: Recorder, watcher: Watcher, undo: Undo, since: int) -> None:
         self._recorder, self._watcher, self._undo, self._since = recorder, watcher, undo, since
@@ -48,6 +55,7 @@ class InnerBackward:
         self._derived: list[_Derived] | None = None
         self._holding: list[Any] = []  # the nodes that had saved tensors before it ran
         self._freed: set[Any] = set()
+        self._changes: dict[object, Change] = {}  # those made before it ran
 
     @property
     def is_unrecorded(self) -> bool:
@@ -64,6 +72,8 @@ class InnerBackward:
         elif frame is self._frame and event == "return":
             derived, self._frame, self._derived = self._derived, None, None
             self._recorder.pause(None)
+            if derived is not None and _is_raising(frame):
+                self._recorder.fail(Unsupported("it catches an error from its backward()"))
             self._recorder.attempt(self._end, derived or [])
         elif self.is_unrecorded and event == "call" and frame.f_back is self._frame and _is_users(frame):
             self._recorder.fail(Unsupported(f"its backward() runs the hook {frame.f_code.co_name}"))
@@ -100,7 +110,17 @@ class InnerBackward:
             if (source := memory.alias(old).cell.source) is not None:
                 with torch_private.outside_modes(), torch.no_grad():
                     self._undo.before_write(source)
-        self._derived = derived
+        self._derived, self._changes = derived, self._other_changes()
+
+    def _other_changes(self) -> dict[object, Change]:
+        return {x.place: x for x in self._watcher.changes() if not (x.write is write_slot and x.key == "grad")}
+
+    def _check_no_change(self) -> None:
+        """A checkpoint runs the user's code again, and what that stores was not recorded."""
+        before, after, self._changes = self._changes, self._other_changes(), {}
+        for place, change in (before | after).items():
+            if not (place in before and place in after and same(before[place].new, after[place].new)):
+                raise Unsupported(f"its backward() changes `{change.name}`")
 
     def _before_unrecorded(self, op: schemas.Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         for tensor, _ in schemas.written(op, args, kwargs):
@@ -112,6 +132,8 @@ class InnerBackward:
         memory = self._recorder.memory
         self._freed.update(node for node in self._holding if not any(True for _ in torch_private.saved_by(node)))
         self._holding = []
+        if derived:
+            self._check_no_change()
         with torch.no_grad():
             for leaf, old, gradient in derived:
                 if leaf.grad is None or (gradient is None and leaf.grad is old):
@@ -123,9 +145,12 @@ class InnerBackward:
                     raise Unsupported("its backward() gives a .grad of another dtype than its tensor's")
                 (memory.write if leaf.grad is old else memory.bind)(leaf.grad, value)
 
+    def has_freed(self, output: torch.Tensor) -> bool:
+        return bool(self._freed) and not self._freed.isdisjoint(nodes_behind([output], self._since))
+
     def with_freed_history(self, output: torch.Tensor, value: Node, inputs: Sequence[Node]) -> Node:
         """A result whose graph is gone raises eager's error if it is differentiated, and so saves nothing."""
-        if not (self._freed and value.tracked) or self._freed.isdisjoint(nodes_behind([output], self._since)):
+        if not (value.tracked and self.has_freed(output)):
             return value
         return ir.with_rule([value], [next(x for x in inputs if x.tracked)], raising, _FREED)[0]
 

@@ -14,7 +14,7 @@ import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -22,6 +22,7 @@ import torch
 from tgrad import torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.guards.bytecode import instructions
+from tgrad.frontend.guards.identity import addresses_in
 from tgrad.frontend.guards.kinds import has_identity, is_handle
 from tgrad.frontend.guards.values import MISSING, contents, is_value, layout_of, slot
 from tgrad.frontend.out_of_memory import ShapeOnlyTensor
@@ -61,7 +62,10 @@ class Structure:
         self._origins, self._existed = origins, origins.existed
         self._lines: list[str] = []
         self._made: dict[int, str] = {}  # the expression for each object met so far, by id
+        self._met: dict[int, Any] = {}
         root = self._expression(value)
+        if any(not origins.existed(self._met[at]) for at in addresses_in(self.constants) & self._met.keys()):
+            raise Unsupported("it returns or stores the id() of an object that it makes")
         self.build = operator.itemgetter(0) if root == "found[0]" and not self._lines else self._compiled(root)
 
     def _compiled(self, root: str) -> Build:
@@ -74,7 +78,7 @@ class Structure:
     def _expression(self, value: Any) -> str:
         if id(value) in self._made:
             return self._made[id(value)]
-        kind = type(value)
+        kind, self._met[id(value)] = type(value), value
         is_size = issubclass(kind, tuple) and isinstance(value, torch.Size)
         if issubclass(kind, _SYMBOLIC) or (is_size and not (kind is torch.Size and set(map(type, value)) <= {int})):
             return self._symbolic(value)
@@ -144,7 +148,7 @@ class Structure:
         kind = type(value)
         base, slots = layout_of(kind)
         is_record = self._origins.is_new(value) or dataclasses.is_dataclass(kind) or torch_private.is_pytree_node(kind)
-        if not (base in _CONTAINERS or base in _SCALARS or (base is object and is_record)):
+        if not (base in _CONTAINERS or base in _SCALARS or (base in (object, SimpleNamespace) and is_record)):
             raise Unsupported(f"it returns or stores a new {kind.__name__}, which tgrad cannot rebuild")
         if hasattr(kind, "__del__") or weakref.getweakrefcount(value):
             raise Unsupported(f"it returns or stores a new {kind.__name__} that has a finalizer or a weak reference")

@@ -21,7 +21,7 @@ from tgrad.frontend.aliasing import Cell
 from tgrad.frontend.backward_state import BackwardState
 from tgrad.frontend.blind_spots import BlindSpots
 from tgrad.frontend.custom_functions.forward import CustomFunctionTracer
-from tgrad.frontend.effects import Effects, NewObjects, check_stored
+from tgrad.frontend.effects import Effects, NewObjects, check_stored, to_completion
 from tgrad.frontend.formulas import record_formula
 from tgrad.frontend.guards import Watcher
 from tgrad.frontend.guards.changes import Change
@@ -134,6 +134,7 @@ class Tracer:
             self._new_objects.forget()
             self._functions.backwards.readers.clear()
         if self.failure is not None and self.recorder.out_of_memory is not None:
+            self.take_back()  # or tensors without values would stay in Python's state
             raise self.recorder.out_of_memory
         return output
 
@@ -155,7 +156,8 @@ class Tracer:
         effect = self.watcher.side_effect(lasting)
         self.may_replay = effect is None and self.watcher.problem is None and self.recorder.failure is None
         """Whether only the answer of `replays` could keep it from being compiled, so far."""
-        if self.may_replay and self._changes and not self._replays({change.name for change in self._changes}):
+        names = {change.name for change in self._changes}
+        if self.may_replay and names and not (self._replays(names) or self.recorder.out_of_memory):
             effect = self.watcher.side_effect(self._changes)
         if self.watcher.problem is None and effect is None:
             self.recorder.attempt(self._finish, output)
@@ -196,6 +198,9 @@ class Tracer:
         return [None] * len(expected) if self.recorder.out_of_memory else expected
 
     def take_back(self) -> None:
+        to_completion(self._take_back)
+
+    def _take_back(self) -> None:
         self.undo()
         self.watcher.undo(self._changes)
         self._changes = []
@@ -332,7 +337,8 @@ class Tracer:
         self._leaves = structure.leaves
         if operands:
             stored = [x for x in Structure(operands, origins).leaves if not origins.existed(x)]
-            check_stored(stored, self._outputs, self._first_autograd_node)
+            differentiable = [y for y in self._outputs if not self._backward.has_freed(y)]
+            check_stored(stored, differentiable, self._first_autograd_node)
         self.watcher.pin_addresses_in(structure.constants)
         recorder, constants = self.recorder, self.recorder.constants
         for tensor in (*self._outputs, *self._differentiated):

@@ -103,8 +103,8 @@ class Undo:
 
     def __call__(self) -> None:
         while self._actions:
-            _, action = self._actions.popitem()
-            action()
+            next(reversed(self._actions.values()))()  # dropped only once it is done, in case of an interrupt
+            self._actions.popitem()
 
 
 def fingerprint(generators: Sequence[Generator]) -> int:

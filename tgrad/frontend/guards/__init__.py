@@ -21,6 +21,7 @@ Choosing the tests:
   identity       which objects must stay the very same, and which must stay distinct
   caches         the keys and results of an lru_cache
   kinds          which objects are guarded by identity, which by structure, and which cannot be
+  appends        the lists that a call only appends to
   changes        what the call changed, and how to repeat or undo that
   values         what is compared by value, and how to look inside everything else
 

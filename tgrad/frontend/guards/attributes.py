@@ -33,6 +33,7 @@ class Attributes:
 
     def __init__(self, script: Script, found: deque[Found], containers: Containers, problems: list[str]) -> None:
         self.entered: set[int] = set()  # the ids of the code that has run
+        self.assigned: set[str] = set()  # the names that this thread's code may have assigned, on any object
         self.native = NativeAttributes(found)
         self._script = script
         self._found = found
@@ -231,7 +232,7 @@ class Attributes:
 
     def changes(self) -> Iterator[Change]:
         for space in self._spaces.values():
-            yield from space.changes()
+            yield from space.changes(self.assigned)
         if (name := self.native.changed()) is not None:
             yield Change(name)
         yield from (Change(name) for table, name in self._empty_tables if table)

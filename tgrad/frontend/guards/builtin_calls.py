@@ -70,6 +70,8 @@ class BuiltinCalls:
         by_user = file_author(frame.f_code.co_filename) is Author.USER
         obj, name, *_ = _arguments(frame) + [MISSING] * 2
         if type(name) is str and name != "__dict__":
+            if function in (setattr, delattr):
+                self._reach.attributes.assigned.add(name)
             if by_user:
                 self._reach.add_tensor_facts({name})
                 if name in TRACKED_BY_OWNER:

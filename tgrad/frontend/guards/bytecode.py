@@ -26,6 +26,7 @@ _TGRAD = str(Path(__file__).parents[2]) + os.sep
 
 _LOAD_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _LOAD_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
+_ASSIGNMENTS = {f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "GLOBAL", "NAME", "DEREF")}
 LOAD_VARIABLE = (*_LOAD_GLOBAL, "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
 
 
@@ -93,6 +94,7 @@ class Mentions:
     """What one code object mentions, on any of its branches."""
 
     attributes: set[str] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)  # attributes, globals and cells; also those that it deletes
     strings: set[str] = field(default_factory=set)  # constants that could be the names of attributes
     read_by_c: set[str] = field(default_factory=set)  # the attributes in patterns, and in strings like "{0.name}"
     globals: list[Chain] = field(default_factory=list)
@@ -136,6 +138,7 @@ def mentions_in(code: CodeType) -> Mentions:
         names.read_by_c.update(path.split("."))
     ops = instructions(code)
     assigned = {op.argval for op in ops if op.opname in ("STORE_FAST", "STORE_DEREF")}
+    names.assigned = {op.argval for op in ops if op.opname in _ASSIGNMENTS}
     chain: Chain = ()
     is_global = False
     for index, op in enumerate(ops):

@@ -1,15 +1,16 @@
 """What a call has changed in the objects from before it, and how to make or undo each change.
 
-Every way to write is idempotent, and runs none of the user's code.
+No way to write runs the user's code, and all but `append_items` can be made twice to the same effect.
 """
 
 from __future__ import annotations
 
+import threading
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
-from tgrad.frontend.guards.values import MISSING, describe, layout_of, same
+from tgrad.frontend.guards.values import MISSING, describe, is_value, layout_of, same, slot
 
 Write = Callable[[Any, Any, Any], None]
 """Takes the owner, the key and the value. MISSING as the value deletes."""
@@ -22,16 +23,19 @@ class Change(NamedTuple):
     write: Write | None = None
     owner: Any = None
     key: Any = None
-    old: Any = MISSING
+    old: Any = MISSING  # for `append_items`, the Appends
     new: Any = MISSING
     is_owner_fixed: bool = False  # a class or a module's globals, which the guard holds to be the very same
 
     @property
     def place(self) -> tuple[object, ...]:
-        return self.write, id(self.owner), self.name
+        key = self.key if is_value(self.key) else id(self.key)
+        return self.write, id(self.owner), self.name, key
 
     def undo(self) -> None:
-        if self.write is not None:
+        if self.write is append_items:
+            self.old.undo()
+        elif self.write is not None:
             self.write(self.owner, self.key, self.old)
 
 
@@ -49,7 +53,8 @@ def write_item(table: Any, key: Any, value: Any) -> None:
 
 
 def write_attribute(instance: Any, name: str, value: Any) -> None:
-    write_item(object.__getattribute__(instance, "__dict__"), name, value)
+    lookup = threading.local if issubclass(type(instance), threading.local) else object
+    write_item(lookup.__getattribute__(instance, "__dict__"), name, value)
 
 
 def write_class_attribute(kind: type, name: str, value: Any) -> None:
@@ -63,7 +68,7 @@ def write_slot(instance: Any, name: str, value: Any) -> None:
     """Also for a tensor's `grad`."""
     if value is not MISSING:
         object.__setattr__(instance, name, value)
-    elif hasattr(instance, name):
+    elif slot(instance, name) is not MISSING:
         object.__delattr__(instance, name)
 
 
@@ -86,19 +91,8 @@ def write_contents(container: Any, _: None, items: Sequence[Any]) -> None:
         (set.update if base is set else base.extend)(container, items)
 
 
-def write_tail(sequence: Any, before: Any, items: Sequence[Any]) -> None:
-    """`before` is what `start_of_tail` gave."""
-    if type(sequence) is list or sequence.maxlen is None:
-        while len(sequence) > before:
-            sequence.pop()
-    else:
-        write_contents(sequence, None, before)
+def append_items(sequence: Any, _: None, items: Sequence[Any]) -> None:
     sequence.extend(items)
-
-
-def start_of_tail(sequence: Any) -> Any:
-    """The length of a list. A bounded deque loses items as it gains others, so for that it is the items."""
-    return len(sequence) if type(sequence) is list or sequence.maxlen is None else tuple(sequence)
 
 
 def contents_of(container: Any) -> tuple[Any, ...] | None:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from tgrad.frontend.guards import identity, values
-from tgrad.frontend.guards.changes import Change, changes_in, contents_of, start_of_tail, write_tail
+from tgrad.frontend.guards.appends import Appends
+from tgrad.frontend.guards.changes import Change, append_items, changes_in, contents_of
 from tgrad.frontend.guards.script import Found, Place, Reached, Reading, Script
 from tgrad.frontend.guards.values import MAX_ITEMS, MISSING, SCALARS, describe, is_value, reader
 
@@ -53,7 +54,7 @@ class Containers:
         self.all_whole = False
         self._done: set[tuple[int, str, object]] = set()
         self._contents: list[tuple[Reached, tuple[Any, ...]]] = []  # of those guarded whole, before the call
-        self._tails: dict[int, tuple[Reached, Any, list[Any]]] = {}  # see `append`
+        self._appends: dict[int, Appends] = {}
 
     def add(self, container: Reached) -> None:
         obj = container.obj
@@ -74,31 +75,24 @@ class Containers:
         One that is only appended to is not guarded beyond its type. Any later read guards it whole, as it was.
         """
         container = self.partial.get(id(obj))
-        if container is not None and id(obj) not in self._tails:
-            self._tails[id(obj)] = container, start_of_tail(obj), []
+        if container is not None and id(obj) not in self._appends:
+            self._appends[id(obj)] = Appends(obj, container.name)
         return container is not None
 
-    def appended(self, obj: Any) -> None:
-        if id(obj) in self._tails and obj:
-            self._tails[id(obj)][2].append(obj[-1])
+    def on_c_event(self, event: str, function: Any) -> None:
+        if (appends := self._appends.get(id(getattr(function, "__self__", None)))) is None:
+            return
+        if event == "c_call":
+            appends.before()
+        elif function.__name__ == "extend" or (function.__name__ == "append" and event == "c_return"):
+            appends.after(function.__name__)
 
     def changes(self) -> Iterator[Change]:
         for container, old in self._contents:
             yield from changes_in(container.obj, old, container.name)
-        for container, before, _ in self._tails.values():
-            if tail := self._tail(container.obj):
-                yield Change(container.name, write_tail, container.obj, before, (), tail)
-
-    def _tail(self, obj: Any) -> tuple[Any, ...]:
-        _, before, items = self._tails[id(obj)]
-        if type(before) is int:
-            return tuple(obj[at] for at in range(before, len(obj)))
-        return tuple(items)
-
-    def forget_tails(self) -> None:
-        """Once they have been taken off again."""
-        for _, _, items in self._tails.values():
-            items.clear()
+        for appends in self._appends.values():
+            if items := appends.items:
+                yield Change(appends.name, append_items, appends.sequence, None, appends, items)
 
     def read_all(self) -> None:
         """Code has a way to get at variables that cannot be followed."""
@@ -159,7 +153,7 @@ class Containers:
 
     def _first_read(self, obj: object, what: str, key: object = None) -> Reached | None:
         """The container, if this read of it still needs a test."""
-        if id(obj) in self._tails:
+        if id(obj) in self._appends:
             self.read_whole(obj)
         container = self.partial.get(id(obj))
         if container is None:
@@ -171,13 +165,13 @@ class Containers:
 
     def _guard_whole(self, container: Reached) -> None:
         obj, name = container.obj, container.name
-        if id(obj) in self._tails:
-            tail, (_, before, _) = self._tail(obj), self._tails.pop(id(obj))
-            write_tail(obj, before, ())
+        if (appends := self._appends.pop(id(obj), None)) is not None:
+            items = appends.items
+            appends.undo()
             try:
                 return self._guard_whole(container)
             finally:
-                obj.extend(tail)
+                obj.extend(items)
         if (before_call := contents_of(obj)) is not None:
             self._contents.append((container, before_call))
         native = values.layout_of(type(obj))[0]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from tgrad.frontend.guards.changes import Change, write_attribute, write_class_attribute, write_item
-from tgrad.frontend.guards.values import MISSING, same
+from tgrad.frontend.guards.values import MISSING, same, slot
 
 BOOKKEEPING = ("__", "_abc_")  # how the names start that Python keeps in classes and modules
 MODULE_TABLES = frozenset(vars(torch.nn.Module()))
@@ -50,8 +50,12 @@ class Namespace:
     def is_tensor(self) -> bool:
         return self.kind is not None and issubclass(self.kind, torch.Tensor)
 
-    def changes(self) -> Iterator[Change]:
+    def changes(self, assigned: set[str]) -> Iterator[Change]:
         """The attributes that are not as they were before the call."""
+        if self.kind is not None and type(self.owner) is not self.kind:
+            yield Change(f"{self.prefix}__class__")
+        elif self.kind is not None and "__dict__" in assigned and slot(self.owner, "__dict__") is not self.live:
+            yield Change(f"{self.prefix}__dict__")
         if self.is_shared:
             named = self.live if self.is_open else self.live.keys() & (self.read | (self.names or set()))
             keys = self.followed | {key for key in named if not key.startswith(BOOKKEEPING)}
@@ -61,9 +65,10 @@ class Namespace:
         changed = {key for key in keys if not same(self.live.get(key, MISSING), self.before.get(key, MISSING))}
         write = write_class_attribute if self.is_class else write_item if self.is_shared else write_attribute
         for key in (key for key in self.before | self.live if key in changed) if changed else ():
-            # Torch's own state is not guarded in full. Nor is what no code here named, which another thread changed.
-            is_named = key in self.followed or key in self.read or key in (self.names or ()) or self.is_open
-            own = write if is_named and not self.is_library else None
+            # Torch's own state is not guarded in full. What no code here assigns, another thread has changed.
+            is_named = key in self.followed or key in self.read or key in (self.names or ())
+            is_own = self.is_open or (is_named and key in assigned)
+            own = write if is_own and not self.is_library else None
             owner, old, new = self.live if self.owner is None else self.owner, self.before, self.live
             values = old.get(key, MISSING), new.get(key, MISSING)
             yield Change(f"{self.prefix}{key}", own, owner, key, *values, is_owner_fixed=self.is_shared)

@@ -148,6 +148,7 @@ class Reach:
     def add_leaf(self, tensor: torch.Tensor) -> None:
         reached = self.objects[id(tensor)]
         self.script.compare(f"{reached.var}.is_leaf", "is", tensor.is_leaf, f"{reached.name}.is_leaf")
+        self.script.test(f"not has_accumulator_hooks({reached.var})", reached.name, "now has a hook on its accumulator")
 
     def add_tensor_facts(self, names: set[str]) -> None:
         for fact in sorted((values.TENSOR_FACTS.keys() & names) - self._tensor_facts):
@@ -202,7 +203,8 @@ class Reach:
         yield from self.containers.changes()
         for obj, read, old, name, change in self._readings:
             if not same(new := reader(read)(obj), old):
-                yield Change(name) if change is None else change._replace(old=old, new=new)
+                is_own = change is not None and (change.write is not write_cell or name in self.attributes.assigned)
+                yield change._replace(old=old, new=new) if change and is_own else Change(name)
 
     # Looking inside objects.
 

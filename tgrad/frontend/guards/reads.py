@@ -70,6 +70,7 @@ class Reads:
             self._scanned.add((id(frame.f_globals), id(code)))
             attributes.add_names(names.attributes, by_user)
             attributes.add_names(names.strings, by_user=False)
+            attributes.assigned |= names.strings
             for chain in () if author is Author.STDLIB else names.globals:
                 attributes.add_chain(frame.f_globals, frame.f_builtins, chain, by_user)
             if not names.attributes.isdisjoint(_EXPOSE_VARIABLES):
@@ -243,6 +244,7 @@ class Reads:
             for argument in arguments:
                 if type(argument) is str and argument.isidentifier():  # C code may look up an attribute by it
                     self._attributes.read_anywhere(argument, by_user=False)
+                    self._attributes.assigned.add(argument)
                     self._reach.settle()
         return MISSING
 

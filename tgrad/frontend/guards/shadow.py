@@ -356,6 +356,7 @@ _RULES_BY_NAMES = {
     "PUSH_NULL": ShadowFrame._push_null,
     "LOAD_CLOSURE": ShadowFrame._push_unknown,
     "COMPARE_OP BUILD_LIST BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP MAKE_FUNCTION": ShadowFrame._combine,
+    "GET_ITER FORMAT_VALUE FORMAT_WITH_SPEC CONVERT_VALUE UNARY_INVERT": ShadowFrame._combine,
     "LOAD_CONST LOAD_SMALL_INT": ShadowFrame._load_constant,
     "LOAD_FAST LOAD_FAST_CHECK": ShadowFrame._load_local,
     "LOAD_FAST_LOAD_FAST": ShadowFrame._load_two_locals,

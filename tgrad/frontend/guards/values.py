@@ -20,7 +20,7 @@ import numpy as np
 import torch
 
 from tgrad.frontend.guards.bytecode import Chain
-from tgrad.torch_private import gradient_hooks
+from tgrad.torch_private import gradient_hooks, has_accumulator_hooks
 
 
 class _Missing:
@@ -141,7 +141,7 @@ def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
 # What the expressions of a guard may use.
 HELPERS: dict[str, Any] = {
     "MISSING": MISSING,
-    **{helper.__name__: helper for helper in (same, contents, slot, peek, grad_of, gradient_hooks)},
+    **{helper.__name__: helper for helper in (same, contents, slot, peek, grad_of, gradient_hooks, has_accumulator_hooks)},
     **{name: getattr(torch.Tensor, name) for name in ("stride", "is_contiguous", "is_neg")},  # quicker than methods
 }
 

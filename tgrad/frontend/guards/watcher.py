@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import sys
-from collections import deque
 from collections.abc import Iterable, Sequence
 from contextlib import AbstractContextManager
 from types import CodeType, FrameType, FunctionType
@@ -38,6 +37,7 @@ from tgrad.frontend.guards.shadow import (
 )
 from tgrad.frontend.guards.uses import uses_in
 from tgrad.frontend.guards.values import MISSING, holds_tensors, printed_by_c, resolve
+from tgrad.torch_private import has_accumulator_hooks
 
 
 class Watcher:
@@ -99,6 +99,8 @@ class Watcher:
         self._reach.add_tensor_facts({"grad"})
         for leaf in leaves:
             self._reach.add_leaf(leaf)
+            if has_accumulator_hooks(leaf):
+                self._refuse(f"its backward() runs a hook on the node that accumulates `{self.name_of(leaf)}.grad`")
         self._settle()
 
     def skip(self, frame: FrameType | None) -> None:
@@ -109,9 +111,8 @@ class Watcher:
         """Whether the guard holds on to this very object."""
         return any(obj is constant for constant in self._reach.script.constants.values())
 
-    def on_c_return(self, function: Any) -> None:
-        if function.__name__ == "append" and type(function.__self__) is deque:
-            self._reach.containers.appended(function.__self__)
+    def on_c_event(self, event: str, function: Any) -> None:
+        self._reach.containers.on_c_event(event, function)
 
     def pin_addresses_in(self, values: Iterable[object]) -> None:
         """Guards the identity of the objects whose ids or default reprs are among `values`."""
@@ -134,7 +135,6 @@ class Watcher:
     def undo(self, changes: Sequence[Change]) -> None:
         for change in reversed(changes):
             change.undo()
-        self._reach.containers.forget_tails()
 
     def side_effect(self, changes: Sequence[Change] | None = None) -> Unsupported | None:
         """The first of `changes`, by default of all. Or any other effect of the call, which nothing can replay."""
@@ -193,6 +193,8 @@ class Watcher:
                 self.on_frame(frame, event, arg)
             if event == "return":
                 keep_following(frame.f_back)
+            elif event != "call":
+                self.on_c_event(event, arg)
             if self._unwatched is not None:
                 if event == "return" and frame is self._unwatched:
                     self._unwatched = None
@@ -206,7 +208,7 @@ class Watcher:
             elif event == "return":
                 self._on_return(frame, arg)
             else:
-                return self.on_c_return(arg) if event == "c_return" else None
+                return
             self._settle()
         except Exception as error:  # raised here, it would surface in the user's code
             self._on_error(error)
@@ -294,6 +296,7 @@ class Watcher:
         if id(code) in machinery.REFUSED:
             self._refuse(machinery.REFUSED[id(code)])
         reach.enter(code)
+        reach.attributes.assigned |= names.assigned
         for name in sorted(names.read_by_c):
             reach.attributes.read_anywhere(name, by_user=False)
         caller = shadow_of(frame.f_back)

@@ -180,6 +180,10 @@ class SymbolicRecorder(Recorder):
             return self._answer(op, args, kwargs)
         return run_for_real(op, args, kwargs)
 
+    def detach(self) -> None:
+        super().detach()
+        self.is_external = lambda _: False
+
     def pause(self, before_op: Callable[..., None] | None) -> None:
         """What is not recorded leaves no condition."""
         super().pause(before_op)

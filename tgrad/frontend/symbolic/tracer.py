@@ -1,7 +1,7 @@
 """Runs a call a second time, on symbolic sizes and numbers, and holds that run against the plain one.
 
-The plain run has found what the call depends on, and that it has no side effect. So this one needs no guard of its
-own, and if it goes wrong in any way the plain trace stands.
+The plain run has found what the call depends on and what it changes. So this one needs no guard of its own, and if it
+goes wrong in any way the plain trace stands.
 """
 
 from __future__ import annotations
@@ -20,7 +20,7 @@ from tgrad import torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.blind_spots import BlindSpots
 from tgrad.frontend.guards import Author, Watcher, file_author
-from tgrad.frontend.guards.changes import Change
+from tgrad.frontend.guards.changes import Change, write_contents
 from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
 from tgrad.frontend.guards.values import same
 from tgrad.frontend.recorder import Recorder
@@ -85,7 +85,9 @@ class _Follower(Watcher):
         """Those since the stand-ins were put in. One may have been replaced by the very value that it stood for."""
         found, substituted = {change.place: change for change in self._watcher.changes()}, self._substituted
         own = [x for place, x in found.items() if place not in substituted or not same(x.new, substituted[place].new)]
-        return own + [x._replace(new=x.old) for place, x in substituted.items() if place not in found]
+        refilled = {id(x.owner) for x in own if x.write is write_contents}
+        restored = [x for place, x in substituted.items() if place not in found and id(x.owner) not in refilled]
+        return own + [x._replace(new=x.old) for x in restored]
 
     def undo(self, changes: Sequence[Change]) -> None:
         self._watcher.undo(self._watcher.changes())
@@ -103,8 +105,8 @@ class _Follower(Watcher):
             is_followed = event == "call" and file_author(frame.f_code.co_filename) in (Author.USER, Author.TORCH)
             if is_followed and self._hooks.show_instructions():
                 self._stand_ins.follow(frame)
-            elif event == "c_return":
-                self._watcher.on_c_return(arg)
+            elif event.startswith("c_"):
+                self._watcher.on_c_event(event, arg)
         except Exception as error:
             self._refuse(f"tgrad could not follow it ({type(error).__name__}: {error})")
 

@@ -1,0 +1,96 @@
+"""Runs a job that keeps state, once eagerly and once jitted, and compares all that each of its steps can show."""
+
+import collections
+import dataclasses
+import types
+import warnings
+
+import pytest
+import torch
+
+import tgrad
+
+
+def randn(*shape):
+    return torch.randn(shape, dtype=torch.float64)
+
+
+def picture(value, seen=None):
+    """A copy as nested lists, with the types, the order of keys, and which objects are one and the same."""
+    seen = {} if seen is None else seen
+    if value is None or isinstance(value, int | float | str | type | types.FunctionType):
+        return value if type(value) is float else getattr(value, "__name__", repr(value))
+    if type(value) is not tuple:
+        if id(value) in seen:
+            return f"object {seen[id(value)][0]}"
+        seen[id(value)] = len(seen), value
+    if isinstance(value, torch.Tensor):
+        layout = value.layout if value.is_sparse else [s for n, s in zip(value.shape, value.stride(), strict=True) if n > 1]
+        return [f"{value.dtype} {layout} {value.requires_grad}", value.detach().to_dense().clone()]
+    if isinstance(value, dict):
+        parts = list(value.items())
+    elif isinstance(value, list | tuple | set | collections.deque):
+        parts = sorted(value) if isinstance(value, set) else value
+    elif isinstance(value, types.MethodType):
+        parts = (value.__func__, value.__self__)
+    else:
+        parts = dataclasses.astuple(value) if not hasattr(value, "__dict__") else list(vars(value).items())
+    return [type(value).__name__, *(picture(part, seen) for part in parts)]
+
+
+def assert_same(got, expected, tolerance, where="step"):
+    if isinstance(expected, list):
+        assert isinstance(got, list) and len(got) == len(expected), (where, got, expected)
+        for at, pair in enumerate(zip(got, expected, strict=True)):
+            assert_same(*pair, tolerance, f"{where}[{at}]")
+    elif isinstance(expected, str):
+        assert got == expected, where
+    else:
+        assert type(got) is type(expected), where
+        torch.testing.assert_close(got, expected, rtol=0, atol=tolerance, equal_nan=True, msg=f"{where}: {{}}".format)
+
+
+def run_both(job, *, steps=6, backend="interpreter", strict=True, tolerance=1e-10):
+    """`job(jit)` gives a function from a step's number to what it can show. Returns the stats of each jitted function."""
+    made, runs = [], []
+
+    def jit(fn):
+        made.append(tgrad.jit(fn, backend=backend, strict=strict))
+        return made[-1]
+
+    for wrap in (lambda fn: fn, jit):
+        torch.manual_seed(0)
+        step = job(wrap)
+        runs.append([picture(step(number)) for number in range(steps)])
+    assert_same(runs[1], runs[0], tolerance)
+    return [tgrad.stats(fn) for fn in made]
+
+
+def assert_compiles(job, *, traces=4, steps=7, eager_calls=2, **options):
+    for stats in run_both(job, steps=steps, **options):
+        assert stats.traces <= traces, stats
+        assert stats.eager_calls <= eager_calls and stats.compiled_calls >= 3, stats
+
+
+def assert_falls_back(job, cause, **options):
+    with pytest.warns(tgrad.EagerFallbackWarning) as warned:
+        warnings.simplefilter("always")
+        run_both(job, strict=False, **options)
+    assert any(cause in str(warning.message) for warning in warned), [str(w.message) for w in warned]
+
+
+def cases():
+    """A table, and a decorator that enters a job in it with some options."""
+    table = []
+
+    def case(job=None, **options):
+        if job is None:
+            return lambda job: case(job, **options)
+        table.append(pytest.param(job, options, id=job.__name__))
+        return job
+
+    return table, case
+
+
+def check(job, options):
+    (assert_falls_back if "cause" in options else assert_compiles)(job, **options)
