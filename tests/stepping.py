@@ -25,7 +25,9 @@ def picture(value, seen=None):
             return f"object {seen[id(value)][0]}"
         seen[id(value)] = len(seen), value
     if isinstance(value, torch.Tensor):
-        layout = value.layout if value.is_sparse else [s for n, s in zip(value.shape, value.stride(), strict=True) if n > 1]
+        layout = (
+            value.layout if value.is_sparse else [s for n, s in zip(value.shape, value.stride(), strict=True) if n > 1]
+        )
         return [f"{value.dtype} {layout} {value.requires_grad}", value.detach().to_dense().clone()]
     if isinstance(value, dict):
         parts = list(value.items())
@@ -51,7 +53,7 @@ def assert_same(got, expected, tolerance, where="step"):
 
 
 def run_both(job, *, steps=6, backend="interpreter", strict=True, tolerance=1e-10):
-    """`job(jit)` gives a function from a step's number to what it can show. Returns the stats of each jitted function."""
+    """`job(jit)` gives a function from a step's number to what it shows. Returns each jitted function's stats."""
     made, runs = [], []
 
     def jit(fn):

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils.checkpoint
-from torch.utils.hooks import RemovableHandle
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch, _pytree
+from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
@@ -332,7 +332,9 @@ def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
 
 
-_UNHOOKED: dict[int, int] = {}  # by a leaf's id: how many hooks the process had registered when it was seen to have none
+_UNHOOKED: dict[
+    int, int
+] = {}  # by a leaf's id: how many hooks the process had registered when it was seen to have none
 _MOST_UNHOOKED = 1 << 16
 _probes = 0
 

@@ -19,10 +19,6 @@ WARN = {
     "fresh_generator_on_each_call": "Generator that it makes itself",
     "inputs_that_share_a_numpy_array": "shares memory with another",
     "cond_inside": "torch.cond",
-    "scheduler_changes_rate_and_momentum": "values that keep changing",
-    "loss_scaler_skips_an_overflow": "it changes",
-    "python_containers_change_once_a_call": "it changes",
-    "growing_cache_with_a_sliding_window": "it changes",
     "checkpoint_replays_after_many_values": "values that keep changing",
 }
 NEVER_CALLED = {

@@ -84,6 +84,20 @@ def a_number_that_is_sometimes_stored_over_its_equal(jit):
 
 
 @case
+def a_tuple_that_is_stored_over_one_with_the_same_tensor(jit):
+    first = randn(3)
+    box, cell = Box(pair=(first, 1)), (first, 2)
+
+    @jit
+    def fn(x):
+        nonlocal cell
+        box.pair, cell = (x, 1), (x, 2)
+        return x * 2
+
+    return lambda step: (fn(first if step < 3 else randn(3)), box, cell)
+
+
+@case
 def write_then_restore(jit):
     box = Box(gain=2.0)
 

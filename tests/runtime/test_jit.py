@@ -11,6 +11,7 @@ import subprocess
 import sys
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -248,9 +249,9 @@ def test_side_effects_happen_once_on_every_call():
         return x * len(seen)
 
     jitted, x = lenient(noting), leaf(2)
-    with pytest.warns(tgrad.EagerFallbackWarning, match="it changes `seen`"):
-        same([jitted(x) for _ in range(6)], [x * n for n in range(1, 7)])
-    assert counts(jitted) == (2, 0, 6)
+    with pytest.warns(tgrad.EagerFallbackWarning, match="not being used again: .*seen"):
+        same([jitted(x) for _ in range(16)], [x * n for n in range(1, 17)])
+    assert seen == list(range(16)) and counts(jitted) == (11, 10, 6)
 
 
 def test_output_happens_on_every_call(capsys):
@@ -308,15 +309,14 @@ def test_a_cached_tensor_is_used_as_it_is_until_the_cache_is_cleared():
 
 
 def test_a_function_compiles_again_once_its_side_effect_is_switched_off():
-    settings, log = {"debug": False}, []
-    jitted, x = lenient(lambda x: (settings["debug"] and log.append(1)) or x + 1), leaf(2)
+    settings, log = {"debug": False}, np.zeros(1)
+    jitted, x = lenient(lambda x: (settings["debug"] and log.fill(log[0] + 1)) or x + 1), leaf(2)
     jitted(x)
     settings["debug"] = True
     with pytest.warns(tgrad.EagerFallbackWarning):
         same([jitted(x) for _ in range(3)], [x + 1] * 3)
-    assert log == [1] * 3
+    assert log == 3
     settings["debug"] = False
-    log.clear()
     jitted(x)
     assert counts(jitted)[1:] == (2, 3)
 

@@ -166,7 +166,7 @@ def a_leaf_made_inside(jit):
     return stepping(fn, w)
 
 
-@case(traces=3)
+@case(traces=7)  # one for each size
 def an_argument_that_requires_grad_at_changing_sizes(jit):
     w, fn = weight(3), jit(lambda x, w: (x * w).sin().sum().backward())
 
@@ -568,6 +568,27 @@ def a_loss_scaler_with_an_overflow(jit):
 @pytest.mark.parametrize("job, options", CASES)
 def test_like_eager(job, options):
     check(job, options)
+
+
+@pytest.mark.parametrize("free", [None, {"x": {0: "rows"}}])
+def test_explain_shows_a_later_step_and_leaves_no_trace_of_it(free, tmp_path):
+    net, losses = network(), []
+    optimizer = optim.SGD(net.parameters(), lr=0.1, momentum=0.9)
+
+    def train(x):
+        optimizer.zero_grad()
+        loss = net(x).square().mean()
+        loss.backward()
+        optimizer.step()
+        losses.append(loss.detach())
+
+    before = picture((shown(net), optimizer.state_dict(), losses))
+    report = tgrad.explain(train, randn(5, 3), free=free, target="cpu")
+    assert "losses" in report.effects and "changes in Python" in str(report) and "momentum_buffer" in report.graphs[0]
+    assert_same(picture((shown(net), optimizer.state_dict(), losses)), before, 0)
+    for tool in (tgrad.compare, functools.partial(tgrad.export, path=tmp_path / "train.py")):
+        with pytest.raises(tgrad.NotCompilable, match="cannot be used by this tool because it changes"):
+            tool(train, randn(5, 3))
 
 
 def test_a_step_keeps_no_tensor_alive():

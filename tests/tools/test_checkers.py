@@ -65,13 +65,11 @@ class Linked:
 
 
 Pair = collections.namedtuple("Pair", "value other")
-COMPILED_RESULTS = {
+RESULTS = {
     "a dataclass in a list": lambda y: [Box(y)],
     "a dataclass in a dataclass": lambda y: Box(Box(y)),
     "slots": lambda y: {"box": SlottedBox(y)},
     "a named tuple": lambda y: Pair(y, None),
-}
-EAGER_RESULTS = {
     "a distribution": lambda y: torch.distributions.Normal(y, 1.0),
     "a distribution in another": lambda y: torch.distributions.Independent(torch.distributions.Normal(y, 1.0), 1),
     "an object with a cycle": Linked,
@@ -79,22 +77,22 @@ EAGER_RESULTS = {
 }
 
 
-@pytest.mark.parametrize("kind", COMPILED_RESULTS | EAGER_RESULTS)
+@pytest.mark.parametrize("kind", RESULTS)
 def test_gradcheck_finds_the_tensors_of_any_result(kind):
-    wrap, x = (COMPILED_RESULTS | EAGER_RESULTS)[kind], leaf(2)
-    with falling_back() if kind in EAGER_RESULTS else contextlib.nullcontext():
-        assert gradcheck(lambda x: (x * 3, wrap(x.sin())), x, order=2)
-        with pytest.raises(tgrad.GradcheckError, match=r"(?s)mismatch for output\[1\].*`Doubled.apply`"):
-            gradcheck(lambda x: (x * 3, wrap(doubled(x))), x)
-        assert not gradgradcheck(lambda x: wrap(doubled(x).sin()), x, raise_exception=False)
+    wrap, x = RESULTS[kind], leaf(2)
+    assert gradcheck(lambda x: (x * 3, wrap(x.sin())), x, order=2)
+    with pytest.raises(tgrad.GradcheckError, match=r"(?s)mismatch for output\[1\].*`Doubled.apply`"):
+        gradcheck(lambda x: (x * 3, wrap(doubled(x))), x)
+    assert not gradgradcheck(lambda x: wrap(doubled(x).sin()), x, raise_exception=False)
 
 
-@pytest.mark.parametrize("kind", COMPILED_RESULTS)
+@pytest.mark.parametrize("kind", RESULTS)
 def test_compare_finds_the_tensors_of_any_result(kind, spoil):
-    wrap, x = COMPILED_RESULTS[kind], leaf(2)
-    assert [row.ok for row in compare(lambda x: wrap(x.sin()), x).rows] == [True, True]
+    wrap, x = RESULTS[kind], leaf(2)
+    *outputs, gradient = [row.ok for row in compare(lambda x: wrap(x.sin()), x).rows]
+    assert outputs and all(outputs) and gradient
     spoil("cos", lambda y: y * 2)
-    assert [row.ok for row in compare(lambda x: wrap(x.sin()), x).rows] == [True, False]
+    assert [row.ok for row in compare(lambda x: wrap(x.sin()), x).rows] == [*outputs, False]
 
 
 def test_grad_outputs_may_be_an_object_like_the_result():

@@ -157,7 +157,7 @@ class Tracer:
         self.may_replay = effect is None and self.watcher.problem is None and self.recorder.failure is None
         """Whether only the answer of `replays` could keep it from being compiled, so far."""
         names = {change.name for change in self._changes}
-        if self.may_replay and names and not (self._replays(names) or self.recorder.out_of_memory):
+        if self.may_replay and names and not self._replays(names):
             effect = self.watcher.side_effect(self._changes)
         if self.watcher.problem is None and effect is None:
             self.recorder.attempt(self._finish, output)

@@ -105,21 +105,41 @@ class Invocation(NamedTuple):
 
     def trace(self) -> tuple[Trace, Sequence[Any]]:
         """Runs the function and undoes that. Also gives the existing objects that the trace uses, inputs first."""
-        for may_retry in (True, False):  # lazy set-up happens only once
-            before = Snapshot([*leaves((self.args, self.kwargs)).values(), *self.tensors])
-            try:
-                with before.watching():
-                    tracer = Tracer(self.fn, self.args, self.kwargs)
-                    tracer.run()
-                if tracer.failure is None:
-                    tracer.rewind()
-                    return tracer.trace, tracer.externals
-                failure = tracer.failure
-            finally:
-                before.restore()
-            if not (may_retry and tracer.had_side_effect):
-                break
-        raise self.refusal(failure, "compiled")
+        tracer = self._tracers(with_effects=False)[-1]
+        return tracer.trace, tracer.externals
+
+    @contextlib.contextmanager
+    def trace_with_effects(self) -> Iterator[Trace]:
+        """Of a call like a training step's second. What the first has set up lasts until the end of the block."""
+        *set_up, tracer = self._tracers(with_effects=True)
+        try:
+            yield tracer.trace
+        finally:
+            if set_up and set_up[0].may_replay and tracer.trace.effects:
+                set_up[0].take_back()
+
+    def _tracers(self, *, with_effects: bool) -> list[Tracer]:
+        """The last has a trace, and is undone. Lazy set-up happens only once, so it may be the second."""
+        tracers = [self._traced(with_effects=False)]
+        if tracers[0].failure and tracers[0].had_side_effect:
+            tracers.append(self._traced(with_effects=with_effects))
+        if (failure := tracers[-1].failure) is not None:
+            raise self.refusal(
+                failure, "compiled" if with_effects or not tracers[-1].may_replay else "used by this tool"
+            )
+        return tracers
+
+    def _traced(self, *, with_effects: bool) -> Tracer:
+        before = Snapshot([*leaves((self.args, self.kwargs)).values(), *self.tensors])
+        try:
+            with before.watching():
+                tracer = Tracer(self.fn, self.args, self.kwargs, lambda _: with_effects)
+                tracer.run()
+            if tracer.failure is None:
+                tracer.rewind()
+            return tracer
+        finally:
+            before.restore()
 
     def refusal(self, failure: Unsupported, wanted: str) -> NotCompilable:
         where = f"{failure.where}: " if failure.where else ""

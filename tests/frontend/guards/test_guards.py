@@ -579,7 +579,6 @@ BUFFER = bytearray(4)
         (lambda x: x.untyped_storage(), "Tensor.untyped_storage"),
         (lambda x: x.sin().retain_grad(), "Tensor.retain_grad"),
         (lambda x: x.register_hook(identity), "Tensor.register_hook"),
-        (lambda x: x.sum().backward(), "backward"),
         (assigns_data, "Tensor.data"),
         (runs_a_thread, "_thread"),
     ],

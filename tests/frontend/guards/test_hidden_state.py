@@ -283,10 +283,10 @@ def test_a_counter_on_a_jitted_function_counts_every_call():
         return x + 1
 
     counted.calls = 0
-    with pytest.warns(tgrad.EagerFallbackWarning, match="counted.calls"):
-        for _ in range(4):
-            counted(X)
+    for _ in range(4):
+        counted(X)
     assert counted.calls == 4
+    assert (tgrad.stats(counted).traces, tgrad.stats(counted).compiled_calls) == (2, 3)
 
 
 def slope(w):

@@ -39,6 +39,11 @@ class Change(NamedTuple):
             self.write(self.owner, self.key, self.old)
 
 
+def is_unchanged(new: Any, old: Any) -> bool:
+    """A new tuple of the same objects is a change, since the guard may not have looked into the old one."""
+    return new is old or (same(new, old) and (type(old) is not tuple or is_value(old)))
+
+
 def _base(container: Any) -> Any:
     native = layout_of(type(container))[0]
     return next((base for base in (OrderedDict, dict, list, set, deque) if issubclass(native, base)), None)
@@ -83,12 +88,17 @@ def write_cell(function: Any, index: int, value: Any) -> None:
 
 def write_contents(container: Any, _: None, items: Sequence[Any]) -> None:
     base = _base(container)
+    if base is set:  # the items that stay keep their order
+        wanted = {item: item for item in items}
+        stale = [item for item in set.__iter__(container) if not same(wanted.get(item, MISSING), item)]
+        set.difference_update(container, stale)
+        return set.update(container, items)
     base.clear(container)
     if issubclass(base, dict):
         for key, value in items:
             base.__setitem__(container, key, value)
     else:
-        (set.update if base is set else base.extend)(container, items)
+        base.extend(container, items)
 
 
 def append_items(sequence: Any, _: None, items: Sequence[Any]) -> None:

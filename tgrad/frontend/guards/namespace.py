@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from tgrad.frontend.guards.changes import Change, write_attribute, write_class_attribute, write_item
-from tgrad.frontend.guards.values import MISSING, same, slot
+from tgrad.frontend.guards.changes import Change, is_unchanged, write_attribute, write_class_attribute, write_item
+from tgrad.frontend.guards.values import MISSING, slot
 
 BOOKKEEPING = ("__", "_abc_")  # how the names start that Python keeps in classes and modules
 MODULE_TABLES = frozenset(vars(torch.nn.Module()))
@@ -62,7 +62,7 @@ class Namespace:
         else:
             keys = self.before.keys() | self.live.keys()
         keys -= self.ignored
-        changed = {key for key in keys if not same(self.live.get(key, MISSING), self.before.get(key, MISSING))}
+        changed = {key for key in keys if not is_unchanged(self.live.get(key, MISSING), self.before.get(key, MISSING))}
         write = write_class_attribute if self.is_class else write_item if self.is_shared else write_attribute
         for key in (key for key in self.before | self.live if key in changed) if changed else ():
             # Torch's own state is not guarded in full. What no code here assigns, another thread has changed.

@@ -34,7 +34,7 @@ from tgrad.frontend.guards.attributes import Attributes
 from tgrad.frontend.guards.bytecode import Author, file_author, instructions, module_author
 from tgrad.frontend.guards.caches import CACHED_FUNCTION
 from tgrad.frontend.guards.calls import Effect, classify
-from tgrad.frontend.guards.changes import Change, write_cell, write_slot
+from tgrad.frontend.guards.changes import Change, is_unchanged, write_cell, write_slot
 from tgrad.frontend.guards.containers import CONTAINERS, Containers, is_member_table
 from tgrad.frontend.guards.script import Found, Number, Place, Reached, Reading, Script, unsupported_kind
 from tgrad.frontend.guards.values import MISSING, is_value, reader, same
@@ -202,9 +202,12 @@ class Reach:
         yield from self.attributes.changes()
         yield from self.containers.changes()
         for obj, read, old, name, change in self._readings:
-            if not same(new := reader(read)(obj), old):
-                is_own = change is not None and (change.write is not write_cell or name in self.attributes.assigned)
-                yield change._replace(old=old, new=new) if change and is_own else Change(name)
+            new = reader(read)(obj)
+            if change is None:
+                yield from () if same(new, old) else [Change(name)]
+            elif not is_unchanged(new, old):
+                is_own = change.write is not write_cell or name in self.attributes.assigned
+                yield change._replace(old=old, new=new) if is_own else Change(name)
 
     # Looking inside objects.
 

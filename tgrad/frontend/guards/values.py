@@ -141,7 +141,10 @@ def grad_of(tensor: torch.Tensor) -> torch.Tensor | None:
 # What the expressions of a guard may use.
 HELPERS: dict[str, Any] = {
     "MISSING": MISSING,
-    **{helper.__name__: helper for helper in (same, contents, slot, peek, grad_of, gradient_hooks, has_accumulator_hooks)},
+    **{
+        helper.__name__: helper
+        for helper in (same, contents, slot, peek, grad_of, gradient_hooks, has_accumulator_hooks)
+    },
     **{name: getattr(torch.Tensor, name) for name in ("stride", "is_contiguous", "is_neg")},  # quicker than methods
 }
 

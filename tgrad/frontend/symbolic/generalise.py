@@ -92,9 +92,11 @@ def trace_with_free_axes(
     kwargs: dict[str, Any],
     free: Mapping[str, Sequence[tuple[torch.Tensor, int]]],
     least: int = 1,
+    *,
+    with_effects: bool = False,
 ) -> Tracer:
     """A run, already undone, with a symbol of each name for the size of those axes. Raises Unsupported."""
-    tracer = Tracer(fn, args, kwargs)
+    tracer = Tracer(fn, args, kwargs, lambda _: with_effects)
     tracer.run()
     if tracer.failure is not None:
         raise tracer.failure

@@ -38,10 +38,8 @@ def explain(
     check_target(target)
     check_count("order", order, 0)
     call, options = Invocation.of(fn, inputs, kwargs), options_of(fn)
-    if free is None:
-        trace, values = cached_trace(fn, inputs, kwargs) or (call.trace()[0], {})
-    else:
-        trace, values = trace_with(call, free), {}
+    cached = cached_trace(fn, inputs, kwargs) if free is None else None
+    trace, values = cached or (trace_with(call, () if free is None else free), {})
     target = target or default_target(trace.graph.device, options.backend)
     sizes, renderer = Sizes(trace, values), renderer_for(target)
     with sizes.present(keeps_conditions=True):
@@ -50,4 +48,4 @@ def explain(
             trace, call.name, renderer, order, policy.DEFAULT, save_inputs=options.save_inputs, apart=True
         )
     with sizes.present():
-        return Report(call.name, target, stages, sizes)
+        return Report(call.name, target, stages, sizes, trace.effects.names if trace.effects else ())

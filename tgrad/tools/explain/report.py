@@ -21,6 +21,8 @@ from tgrad.tools.explain.symbols import Sizes
 if TYPE_CHECKING:
     from rich.console import RenderableType
 
+_SHOWN_EFFECTS = 8
+
 
 def _title(stage: Stage) -> str:
     return f"{stage.job.phase}, order {stage.order}" if stage.order > 1 else stage.job.phase
@@ -29,8 +31,11 @@ def _title(stage: Stage) -> str:
 class Report(Displayed):
     """The plan of a function for one target. Print it for a summary, or `save` all of it as a page."""
 
-    def __init__(self, name: str, target: str, stages: Sequence[Stage], sizes: Sizes) -> None:
+    def __init__(
+        self, name: str, target: str, stages: Sequence[Stage], sizes: Sizes, effects: Sequence[str] = ()
+    ) -> None:
         self.name, self.target, self.stages, self._sizes = name, target, stages, sizes
+        self.effects = list(dict.fromkeys(effects))  # what each call changes in Python's state
         self.symbols = sizes.symbols
         self.conditions = sizes.conditions({_title(stage): stage.conditions for stage in stages})
         self.passes: dict[str, list[ReportStep]] = {_title(x): list(steps_of(x, target, sizes)) for x in stages}
@@ -79,6 +84,9 @@ class Report(Displayed):
                 yield from (text(""), code(self.graphs[order]))
             if sources:
                 yield from (code(f"\n{x.source}", x.language) for x in steps if isinstance(x, KernelStep))
+        if self.effects:
+            more = f" and {len(self.effects) - _SHOWN_EFFECTS} more" if len(self.effects) > _SHOWN_EFFECTS else ""
+            yield from (text(""), text(f" changes in Python: {', '.join(self.effects[:_SHOWN_EFFECTS])}{more}"))
         if len(self.stages) > 1:
             yield text("")
             rows = ([x.name, x.type, size_text(x.bytes), "an input" if x.is_input else ""] for x in self.saved)

@@ -102,14 +102,14 @@ def trace_with(call: Invocation, free: Free) -> Trace:
     for name, length in axes.example.items():
         if length < 2:
             raise ValueError(f"a free axis needs a size of at least 2, and {axes.places[name][0]} is {length}")
-    trace, _ = call.trace()  # which also does any set-up
-    if not axes.places:
-        return trace
     tensors = {name: [(axes.tensors[text], axis) for text, axis in places] for name, places in axes.places.items()}
-    before = Snapshot(call.tensors)
-    try:
-        return trace_with_free_axes(call.fn, call.args, call.kwargs, tensors, least=2).trace
-    except Unsupported as cause:
-        raise call.refusal(cause, "traced with free axes") from cause.__cause__
-    finally:
-        before.restore()
+    with call.trace_with_effects() as trace:  # which also does any set-up
+        if not axes.places:
+            return trace
+        before = Snapshot(call.tensors)
+        try:
+            return trace_with_free_axes(call.fn, call.args, call.kwargs, tensors, least=2, with_effects=True).trace
+        except Unsupported as cause:
+            raise call.refusal(cause, "traced with free axes") from cause.__cause__
+        finally:
+            before.restore()
