@@ -351,15 +351,15 @@ def sets_counters_and_defaultdicts(jit):
 
     @jit
     def fn(x):
-        seen.add("new")
-        seen.discard("old")
+        seen.add(3)
+        seen.discard(1)
         counts["calls"] += 1
         sums["x"] += x.sum().item()
         return x + sums["unused"]
 
     def step(number):
         seen.clear()
-        seen.update({"old", "other"})
+        seen.update({1, 2})
         return fn(randn(3)), seen, counts, sums
 
     return step
