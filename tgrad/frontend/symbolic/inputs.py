@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from tgrad.frontend.guards import Guard, Watcher
-from tgrad.frontend.guards.script import Line, Number, Reached, Script, unsupported_kind
+from tgrad.frontend.guards.script import Line, Number, Place, Reached, Script, unsupported_kind
 from tgrad.frontend.observed import Source
-from tgrad.frontend.symbolic.numbers import traced
+from tgrad.frontend.symbolic.numbers import as_numpy, traced
 from tgrad.frontend.symbolic.substitution import Substitution, with_items
 from tgrad.frontend.symbolic.tensors import sized, sized_copy
 from tgrad.ir import Shape
@@ -25,7 +26,7 @@ Choose = Callable[[Source, Any], Any]
 
 
 def _items(value: Any) -> tuple[Any, ...]:
-    return tuple(value) if isinstance(value, tuple) else (value,)
+    return tuple(value) if isinstance(value, tuple) else (float(value) if type(value) is np.float64 else value,)
 
 
 class Inputs:
@@ -60,7 +61,7 @@ class Inputs:
             self._strides[reached] = self._sources(f"{reached.name}.stride()", tensor.stride(), "stride")
 
     def _add_number(self, number: Number) -> None:
-        place = (id(number.place.holder), number.place.key)
+        place = _key(number.place)
         if place in self._numbers:
             self._numbers[place][0].append(number)
         elif self.substitution.can_set(number.place):
@@ -92,7 +93,9 @@ class Inputs:
         for reached, (shape, strides) in self._layouts.items():
             self.substitution.replace(reached.obj, _stand_in(reached.obj, shape, strides))
         for number, items in self._values:
-            self.substitution.set(number.place, with_items(number.value, traced(items)))
+            is_numpy = type(number.value) is np.float64
+            stand_in = as_numpy(items[0]) if is_numpy else with_items(number.value, traced(items))
+            self.substitution.set(number.place, stand_in)
 
     def guard(self, externals: list[Any], facts: Facts | None, items: Sequence[tuple[torch.Tensor, Any]] = ()) -> Guard:
         """The plain run's guard, but for what is symbolic. It fetches the externals, then the symbols' values.
@@ -100,13 +103,7 @@ class Inputs:
         Without `facts` it fetches nothing, and holds at any sizes and numbers.
         """
         script = self._watcher.script()
-        fetched = {id(number.test): f"v{len(script.lines)}_{at}" for at, (number, _) in enumerate(self._values)}
-        dropped = {id(line) for reached in self._layouts for line in reached.layout_tests}
-        script.lines = [
-            Line(f"{fetched[id(line)]} = {line.now}", False, line.name) if id(line) in fetched else line
-            for line in script.lines
-            if id(line) not in dropped
-        ]
+        fetched = _loosen(script, self._layouts, [number for number, _ in self._values])
         if facts is None:
             return Guard(script, [])
         tests = _SymbolTests(script)
@@ -124,6 +121,38 @@ class Inputs:
         given = "".join(f"{script.constant(symbol)}: {symbol}, " for symbol in tests.bound)
         script.constants["math"] = math
         return Guard(script, [*map(self._watcher.variable_of, externals), f"{{{given}}}"], tests.script.lines)
+
+    def backward_guard(self, watcher: Watcher, wanted: Sequence[torch.Tensor]) -> Guard:
+        """For what a custom backward reads. It fetches the symbolic numbers too, which must not change before it."""
+        tensors = {id(reached.obj) for reached in self._layouts}
+        places = {_key(number.place) for number, _ in self._values}
+        script = watcher.script(with_modes=False)
+        fetched = _loosen(
+            script,
+            [reached for reached in watcher.reached_tensors if id(reached.obj) in tensors],
+            [number for number in watcher.numbers if _key(number.place) in places],
+        )
+        return Guard(script, [*map(watcher.variable_of, wanted), *fetched.values()])
+
+
+def _is_symbol(number: Any) -> bool:
+    return any(symbol.number is number for symbol in symbols_in(number))
+
+
+def _key(place: Place) -> Hashable:
+    return id(place.holder), place.key
+
+
+def _loosen(script: Script, tensors: Iterable[Reached], numbers: Iterable[Number]) -> dict[int, str]:
+    """Drops the tests of these layouts and numbers. Gives the variable that holds each number, by its test's id."""
+    fetched = {id(number.test): f"v{len(script.lines)}_{at}" for at, number in enumerate(numbers)}
+    dropped = {id(line) for reached in tensors for line in reached.layout_tests}
+    script.lines = [
+        Line(f"{fetched[id(line)]} = {line.now}", False, line.name) if id(line) in fetched else line
+        for line in script.lines
+        if id(line) not in dropped
+    ]
+    return fetched
 
 
 def _stand_in(tensor: torch.Tensor, shape: Shape, strides: Shape) -> torch.Tensor:
@@ -146,7 +175,7 @@ class _SymbolTests:
     def match(self, source: str, numbers: tuple[Any, ...] | list[Any], name: str) -> None:
         self.script.assign("t", source, name)
         self.script.compare("len(t)", "==", len(numbers), f"the length of {name}")
-        for at, number in enumerate(numbers):
+        for at, number in sorted(enumerate(numbers), key=lambda item: not _is_symbol(item[1])):  # these bind
             self.match_number(f"t[{at}]", number, f"{name}[{at}]")
 
     def match_numbers(self, source: str, number: Number, items: list[Any]) -> None:
@@ -160,7 +189,7 @@ class _SymbolTests:
                 continue
             if is_tuple:
                 self.script.test(f"type({text}) is {type(value).__name__}", name, "is of another type")
-            self.match_number(text, item, name)
+            self.match_number(f"float({text})" if type(number.value) is np.float64 else text, item, name)
 
     def match_number(self, source: str, number: Any, name: str) -> None:
         if unbound := symbols_in(number) - self.bound.keys():
