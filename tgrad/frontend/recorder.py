@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported, as_unsupported
-from tgrad.frontend import caught_errors, cudnn_rnn, lowerings, schemas
+from tgrad.frontend import caught_errors, cudnn_rnn, foreach, lowerings, schemas
 from tgrad.frontend.aliasing import Cell, Memory
 from tgrad.frontend.draws import Draws
 from tgrad.frontend.guards import suspend_trace_hook, user_line
@@ -115,7 +115,7 @@ class Recorder(torch_private.DispatchMode):
         kwargs = kwargs or {}
         if self.has_stopped:
             with torch_private.resolving_lazy_views(True):
-                return op(*args, **kwargs)
+                return foreach.moving_versions(op, args, lambda: op(*args, **kwargs))
         hook = sys.getprofile()
         if callable(hook):  # before Python 3.12 cProfile's is not, and could not be put back
             sys.setprofile(None)
@@ -129,7 +129,7 @@ class Recorder(torch_private.DispatchMode):
                     raise RuntimeError("it writes to a tensor that it did not create")
                 if self._reaches_whole_storage(op, args):
                     return self._run_on_whole_storage(op, args, kwargs)
-                return self._run_and_record(op, args, kwargs)
+                return foreach.moving_versions(op, args, lambda: self._run_and_record(op, args, kwargs))
         finally:
             if trace_hook is not None:
                 sys.settrace(trace_hook)
@@ -230,6 +230,9 @@ class Recorder(torch_private.DispatchMode):
                     self.new_views.append((args[0], view))
         elif schemas.is_uninitialised(op):
             self._record_uninitialised(output, self._shape_of_new(op, args, output), schemas.written(op, args, kwargs))
+        elif foreach.is_foreach(op) and (calls := foreach.single_calls(op, args, kwargs, output)):
+            for call in calls:
+                self._record(*call)
         else:
             self.random |= schemas.is_random(op, args, kwargs)
             if not self._translator.lower(op, args, kwargs, output):

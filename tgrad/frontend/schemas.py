@@ -78,6 +78,15 @@ def argument(op: Op, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) 
     return None
 
 
+def arguments(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    """All of a call's arguments by name, with the defaults."""
+    return {x.name: argument(op, x.name, args, kwargs) for x in torch_private.schema(op).arguments}
+
+
+def is_differentiated(args: Sequence[Any], kwargs: Mapping[str, Any]) -> bool:
+    return torch.is_grad_enabled() and any(x.requires_grad for x in tensors_in((args, kwargs)))
+
+
 def is_view(op: Op) -> bool:
     return bool(op.is_view) or (op.namespace == "aten" and name_of(op) in _UNDECLARED_VIEWS)
 

@@ -75,6 +75,8 @@ class Translator:
 
     def lower(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> bool:
         """False if no lowering takes this call."""
+        if op in lowerings.optimizers.RULES:
+            return self._lower_on_lists(op, args, kwargs, output)
         results, touched = list(tensors_in(output)), list(tensors_in((args, kwargs, output)))
         table = lowerings.COMPLEX if any(tensor.is_complex() for tensor in touched) else lowerings.REAL
         writes = schemas.written(op, args, kwargs)
@@ -119,6 +121,24 @@ class Translator:
         by = self._indexed_write(op, args, kwargs) if writes else None
         for tensor, value in zip(results, values, strict=True):
             self.store(tensor, value, writes, by)
+        return True
+
+    def _lower_on_lists(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> bool:
+        arguments, writes = schemas.arguments(op, args, kwargs), schemas.written(op, args, kwargs)
+        cells = {self._memory.alias(tensor).cell for tensor, _ in writes}
+        if len(cells) < len(writes) or schemas.is_differentiated(args, kwargs):
+            return False
+        if not lowerings.optimizers.takes(op, map_instances(torch.Tensor, plain, arguments)):
+            return False
+        device = next(tensors_in(args)).device
+
+        def value_of(tensor: torch.Tensor) -> Node:
+            return transferred(self._memory.read(tensor, differentiable=False), device, Transfer.AS_NUMBER)
+
+        new = lowerings.optimizers.RULES[op](**map_instances(torch.Tensor, value_of, arguments))
+        for name, values in new.items():
+            for tensor, value in zip(tensors_in(arguments.get(name, output)), values, strict=True):
+                self.store(tensor, fitted(value, plain(tensor)), writes)
         return True
 
     def call_library(

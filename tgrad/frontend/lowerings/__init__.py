@@ -12,6 +12,7 @@ from tgrad.frontend.lowerings import (  # noqa: F401
     losses,
     moments,
     norms,
+    optimizers,
     pooling,
     products,
     randomness,

@@ -16,6 +16,7 @@ from tgrad.frontend.aliasing import BoundWrite, ViewOp
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.schemas import Op, aten, map_instances, tensors_in
 from tgrad.frontend.symbolic.batch_sizes import batch_sizes
+from tgrad.frontend.symbolic.list_ops import HeldNumbers
 from tgrad.frontend.symbolic.numbers import NumberNode, traced, untraced
 from tgrad.frontend.symbolic.profile import Symbols
 from tgrad.frontend.symbolic.result_sizes import Candidates, guessed_size
@@ -118,6 +119,7 @@ class SymbolicRecorder(Recorder):
         self._facts, self._symbols = facts, symbols
         self._outcome: Any = None  # what an op gives Python in place of its real numbers
         self.next_results: Sequence[TensorType] = ()  # of the next library call, where those are known
+        self.held: HeldNumbers | None = None  # of the running call of a foreach or fused op
 
     def attempt(self, action: Callable[..., None], *args: Any) -> None:
         with self._facts.open():
@@ -128,6 +130,8 @@ class SymbolicRecorder(Recorder):
             return self._answer(op, given, kwargs)
         self._translator.sized, self._outcome = {}, None
         (given, kwargs), batches = untraced((given, kwargs)), batch_sizes.get()
+        if self.held is not None and self.held.name == schemas.name_of(op):
+            (given, kwargs), self.held = self.held.put_into(op, given, kwargs), None
         if batches is not None and batches.in_transform:
             given, kwargs = map_instances(int, batches.lifted, (given, kwargs))
         output = None if self.failure else super()._run_and_record(op, given, kwargs)

@@ -24,6 +24,7 @@ from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.schemas import tensors_in
 from tgrad.frontend.symbolic.batch_sizes import BatchSizes, batch_sizes
 from tgrad.frontend.symbolic.formulas import record_formula
+from tgrad.frontend.symbolic.list_ops import held_numbers
 from tgrad.frontend.symbolic.numbers import traced, untraced
 from tgrad.frontend.symbolic.profile import Symbols
 from tgrad.frontend.symbolic.recorder import SymbolicRecorder
@@ -88,6 +89,8 @@ class _Follower(Watcher):
 class _SizesForPython(BlindSpots):
     """C++ returns torch's own symbolic numbers, which Python code could tell from plain ones."""
 
+    _recorder: SymbolicRecorder
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -97,7 +100,11 @@ class _SizesForPython(BlindSpots):
                 batches.on_call(untraced([given, [x.shape for x in tensors_in(given) if not x.is_nested]]))
             elif batches.in_transform:
                 batches.leave()
+        if (held := held_numbers(func, args, kwargs or {})) is not None:
+            self._recorder.held, (args, kwargs) = held, held.removed_from(args, kwargs or {})
         result: Any = super().__torch_function__(func, types, args, kwargs)
+        if held is not None and self._recorder.held is held:
+            self._recorder.fail(Unsupported(f"its numbers did not stay symbolic in {held.name}"))
         kind = type(result)
         if kind in (torch.Size, tuple) and torch.SymInt in map(type, result):
             return kind([traced(untraced(n)) if type(n) is torch.SymInt else n for n in result])
