@@ -6,7 +6,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple, cast
 
 import torch
 
@@ -15,9 +16,10 @@ from tgrad.autodiff.early_gradients import with_early_gradients
 from tgrad.frontend.trace import Trace
 from tgrad.ir import Graph, Shape
 from tgrad.ir.verifier import verify
-from tgrad.kernels.renderer import Renderer
+from tgrad.kernels.renderer import Launch, Renderer
 from tgrad.planner.plan import make_plan
-from tgrad.planner.schedule import Schedule, make_schedule, render
+from tgrad.planner.schedule import Schedule, make_schedule, render, render_in_batches
+from tgrad.planner.updates import with_updates_in_place
 from tgrad.policy import Policy
 from tgrad.rewrites.chunking import in_chunks
 from tgrad.rewrites.fold_products import fold_products
@@ -35,6 +37,7 @@ class Job(NamedTuple):
     graph: Graph
     requests: Sequence[Request]
     volatile_inputs: Collection[int] = ()  # nothing that is returned or saved may share their memory
+    saves: bool = False  # then it leaves its inputs to be written by copying, as BatchNorm's statistics are
 
     @property
     def phase(self) -> str:
@@ -74,7 +77,7 @@ def without_saving(source: Differentiable, policy: Policy) -> Job:
 
 def forward(source: Differentiable, policy: Policy) -> tuple[Forward, Job]:
     found = forward_pass(source, policy)
-    return found, Job(source, _verified(found.graph, policy), found.requests, source.volatile_inputs)
+    return found, Job(source, _verified(found.graph, policy), found.requests, source.volatile_inputs, bool(found.saved))
 
 
 def backward(after: Forward, layouts: Layouts, create_graph: bool, policy: Policy) -> tuple[Backward, Job]:
@@ -106,5 +109,12 @@ def rewrite(job: Job, policy: Policy) -> Graph:
 def schedule(job: Job, renderer: Renderer[Any], name: str, policy: Policy) -> Schedule:
     graph = rewrite(job, policy)
     plan = make_plan(graph, job.input_strides, job.requests, job.device, renderer.limits, policy)
-    steps, stops = render(plan, renderer, f"{name}_{job.phase}")
-    return make_schedule(plan.inputs, steps, plan.outputs, stops, reuse=policy.by_size)
+    if not policy.by_size:
+        steps, stops = render(plan, renderer, f"{name}_{job.phase}")
+        return make_schedule(plan.inputs, steps, plan.outputs, stops, reuse=False)
+    if not job.saves:
+        plan = with_updates_in_place(plan, job.requests, policy)
+    steps, stops = render_in_batches(plan, renderer, f"{name}_{job.phase}", policy)
+    last, last_stops = render_in_batches(replace(plan, steps=plan.updates), renderer, f"{name}_update", policy)
+    updates = cast(list[Launch], last)
+    return make_schedule(plan.inputs, steps, plan.outputs, {**stops, **last_stops}, reuse=True, updates=updates)

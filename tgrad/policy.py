@@ -30,6 +30,11 @@ class Policy:
     in_place_share: int = 4  # a write of more than a quarter costs about as much as a whole new tensor
     in_place_chain: int = 4  # so few writes into an intermediate fuse into its readers for nothing
 
+    # Updates of whole inputs, and many small launches
+    held_for_update: int = 2  # times its own bytes, in a temporary that an update keeps alive: a float32 gradient
+    batched_bytes: int = 2 << 20  # a larger kernel takes longer than its launch, and keeps all threads busy alone
+    fewest_batched: int = 6  # fewer launches are not worth a build of their own
+
     # Recomputing a value in each reader
     inlined_ops: int = 64  # more would make each reader slower than a store and a load
     inlined_ops_of_large_value: int = 240  # a value much larger than what it reads is worth more work

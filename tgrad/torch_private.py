@@ -136,6 +136,7 @@ def expand_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 is_view = torch.Tensor._is_view
 copy_all = torch._foreach_copy_
+increment_versions = _C._increment_version
 _has_storage = _C._has_storage
 
 

@@ -75,7 +75,11 @@ class Transaction:
 
 def keep_writes() -> None:
     """The writes of the present transaction stand, whatever happens next."""
-    (_journal.get() or []).clear()
+    present_journal().clear()
+
+
+def present_journal() -> Journal:
+    return _journal.get() or []
 
 
 @dataclass(frozen=True, eq=False)

@@ -201,6 +201,8 @@ class Store:
 class Kernel:
     """Stores that run in one launch. None of them reads what another writes.
 
+    A pointwise kernel may store into a buffer that it loads from, at the same offset. It loads first.
+
     `axes` go from the largest stride to the smallest. A store covers all of them, or all but those of a reduction.
 
     `inner` are the axes that one program or thread must see whole: those of a scan, or of a reduction whose result is
@@ -268,10 +270,17 @@ class Kernel:
         """A hint for the bytes read plus the bytes written, counting each element once."""
         total = 0
         for accesses in (self.loads, [store.target for store in self.stores]):
-            for buffer in self.buffers:
-                touched = sum(access.elements for access in accesses if access.buffer is buffer)
-                total += min(touched, buffer.elements) * buffer.dtype.itemsize
+            touched: dict[Buffer, int] = {}
+            for access in accesses:
+                touched[access.buffer] = touched.get(access.buffer, 0) + access.elements
+            total += sum(min(count, buffer.elements) * buffer.dtype.itemsize for buffer, count in touched.items())
         return total
 
     def with_stores(self, stores: Iterable[Store], **changes: Any) -> Kernel:
         return replace(self, stores=tuple(stores), **changes)
+
+
+def side_by_side(kernels: Sequence[Kernel]) -> Kernel:
+    """What a batch of independent kernels reads and writes. Each keeps its own axes, so this is never tiled."""
+    origins = dict.fromkeys(origin for kernel in kernels for origin in kernel.origins)
+    return Kernel((), tuple(store for kernel in kernels for store in kernel.stores), origins=tuple(origins))

@@ -54,6 +54,9 @@ class Renderer(Protocol[L]):
     def render(self, kernel: Kernel, name: str) -> list[L]:
         """The kernel, then any that finish its split reductions. Compiles nothing."""
 
+    def batch(self, launches: Sequence[L], new_name: Callable[[], str]) -> list[L]:
+        """As few launches as can do the work of these, which do not depend on each other."""
+
     def build(self, launches: Sequence[L]) -> tuple[list[BuiltKernel], int]:
         """Readies the launches of one program. Also says how many kernels were new."""
 

@@ -48,6 +48,7 @@ class Plan:
     steps: Sequence[Kernel | LibraryCall]
     outputs: Sequence[View]
     stops: Mapping[Kernel, Sequence[str]]  # why a kernel did not join those that feed it
+    updates: Sequence[Kernel] = ()  # the last phase, which stores into inputs
 
 
 def make_plan(

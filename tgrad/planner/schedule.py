@@ -13,8 +13,10 @@ from tgrad.ir.size import same
 from tgrad.ir.updates import InPlace
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Launch, Renderer
+from tgrad.planner.batching import batched
 from tgrad.planner.layout import may_be_unbound
 from tgrad.planner.plan import LibraryCall, Plan, View
+from tgrad.policy import Policy
 
 Stops = Mapping[Kernel, Sequence[str]]
 """Why each kernel did not join those that feed it. One that finishes a split reduction is not listed."""
@@ -40,10 +42,11 @@ class Schedule:
     steps: Sequence[Instruction]
     outputs: Sequence[View]
     stops: Stops
+    updates: Sequence[Launch] = ()  # the last phase, after all steps. It stores into inputs, and cannot fail
 
     @property
     def work(self) -> list[Launch | LibraryCall]:
-        return [step for step in self.steps if not isinstance(step, Allocate | Free)]
+        return [step for step in self.steps if not isinstance(step, Allocate | Free)] + [*self.updates]
 
     @property
     def launches(self) -> list[Launch]:
@@ -67,6 +70,21 @@ def render(plan: Plan, renderer: Renderer[Any], name: str) -> tuple[list[Launch 
     return work, stops
 
 
+def render_in_batches(
+    plan: Plan, renderer: Renderer[Any], name: str, policy: Policy
+) -> tuple[list[Launch | LibraryCall], Stops]:
+    work, stops = render(plan, renderer, name)
+    names, batches, given = UniqueNames(), {}, set(plan.inputs)
+
+    def batch(launches: Sequence[Launch]) -> Sequence[Launch]:
+        singles = {launch.kernel for launch in launches}
+        found = renderer.batch(launches, lambda: names.new(f"{name}_batch"))
+        batches.update({x.kernel: ["it runs small kernels side by side"] for x in found if x.kernel not in singles})
+        return found
+
+    return batched(work, batch, given, policy), {**stops, **batches}
+
+
 def make_schedule(
     inputs: Sequence[Buffer],
     work: Sequence[Launch | LibraryCall],
@@ -74,11 +92,12 @@ def make_schedule(
     stops: Stops,
     *,
     reuse: bool,
+    updates: Sequence[Launch] = (),
 ) -> Schedule:
     """Each buffer is allocated just before its first use, and freed or used again just after its last."""
     last_use = {buffer: position for position, step in enumerate(work) for buffer in _buffers(step)}
-    for view in outputs:
-        last_use[view.buffer] = len(work)
+    lasting = [*(view.buffer for view in outputs), *(buffer for launch in updates for buffer in _buffers(launch))]
+    last_use |= dict.fromkeys(lasting, len(work))
     calls = [step for step in work if isinstance(step, LibraryCall)]
     wanted = [*outputs, *(view for call in calls for view in call.operands)]
     whole = [view for view in wanted if is_whole(view) and not may_be_unbound(view, view.buffer.shape)]
@@ -121,7 +140,7 @@ def make_schedule(
         steps.append(step)
     dead = []
     steps += allocations([view.buffer for view in outputs])  # those without elements, which nothing writes
-    return Schedule(inputs, steps, outputs, stops)
+    return Schedule(inputs, steps, outputs, stops, updates)
 
 
 def _buffers(step: Launch | LibraryCall) -> list[Buffer]:

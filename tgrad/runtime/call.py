@@ -19,12 +19,13 @@ from tgrad.frontend.values import as_real, packed_type
 from tgrad.ir.calls import ValueChanged
 from tgrad.ir.size import concrete
 from tgrad.ir.strides import span
-from tgrad.ir.updates import UPDATE, Transaction
+from tgrad.ir.updates import UPDATE, Transaction, present_journal
 from tgrad.rewrites.ownership import memory_of
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.bridge import compiled_graph
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.overlap import first_shared
+from tgrad.runtime.writes import Call, Writes, pending
 
 
 class CompiledCall:
@@ -36,6 +37,7 @@ class CompiledCall:
         layouts = zip(trace.graph.inputs, trace.input_strides, strict=True)
         self._input_bytes = [span(x.shape, strides) * x.dtype.itemsize for x, strides in layouts]
         self._written = {write.target for write in trace.writes}
+        self._versioned = [write.target for write in trace.writes if write.bumps_version]
         source = compile.differentiable(trace, compiler.policy, save_inputs=save_inputs)
         self.forward, self.policy = compiled_graph(source, compiler, rescue), compiler.policy
         saved = set(map(memory_of, self.forward.saved))
@@ -71,13 +73,31 @@ class CompiledCall:
         return run
 
     def __call__(self, externals: Sequence[Any], several_nodes: bool | None = None) -> Any:
+        if not self._written:
+            return self.finish(externals, self._results(externals, several_nodes))
+        is_refused = any(map(torch.Tensor.is_inference, map(externals.__getitem__, self._versioned)))
+        if is_refused and not torch.is_inference_mode_enabled():
+            raise RuntimeError("it writes to an inference tensor outside inference mode")
+        updates = Writes()
         if not self.may_write_in_place:
-            return self.finish(externals, self.results(externals, several_nodes))
+            return self.finish(externals, self.results(externals, several_nodes, updates), updates=updates)
         with Transaction():
-            return self.finish(externals, self.results(externals, several_nodes))
+            return self.finish(externals, self.results(externals, several_nodes, updates), updates=updates)
 
-    def results(self, externals: Sequence[Any], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
-        """Runs the forward program, which writes to its inputs only inside a transaction."""
+    def results(
+        self, externals: Sequence[Any], several_nodes: bool | None = None, updates: Writes | None = None
+    ) -> Sequence[torch.Tensor]:
+        """Runs the forward program, which writes to its inputs only inside a transaction.
+
+        With `updates`, it leaves its last phase there, and the inputs themselves stand for their new values.
+        """
+        token = pending.set(updates)
+        try:
+            return self._results(externals, several_nodes)
+        finally:
+            pending.reset(token)
+
+    def _results(self, externals: Sequence[Any], several_nodes: bool | None) -> Sequence[torch.Tensor]:
         for state in self.trace.backward_states:
             state.fetch(externals)
         if not (self.is_random and self.trace.depends_on_values):
@@ -127,11 +147,16 @@ class CompiledCall:
         return inputs
 
     def finish(
-        self, externals: Sequence[Any], results: Sequence[torch.Tensor], writes: Sequence[Write] | None = None
+        self,
+        externals: Sequence[Any],
+        results: Sequence[torch.Tensor],
+        writes: Sequence[Write] | None = None,
+        updates: Writes | None = None,
     ) -> Any:
         """Makes `writes`, or by default all, and builds the return value."""
         trace = self.trace
-        write_back = functools.partial(self.write_back, externals, results, trace.writes if writes is None else writes)
+        writes = trace.writes if writes is None else writes
+        write_back = functools.partial(self.write_back, externals, results, writes, updates)
         if trace.effects is None:
             write_back()
             return self._output(externals, results)
@@ -150,25 +175,33 @@ class CompiledCall:
                     results[position] = torch.view_as_complex(results[position])
         return trace.build([spec.make(externals, results) for spec in trace.output_specs])
 
-    def write_back(self, externals: Sequence[Any], results: Sequence[torch.Tensor], writes: Sequence[Write]) -> None:
-        targets, values = [], []
+    def write_back(
+        self,
+        externals: Sequence[Any],
+        results: Sequence[torch.Tensor],
+        writes: Sequence[Write],
+        updates: Writes | None = None,
+    ) -> None:
+        """An interrupt finds all of the writes made, or none."""
+        if not writes:
+            return
+        targets, values, changed = [], [], []
         for position, result, bumps_version, _ in writes:
             target, value = externals[position], results[result]
-            if target.is_complex():
-                value = torch.view_as_complex(value)
-            if not (self.may_write_in_place and value.data_ptr() == target.data_ptr()):
+            if value is not target and value.data_ptr() != (target.data_ptr() or None):
                 targets.append(target if bumps_version else target.data)
-                values.append(value)
+                values.append(torch.view_as_complex(value) if target.is_complex() else value)
             elif bumps_version:
-                torch.autograd.graph.increment_version(target)
-        if not targets:
-            return
-        with torch.no_grad():
-            if self.trace.unresolved_inputs:  # which torch cannot write to in bulk
-                for target, value in zip(targets, values, strict=True):
-                    target.copy_(value)
-            else:  # in one call, so that an interrupt finds all of them written or none
-                torch_private.copy_all(targets, values)
+                changed.append(target)
+        calls: list[Call] = [(torch_private.increment_versions, changed)] if changed else []
+        if self.may_write_in_place and writes is self.trace.writes:
+            calls.append((present_journal().clear,))
+        if self.trace.unresolved_inputs:  # which torch cannot write to in bulk
+            calls += [(target.copy_, value) for target, value in zip(targets, values, strict=True)]
+        elif targets:
+            calls.append((torch_private.copy_all, targets, values))
+        with torch.no_grad() if targets else contextlib.nullcontext():
+            (updates or Writes()).make(calls)
 
     def check_independence(self, inputs: Sequence[torch.Tensor]) -> None:
         trace = self.trace

@@ -27,6 +27,7 @@ from tgrad.ir.calls import TensorType, ValueChanged, copied_as
 from tgrad.ir.updates import Transaction
 from tgrad.runtime.call import CompiledCall
 from tgrad.runtime.symbolic_call import SymbolicCall
+from tgrad.runtime.writes import pending
 
 _KEPT_RECORDS = 1 << 16  # of one function under one hook, since an offloading hook may stay installed for ever
 _PROGRESS = "<tgrad replay>"  # a key among the unpack hook's locals, which last exactly as long as one replay
@@ -97,13 +98,14 @@ class Record:
         inputs = [tensors.get(source) if isinstance(source, int) else source() for source in self._sources]
         if not all(x is not None and torch_private.is_in_memory(x) for x in inputs) or not call.accepts(inputs):
             return False
-        rewind = bookmark(call.trace.generators)
+        rewind, token = bookmark(call.trace.generators), pending.set(None)
         try:
             with torch_private.outside_modes():
                 call.forward(call.inputs(inputs), self._several_nodes)
         except ValueChanged:
             return False
         finally:
+            pending.reset(token)
             rewind()
         return True
 

@@ -24,6 +24,7 @@ from tgrad.kernels.renderer import BuiltKernel, Launch, Product
 from tgrad.planner.plan import LibraryCall, View
 from tgrad.planner.schedule import Allocate, Free, Schedule
 from tgrad.runtime.interpreter import as_operand, at_present_sizes, conformed, left_conditions
+from tgrad.runtime.writes import LastPhase
 
 logger = logging.getLogger("tgrad")
 
@@ -56,6 +57,10 @@ class ScheduleWriter:
         raise NotImplementedError
 
     def library_call(self, call: LibraryCall) -> None:
+        raise NotImplementedError
+
+    def last_phase(self) -> Sequence[str]:
+        """Returns the names of the inputs that it updates."""
         raise NotImplementedError
 
     def name_for(self, buffer: Buffer) -> str:
@@ -95,8 +100,10 @@ class ScheduleWriter:
                 self._at_offset_zero.add(step.results[0])
             else:
                 self.library_call(step)
+        updated = self.last_phase() if self.schedule.updates else ()
         # Autograd gives each output a history of its own, so no tensor object may be returned twice or be an input.
-        outputs, taken = [], {self._names[buffer] for buffer in self.schedule.inputs}
+        # An updated input's new value never reaches the user.
+        outputs, taken = [], {self._names[buffer] for buffer in self.schedule.inputs}.difference(updated)
         for view in self.schedule.outputs:
             text = self.view(view, returned=True)
             outputs.append(f"{text}.detach()" if text in taken else text)
@@ -129,10 +136,12 @@ class _ProgramWriter(ScheduleWriter):
         kernels: Mapping[Kernel, BuiltKernel],
         products: Mapping[Node, Product],
         checks: _Checks,
+        device: torch.device,
         labelled: bool,
     ) -> None:
         super().__init__(schedule)
         self._kernels, self._products, self._checks, self._labelled = kernels, products, checks, labelled
+        self._device = device
         self._namespace: dict[str, Any] = {"math": math}
         self._bound: dict[int, str] = {}
         self._numbers: dict[int, str] = {}  # the variable for each symbolic number so far, by its id
@@ -178,12 +187,31 @@ class _ProgramWriter(ScheduleWriter):
                 f"if not {self.bind(self._checks)}[{name}](values): raise {self.bind(left_conditions)}({name})"
             )
 
-    def launch(self, launch: Launch, tensors: Sequence[str]) -> None:
-        built = self._kernels[launch.kernel]
+    def _arguments(self, built: BuiltKernel, tensors: Sequence[str]) -> str:
         arguments = [f"{tensor}.data_ptr()" for tensor in tensors] if built.is_native else list(tensors)
         if built.is_native:
             arguments.insert(0, f"{self.bind(torch.get_num_threads)}()" if built.is_parallel else "1")
-        line = f"{self.bind(built.function)}({', '.join([*arguments, *map(self.spell, built.scalars)])})"
+        return ", ".join([*arguments, *map(self.spell, built.scalars)])
+
+    def last_phase(self) -> Sequence[str]:
+        updates, calls = self.schedule.updates, []
+        built = [self._kernels[launch.kernel] for launch in updates]
+        assert not any(kernel.on_failure for kernel in built), "a kernel that writes to an input can fail"
+        phase = self.bind(LastPhase(self._device, is_native=built[0].is_native and not self._labelled))
+        targets = [self._names[store.target.buffer] for launch in updates for store in launch.kernel.stores]
+        self.lines.append(f"[{', '.join(targets)}] = {phase}.targets({', '.join(targets)})")
+        operands: dict[str, None] = {}
+        for launch, kernel in zip(updates, built, strict=True):
+            tensors = [self._names[buffer] for buffer in launch.kernel.buffers]
+            run = torch.profiler.record_function(launch.name)(kernel.function) if self._labelled else kernel.function
+            calls.append(f"({self.bind(run)}, {self._arguments(kernel, tensors)})")
+            operands |= dict.fromkeys(tensors)
+        self.lines.append(f"{phase}.submit([{', '.join(calls)}], [{', '.join(operands)}])")
+        return targets
+
+    def launch(self, launch: Launch, tensors: Sequence[str]) -> None:
+        built = self._kernels[launch.kernel]
+        line = f"{self.bind(built.function)}({self._arguments(built, tensors)})"
         if built.on_failure is not None:
             line = f"if status := {line}: {self.bind(built.on_failure)}(status)"
         if self._labelled:
@@ -286,9 +314,9 @@ def make_program(
     def profiled() -> Program:
         """A second version, written only under torch.profiler, which shows each kernel by its name."""
         with Facts(facts).open() if facts else contextlib.nullcontext():
-            return _ProgramWriter(schedule, kernels, products, checks, labelled=True).program(name)
+            return _ProgramWriter(schedule, kernels, products, checks, device, labelled=True).program(name)
 
-    writer = _ProgramWriter(schedule, kernels, products, checks, labelled=False)
+    writer = _ProgramWriter(schedule, kernels, products, checks, device, labelled=False)
     if device.type == "cuda" and torch.cuda.device_count() > 1:
         writer.divert(f"{writer.bind(torch.cuda.current_device)}() != {device.index}", functools.partial(_on, device))
     if schedule.calls:

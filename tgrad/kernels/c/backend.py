@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import array
 import functools
 import math
 import re
@@ -23,11 +24,13 @@ from tgrad.kernels.c.prelude import prelude
 from tgrad.kernels.c.products import product_for
 from tgrad.kernels.c.tiling import Tiling, choose_tiling
 from tgrad.kernels.c.toolchain import vector_bytes
-from tgrad.kernels.kernel import Expr, Kernel, expr
+from tgrad.kernels.kernel import Expr, Kernel, expr, side_by_side
 from tgrad.kernels.renderer import BuiltKernel, Limits, Product, Renderer, description
 from tgrad.kernels.transforms import coalesced, split
 
 _HUGE_PAGE_BYTES = 4 << 20
+_SHARED_BATCH_BYTES = 1 << 18  # less work does not repay waking the threads
+_BATCH_SOURCE = "i64 batch(const argument *args) { return run_batch(args); }\n"
 _ELEMENT_TYPES = DTYPE_NAMES | {torch.float16: "u16", torch.bfloat16: "u16", torch.bool: "u8"}
 
 
@@ -68,6 +71,21 @@ class CLaunch:
         return re.sub(r"@(\w+)@", lambda match: words[match[1]], text)
 
 
+@dataclass(frozen=True)
+class CBatch:
+    """One call, in which the threads share out the members. They keep their own code, so its size costs no build."""
+
+    name: str
+    kernel: Kernel
+    members: Sequence[CLaunch]
+
+    @property
+    def source(self) -> str:
+        distinct = {member.key(symbolic(member.numbers)): member for member in reversed(self.members)}
+        head = f"// {self.name} runs {len(self.members)} kernels like these, each on tensors of its own\n"
+        return head + "\n".join(member.source for member in reversed(distinct.values()))
+
+
 def _field(number: Number) -> str:
     """The member of the union `argument` that holds it."""
     return "f" if isinstance(number.value, float | Real) else "i"
@@ -92,10 +110,11 @@ def _launch(kernel: Kernel, tiling: Tiling, name: str, is_finisher: bool) -> CLa
         head.append(f"const i64 {i}_tile = {number}, {i}_start = {i}_tile * {step};")
         head.append(f"const i64 {i}_end = smaller({i}_start + {step}, {size});")
     run = f"run_tiles(@name@_tile, args, {mark(tiles, 'tiles')}, {mark(nest.scratch_bytes, 'scratch')})"
+    fresh = written.difference(load.buffer for load in kernel.loads)
     advice = "".join(
         f"    use_huge_pages(args[{k + 1}].p, {mark(nbytes, (buffer, 'bytes'))});\n"
         for k, buffer in enumerate(kernel.buffers)
-        if buffer in written and hint(nbytes := buffer.span * buffer.dtype.itemsize) >= _HUGE_PAGE_BYTES
+        if buffer in fresh and hint(nbytes := buffer.span * buffer.dtype.itemsize) >= _HUGE_PAGE_BYTES
     )
     lines = [
         "static i64 @name@_tile(const argument *args, i64 tile, void *scratch) {",
@@ -126,20 +145,35 @@ def _without_masks(kernel: Kernel) -> Kernel:
 _functions: dict[Hashable, Callable[..., int]] = {}  # all that were built, by `CLaunch.key`
 
 
-class CRenderer(Renderer[CLaunch]):
+class CRenderer(Renderer[CLaunch | CBatch]):
     limits = Limits(enough_rows=16, longest_lone_row=1 << 17)
 
-    def render(self, kernel: Kernel, name: str, is_finisher: bool = False) -> list[CLaunch]:
+    def render(self, kernel: Kernel, name: str, is_finisher: bool = False) -> list[CLaunch | CBatch]:
         kernel = coalesced(_without_masks(kernel))
         tiling = choose_tiling(kernel, vector_bytes())
         first, finishers = split(kernel, tiling.counts)
-        launches = [_launch(first, tiling, name, is_finisher)] if first.stores else []
+        launches: list[CLaunch | CBatch] = [_launch(first, tiling, name, is_finisher)] if first.stores else []
         for count, finisher in enumerate(finishers, start=1):
             suffix = f"_finish{count}" if len(finishers) > 1 else "_finish"
             launches += self.render(finisher, name + suffix, is_finisher=True)
         return launches
 
-    def build(self, launches: Sequence[CLaunch]) -> tuple[list[BuiltKernel], int]:
+    def batch(self, launches: Sequence[CLaunch | CBatch], new_name: Callable[[], str]) -> list[CLaunch | CBatch]:
+        members = [x for x in launches if isinstance(x, CLaunch) and not x.can_fail]
+        if len(members) < 2:
+            return list(launches)
+        others = [x for x in launches if not isinstance(x, CLaunch) or x.can_fail]
+        return [*others, CBatch(new_name(), side_by_side([x.kernel for x in members]), members)]
+
+    def build(self, launches: Sequence[CLaunch | CBatch]) -> tuple[list[BuiltKernel], int]:
+        singles = [single for x in launches for single in (x.members if isinstance(x, CBatch) else [x])]
+        built, new = self._build(singles)
+        each = iter(built)
+        return [
+            _batch(x, [next(each) for _ in x.members]) if isinstance(x, CBatch) else next(each) for x in launches
+        ], new
+
+    def _build(self, launches: Sequence[CLaunch]) -> tuple[list[BuiltKernel], int]:
         variables = choose_arguments([(launch.template, launch.numbers) for launch in launches])
         keys = list(map(CLaunch.key, launches, variables))
         new = {
@@ -175,6 +209,31 @@ def _built(launch: CLaunch, variable: Sequence[int], key: Hashable) -> BuiltKern
     on_failure = functools.partial(_fail, launch.messages) if launch.can_fail else None
     is_parallel = not same(launch.tiles, 1)
     return BuiltKernel(_functions[key], scalars, is_native=True, is_parallel=is_parallel, on_failure=on_failure)
+
+
+@functools.cache
+def _batch_runner() -> Callable[..., int]:
+    try:
+        return toolchain.build(prelude(set(), used_by=_BATCH_SOURCE) + _BATCH_SOURCE).function("batch")
+    except toolchain.ToolchainError as error:
+        raise BackendUnavailable(str(error)) from error
+
+
+def _batch(batch: CBatch, members: Sequence[BuiltKernel]) -> BuiltKernel:
+    """The table is as `run_batch` in runtime.h reads it. After it come the threads, the buffers and the scalars."""
+    places = {buffer: at for at, buffer in enumerate(batch.kernel.buffers, start=2)}
+    scalars: dict[Hashable, tuple[int, int | float]] = {}
+    starts, rows = [], list[int]()
+    for launch, built in zip(batch.members, members, strict=True):
+        own = [places[buffer] for buffer in launch.kernel.buffers]
+        own += [scalars.setdefault(Number(x, None).key, (2 + len(places) + len(scalars), x))[0] for x in built.scalars]
+        starts.append(1 + len(members) + len(rows))
+        rows += [toolchain.entry_point(built.function), len(own), *own]
+    table = array.array("q", [len(members), *starts, *rows])
+    function = functools.partial(_batch_runner(), table.buffer_info()[0])
+    vars(function)["table"] = table  # which has to live as long as its address
+    is_parallel = batch.kernel.nbytes >= _SHARED_BATCH_BYTES
+    return BuiltKernel(function, [x for _, x in scalars.values()], is_native=True, is_parallel=is_parallel)
 
 
 def _fail(messages: Sequence[str], status: int) -> NoReturn:

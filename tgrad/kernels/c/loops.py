@@ -76,12 +76,17 @@ class LoopNest(ExpressionWriter):
         self._is_finisher = is_finisher
         self.scratch_bytes = 0
         self._vector_loops: list[_VectorLoop] = []
+        self._loaded = {load.buffer for load in kernel.loads}
         tasks = self._store_tasks()
         self._write(tasks, tiling.loops)
-        cached = [task.stores[0].target for task in tasks if not is_streamed(task.stores, tiling)]
+        cached = [task.stores[0].target for task in tasks if not self._is_streamed(task.stores)]
         self._insert_prefetches(cached)
         if len(cached) < len(tasks):
             self.line("fence();")
+
+    def _is_streamed(self, stores: Sequence[Store]) -> bool:
+        """An update in place has just loaded the line, so it has nothing to save."""
+        return stores[0].target.buffer not in self._loaded and is_streamed(stores, self.tiling)
 
     def _store_tasks(self) -> list[_Task]:
         stores = {store.target: _unrounded(store) for store in self.kernel.stores if not store.combine}
@@ -193,7 +198,7 @@ class LoopNest(ExpressionWriter):
 
     def _write_task(self, task: _Task) -> None:
         if task.into is None:
-            self.store(task.stores, is_streamed(task.stores, self.tiling))
+            self.store(task.stores, self._is_streamed(task.stores))
             return
         values = [self.text(task.roots[0], copy) for copy in range(self.copies)]
         reducing = task.reduction or task.scan
@@ -213,7 +218,7 @@ class LoopNest(ExpressionWriter):
 
     def _insert_prefetches(self, written: Sequence[Access]) -> None:
         """The passes over a row prefetch the next row. Each takes some sixteenths of it, in proportion to its cost."""
-        wanted = prefetches([*self.kernel.loads, *written], self.kernel.inner, self.tiling)
+        wanted = prefetches(dict.fromkeys([*self.kernel.loads, *written]), self.kernel.inner, self.tiling)
         costs = [0, *itertools.accumulate(loop.cost for loop in self._vector_loops)]
         shares = itertools.pairwise(16 * done // max(costs[-1], 1) for done in costs)
         for (at, indent, _), (first, last) in reversed(list(zip(self._vector_loops, shares, strict=True))):

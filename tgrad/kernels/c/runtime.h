@@ -82,6 +82,23 @@ INLINE i64 run_tiles(tile_body body, const argument *args, i64 count, i64 scratc
     return tiles.status;
 }
 
+// A batch of independent kernels, each on one thread. The first argument is a table, and the second is the number of
+// threads. The table has the number of members, where each one's row starts, and then the rows: an entry point, a
+// count, and that many positions among the arguments.
+OUTLINE i64 run_member(const argument *args, i64 member, void *scratch) {
+    const i64 *table = args[0].p, *row = table + table[1 + member];
+    argument own[1 + row[1]];
+    own[0].i = 1;
+    for (i64 k = 0; k < row[1]; k++) own[1 + k] = args[row[2 + k]];
+    return ((entry_point)row[0])(own);
+}
+
+INLINE i64 run_batch(const argument *args) {
+    struct tiles members = {run_member, args, *(const i64 *)args[0].p, 0};
+    parallel(smaller(args[1].i, members.count), take_tiles, &members);
+    return members.status;
+}
+
 // A fresh output takes a page fault for every 4 KiB, which costs more than most kernels. NumPy gives the same advice.
 INLINE void use_huge_pages(void *output, i64 bytes) {
 #ifdef __linux__

@@ -11,6 +11,7 @@ import shutil
 import subprocess
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -75,6 +76,11 @@ class Library:
         new = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.py_object, ctypes.c_void_p)
         function: Callable[..., int] = new(("PyCFunction_NewEx", ctypes.pythonapi))(ctypes.byref(method), entry, None)
         return function
+
+
+def entry_point(function: Any) -> int:
+    """The address of the C function behind what `Library.function` returned."""
+    return int(function.__self__)
 
 
 _libraries: dict[str, Library] = {}

@@ -14,6 +14,7 @@ from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import BuiltKernel, Limits, Renderer
 from tgrad.kernels.triton import requirements
 from tgrad.kernels.triton.autotune import tuned
+from tgrad.kernels.triton.batches import in_batches
 from tgrad.kernels.triton.launches import TritonLaunch, launches_of, module_source
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.scalars import is_float
@@ -56,6 +57,9 @@ class TritonRenderer(Renderer[TritonLaunch]):
                 model = tuned(kernel, model, torch.cuda.get_device_name())
         return launches_of(kernel, model, name)
 
+    def batch(self, launches: Sequence[TritonLaunch], new_name: Callable[[], str]) -> list[TritonLaunch]:
+        return in_batches(launches, new_name)
+
     def build(self, launches: Sequence[TritonLaunch]) -> tuple[list[BuiltKernel], int]:
         if not self.emulated:
             requirements.check_driver()
@@ -71,7 +75,7 @@ class TritonRenderer(Renderer[TritonLaunch]):
                 function = _kernels[key] = load(module_source([launch.function(positions)]))[launch.name]
                 new += 1
             arguments = [numbers[at] for at in positions]
-            scalars = [launch.tiling.grid, *(number.value for number in arguments)]
+            scalars = [launch.grid, *(number.value for number in arguments)]
             built.append(BuiltKernel(self._launcher(launch, function, arguments), scalars))
         return built, new
 

@@ -32,6 +32,10 @@ class TritonLaunch:
     def kernel(self) -> Kernel:
         return self.tiling.kernel
 
+    @property
+    def grid(self) -> int:
+        return self.tiling.grid
+
     def _tiles(self, buffer_names: Sequence[str]) -> TileWriter:
         tiles = TileWriter(self.tiling, buffer_names)
         LoopWriter(tiles).write()
@@ -39,6 +43,10 @@ class TritonLaunch:
 
     def template(self) -> tuple[str, list[Number]]:
         """The body without the user's names, so that identical blocks of a model share a kernel."""
+        return self._template
+
+    @functools.cached_property
+    def _template(self) -> tuple[str, list[Number]]:
         tiles = self._tiles([f"b{position}_" for position in range(len(self.kernel.buffers))])
         return "\n".join(tiles.scopes[0].lines), tiles.scalars.numbers
 
@@ -67,7 +75,7 @@ class TritonLaunch:
 
     def bound(self, tensors: Sequence[torch.Tensor]) -> Callable[[], Any]:
         """An ordinary launch of `source` at the present sizes, for the tools that time or inspect it."""
-        grid, *scalars = concrete([self.tiling.grid, *self.scalars])
+        grid, *scalars = concrete([self.grid, *self.scalars])
         return functools.partial(load(self.source)[self.name][(grid,)], *tensors, *scalars, **self.options)
 
     @property

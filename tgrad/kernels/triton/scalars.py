@@ -44,6 +44,15 @@ class Scalars:
         self._aligning: set[int] = set()  # the ids of symbolic values, which are interned
         self.numbers = self._marks.numbers
 
+    def restart(self) -> list[Number]:
+        """Returns the numbers so far, whose marks the caller has to replace."""
+        numbers, self._marks = self.numbers, Marks()
+        self.numbers = self._marks.numbers
+        return numbers
+
+    def mark(self, number: Number) -> str:
+        return self._marks.size(number.value) if number.is_size else self._marks.constant(number.value, number.dtype)
+
     def size(self, value: int, *, aligns: bool = True) -> str:
         """A size, a stride or a count. It `aligns` if the width of an access can depend on it."""
         if not is_symbolic(value):
