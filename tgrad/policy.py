@@ -61,6 +61,7 @@ class Policy:
     adjacent_rows: int = 16  # taken together when rows are what is contiguous, to fill a vector
     small_kernel_bytes: int = 1 << 18  # so small a kernel joins any other that touches one of its buffers
     shared_share: int = 64  # a larger one must share this part of its bytes, or one loop order would suit neither
+    widely_shared: int = 16  # pieces that each touch one element of a buffer; joining them all makes slow builds
     held_bytes: int = 6 << 20  # that a join may keep alive across a library call without saving as much
     # These three keep the search linear when many kernels touch one buffer.
     near_siblings: int = 6

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import bisect
 import heapq
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -44,10 +45,13 @@ def _near(tasks: list[Task], task: Task, count: int) -> list[Task]:
 
 
 class Fuser:
-    """Takes calls and pieces in running order."""
+    """Takes calls and `pieces` in running order."""
 
-    def __init__(self, limits: Limits, policy: Policy) -> None:
+    def __init__(self, pieces: Sequence[Piece], limits: Limits, policy: Policy) -> None:
         self._limits, self._policy = limits, policy
+        # Such as the factor and the norms of gradient clipping. The kernels around those are batched instead.
+        single = Counter(x.buffer for piece in pieces for x in {piece.store.target, *piece.reads} if not x.offset.axes)
+        self._widely_shared = {buffer for buffer, count in single.items() if count >= policy.widely_shared}
         self._tasks: list[Task] = []
         self._writers: dict[Buffer, list[Task]] = {}
         self._readers: dict[Buffer, list[Task]] = {}
@@ -107,6 +111,8 @@ class Fuser:
         traffic, own = task.work.traffic, {member.target.buffer for member in task.work.members}
         shared: dict[Task, int] = {}
         for buffer, nbytes in traffic.items():
+            if buffer in self._widely_shared and nbytes <= buffer.dtype.itemsize:
+                continue
             writers = policy.near_siblings if buffer in own else policy.near_producers
             touching = _near(self._writers.get(buffer, []), task, writers)
             touching += _near(self._readers.get(buffer, []), task, policy.near_siblings)

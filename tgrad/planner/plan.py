@@ -94,7 +94,7 @@ def make_plan(
     computed = [node for node in buffers if node.op.kind is not Kind.INPUT and not layout.is_call(node)]
     pieces = aligned([piece for node in computed for piece in maker.pieces(node)], policy)
     outputs = [view(placement) for placement in layout.outputs]
-    tasks = _fused(list(buffers), calls, pieces, set(graph.effects), Fuser(limits, policy))
+    tasks = _fused(list(buffers), calls, pieces, set(graph.effects), Fuser(pieces, limits, policy))
     steps, stops = _steps(tasks, calls, outputs)
     return Plan([buffers[node] for node in graph.inputs], steps, outputs, stops)
 
