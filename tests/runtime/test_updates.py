@@ -14,6 +14,7 @@ from tgrad import compile
 from tgrad._jit import jit_function_of
 from tgrad.kernels.triton import backend as triton_backend
 from tgrad.planner.schedule import Allocate
+from tgrad.tools.benchmark.clocks import HostClock
 
 FUSED = ["SGD", "Adam", "AdamW", "Adagrad"]
 OPTIMIZERS = [
@@ -90,12 +91,37 @@ def test_adamw_allocates_nothing_as_large_as_a_parameter(backend, device, option
     assert sum(bool(schedule.inputs[at].shape) for at in updated(schedule)) == 6
 
 
-@pytest.mark.parametrize(("backend", "count", "most"), [("c", 100, 8), ("triton", 8, 14)])
+@pytest.mark.parametrize(("backend", "count", "most"), [("c", 50, 4), ("triton", 8, 12)])
 def test_many_small_parameters_take_few_launches(backend, device, count, most, schedules):
     shapes = [(6, 5), (9,)] * count
     assert_trains_like_eager(backend, "AdamW", {"fused": True}, shapes, 4, device, torch.float32, clip=True)
     assert len(updated(schedules[-1])) == 5 * len(shapes)
     assert len(schedules[-1].work) <= most
+
+
+def test_a_whole_step_needs_no_more_memory_than_eager():
+    def peak(jit):
+        torch.manual_seed(0)
+        model = nn.Sequential(nn.Linear(200, 300), nn.Tanh(), nn.Linear(300, 200))
+        optimizer, x = torch.optim.AdamW(model.parameters()), torch.randn(8, 200)
+
+        def step():
+            loss = model(x).square().mean()
+            loss.backward()
+            nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+            optimizer.step()
+            optimizer.zero_grad()
+            return loss
+
+        step()
+        step = jit(step)
+        for _ in range(3):
+            step()
+        return step, HostClock().peak_bytes(step)
+
+    (jitted, own), (_, eager) = peak(lambda step: tgrad.jit(step, strict=True)), peak(lambda step: step)
+    assert tgrad.stats(jitted).eager_calls == 0
+    assert 2 * 200 * 300 * 4 <= own <= eager
 
 
 def test_equal_shapes_cost_no_more_builds():

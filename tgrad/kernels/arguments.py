@@ -39,13 +39,13 @@ class Marks:
 
     def size(self, value: int, role: Hashable = None) -> str:
         """The mark for a size, a stride, a divisor or a count."""
-        return self._mark(Number(value, None, is_size=True), role)
+        return self.mark(Number(value, None, is_size=True), role)
 
     def constant(self, value: int | float, dtype: torch.dtype | None = None) -> str:
         """The mark for a finite constant or a symbolic number. Without a dtype, for an offset."""
-        return self._mark(Number(value, dtype), None)
+        return self.mark(Number(value, dtype), None)
 
-    def _mark(self, number: Number, role: Hashable) -> str:
+    def mark(self, number: Number, role: Hashable) -> str:
         position = self._positions.setdefault(
             (number.key, None if is_symbolic(number.value) else role), len(self.numbers)
         )

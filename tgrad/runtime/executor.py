@@ -136,12 +136,12 @@ class _ProgramWriter(ScheduleWriter):
         kernels: Mapping[Kernel, BuiltKernel],
         products: Mapping[Node, Product],
         checks: _Checks,
-        device: torch.device,
+        last_phase: LastPhase,
         labelled: bool,
     ) -> None:
         super().__init__(schedule)
         self._kernels, self._products, self._checks, self._labelled = kernels, products, checks, labelled
-        self._device = device
+        self._last_phase = last_phase
         self._namespace: dict[str, Any] = {"math": math}
         self._bound: dict[int, str] = {}
         self._numbers: dict[int, str] = {}  # the variable for each symbolic number so far, by its id
@@ -197,7 +197,7 @@ class _ProgramWriter(ScheduleWriter):
         updates, calls = self.schedule.updates, []
         built = [self._kernels[launch.kernel] for launch in updates]
         assert not any(kernel.on_failure for kernel in built), "a kernel that writes to an input can fail"
-        phase = self.bind(LastPhase(self._device, is_native=built[0].is_native and not self._labelled))
+        phase = self.bind(self._last_phase)
         targets = [self._names[store.target.buffer] for launch in updates for store in launch.kernel.stores]
         self.lines.append(f"[{', '.join(targets)}] = {phase}.targets({', '.join(targets)})")
         operands: dict[str, None] = {}
@@ -206,7 +206,7 @@ class _ProgramWriter(ScheduleWriter):
             run = torch.profiler.record_function(launch.name)(kernel.function) if self._labelled else kernel.function
             calls.append(f"({self.bind(run)}, {self._arguments(kernel, tensors)})")
             operands |= dict.fromkeys(tensors)
-        self.lines.append(f"{phase}.submit([{', '.join(calls)}], [{', '.join(operands)}])")
+        self.lines.append(f"{phase}.submit([{', '.join(calls)}], [{', '.join(operands)}], {self._labelled})")
         return targets
 
     def launch(self, launch: Launch, tensors: Sequence[str]) -> None:
@@ -309,14 +309,15 @@ def make_program(
     name: str,
 ) -> Program:
     facts, checks = current_facts(), dict[Symbol, Callable[[Values], bool]]()
+    last_phase = LastPhase(device, is_native=all(kernel.is_native for kernel in kernels.values()))
 
     @functools.cache
     def profiled() -> Program:
         """A second version, written only under torch.profiler, which shows each kernel by its name."""
         with Facts(facts).open() if facts else contextlib.nullcontext():
-            return _ProgramWriter(schedule, kernels, products, checks, device, labelled=True).program(name)
+            return _ProgramWriter(schedule, kernels, products, checks, last_phase, labelled=True).program(name)
 
-    writer = _ProgramWriter(schedule, kernels, products, checks, device, labelled=False)
+    writer = _ProgramWriter(schedule, kernels, products, checks, last_phase, labelled=False)
     if device.type == "cuda" and torch.cuda.device_count() > 1:
         writer.divert(f"{writer.bind(torch.cuda.current_device)}() != {device.index}", functools.partial(_on, device))
     if schedule.calls:

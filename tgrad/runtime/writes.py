@@ -49,15 +49,16 @@ class LastPhase:
     """What one program calls for its updates in place."""
 
     def __init__(self, device: torch.device, *, is_native: bool) -> None:
-        self._device = None if is_native else device
+        self._device, self._is_native = device, is_native
         self._is_proven = is_native  # Triton compiles a kernel at its first launch, which can fail
 
     def targets(self, *inputs: torch.Tensor) -> Sequence[torch.Tensor]:
         return inputs if self._is_proven and pending.get() else [x.detach().clone() for x in inputs]
 
-    def submit(self, launches: Sequence[Call], operands: Sequence[torch.Tensor]) -> None:
+    def submit(self, launches: Sequence[Call], operands: Sequence[torch.Tensor], labelled: bool) -> None:
         if self._is_proven and (writes := pending.get()):
-            writes.launches, writes.operands, writes.device = launches, operands, self._device
+            writes.launches, writes.operands = launches, operands
+            writes.device = None if self._is_native and not labelled else self._device
         else:
             for function, *arguments in launches:
                 function(*arguments)

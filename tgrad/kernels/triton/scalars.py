@@ -51,7 +51,7 @@ class Scalars:
         return numbers
 
     def mark(self, number: Number) -> str:
-        return self._marks.size(number.value) if number.is_size else self._marks.constant(number.value, number.dtype)
+        return self._marks.mark(number, None)
 
     def size(self, value: int, *, aligns: bool = True) -> str:
         """A size, a stride or a count. It `aligns` if the width of an access can depend on it."""
