@@ -98,6 +98,8 @@ class Tracer:
         self.failure: Unsupported | None = None
         self.had_side_effect = False
         self.externals: list[Any] = []  # the pre-existing objects that the program needs
+        self.modules: dict[int, torch.nn.Module] = {}  # those that it has called, by their id
+        self.calls_jitted = False
         self._leaves: list[Any] = []
         self._inputs: dict[Node, Cell] = {}
         self._first_writes: dict[int, int] = {}  # by the input's id, autograd's sequence number at that time
@@ -169,6 +171,13 @@ class Tracer:
     def _outputs(self) -> list[torch.Tensor]:
         return [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
 
+    def refuse(self, objection: Callable[[list[torch.Tensor]], str | None]) -> None:
+        """After a run that could be compiled: its eager result stands if `objection` to its outputs gives a cause."""
+        if self.failure is None and (cause := objection(self._outputs)) is not None:
+            self.failure, self.may_replay, self.had_side_effect = Unsupported(cause), False, bool(self._changes)
+            if self.recorder.out_of_memory is not None:
+                raise self.recorder.out_of_memory
+
     def _find_changes(self) -> list[Change]:
         """`x.requires_grad_()` on an argument does not count: the compiled call repeats it."""
         changed = [x for x in self._constant_arguments if x.requires_grad and x.is_leaf]
@@ -234,6 +243,8 @@ class Tracer:
             return None
         if event not in ("call", "return"):
             self._blind_spots.on_event(event, argument)
+        elif frame.f_code is torch_private.MODULE_CALL and event == "call":
+            self.modules.setdefault(id(module := frame.f_locals["self"]), module)
         elif frame.f_code is _GRAD and event == "call":
             self._differentiate_by(frame.f_locals["inputs"])
         elif frame.f_code is _GRADIENT_EDGE and event == "call":

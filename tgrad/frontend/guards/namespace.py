@@ -56,7 +56,8 @@ class Namespace:
             named = self.live if self.is_open else self.live.keys() & (self.read | (self.names or set()))
             keys = self.followed | {key for key in named if not key.startswith(BOOKKEEPING)}
         else:
-            keys = (self.before.keys() | self.live.keys()) - self.ignored
+            keys = self.before.keys() | self.live.keys()
+        keys -= self.ignored
         changed = {key for key in keys if not same(self.live.get(key, MISSING), self.before.get(key, MISSING))}
         write = write_class_attribute if self.is_class else write_item if self.is_shared else write_attribute
         for key in (key for key in self.before | self.live if key in changed) if changed else ():

@@ -142,6 +142,7 @@ class SymbolicTracer(Tracer):
     def __init__(self, plain_run: Tracer, substitution: Substitution, symbols: Symbols, facts: Facts) -> None:
         self._plain, self._substitution, self._symbols, self._facts = plain_run, substitution, symbols, facts
         super().__init__(plain_run.fn, substitution.args, plain_run.kwargs, lambda _: True)
+        self.recorder.draws.in_kernels = plain_run.recorder.draws.in_kernels
 
     def _new_recorder(self) -> Recorder:
         recorder = SymbolicRecorder(self._facts, self._symbols, self._bind_input, self._before_effect, record_formula)
