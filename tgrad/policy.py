@@ -30,6 +30,11 @@ class Policy:
     in_place_share: int = 4  # a write of more than a quarter costs about as much as a whole new tensor
     in_place_chain: int = 4  # so few writes into an intermediate fuse into its readers for nothing
 
+    # Updates of whole inputs, and many small launches
+    held_for_update: int = 2  # times its own bytes, in a temporary that an update keeps alive: a float32 gradient
+    batched_bytes: int = 2 << 20  # a larger kernel takes longer than its launch, and keeps all threads busy alone
+    fewest_batched: int = 6  # fewer launches are not worth a build of their own
+
     # Recomputing a value in each reader
     inlined_ops: int = 64  # more would make each reader slower than a store and a load
     inlined_ops_of_large_value: int = 240  # a value much larger than what it reads is worth more work
@@ -56,6 +61,7 @@ class Policy:
     adjacent_rows: int = 16  # taken together when rows are what is contiguous, to fill a vector
     small_kernel_bytes: int = 1 << 18  # so small a kernel joins any other that touches one of its buffers
     shared_share: int = 64  # a larger one must share this part of its bytes, or one loop order would suit neither
+    widely_shared: int = 16  # pieces that each touch one element of a buffer; joining them all makes slow builds
     held_bytes: int = 6 << 20  # that a join may keep alive across a library call without saving as much
     # These three keep the search linear when many kernels touch one buffer.
     near_siblings: int = 6
