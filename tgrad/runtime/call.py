@@ -17,7 +17,7 @@ from tgrad.frontend.trace import Trace, Write
 from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real, packed_type
 from tgrad.ir.calls import ValueChanged
-from tgrad.ir.size import concrete
+from tgrad.ir.size import concrete, symbols_in
 from tgrad.ir.strides import span
 from tgrad.ir.updates import UPDATE, Transaction, present_journal
 from tgrad.rewrites.ownership import memory_of
@@ -36,6 +36,7 @@ class CompiledCall:
         self.input_count = len(trace.graph.inputs) - len(trace.constants)
         layouts = zip(trace.graph.inputs, trace.input_strides, strict=True)
         self._input_bytes = [span(x.shape, strides) * x.dtype.itemsize for x, strides in layouts]
+        self._spans_vary = bool(symbols_in(self._input_bytes))
         self._written = {write.target for write in trace.writes}
         self._versioned = [write.target for write in trace.writes if write.bumps_version]
         source = compile.differentiable(trace, compiler.policy, save_inputs=save_inputs)
@@ -205,7 +206,7 @@ class CompiledCall:
 
     def check_independence(self, inputs: Sequence[torch.Tensor]) -> None:
         trace = self.trace
-        spans = concrete(self._input_bytes) if trace.facts and trace.writes else self._input_bytes
+        spans = concrete(self._input_bytes) if self._spans_vary and trace.writes else self._input_bytes
         if trace.writes and (target := first_shared(inputs, spans, self._written)) is not None:
             name = trace.graph.inputs[target].attrs.name
             raise Unsupported(f"it writes to `{name}`, which shares memory with another of its inputs")
