@@ -28,6 +28,7 @@ from tgrad.frontend.schemas import tensors_in
 from tgrad.frontend.symbolic.batch_sizes import BatchSizes, batch_sizes
 from tgrad.frontend.symbolic.detours import detoured
 from tgrad.frontend.symbolic.formulas import record_formula
+from tgrad.frontend.symbolic.list_ops import held_numbers
 from tgrad.frontend.symbolic.numbers import SizeWithProduct, traced, untraced
 from tgrad.frontend.symbolic.profile import Symbols
 from tgrad.frontend.symbolic.recorder import SymbolicRecorder
@@ -114,6 +115,8 @@ class _Follower(Watcher):
 class _SizesForPython(BlindSpots):
     """C++ returns torch's own symbolic numbers, which Python code could tell from plain ones."""
 
+    _recorder: SymbolicRecorder
+
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -124,7 +127,11 @@ class _SizesForPython(BlindSpots):
             elif batches.in_transform:
                 batches.leave()
         args = tuple(torch.Size(x) if type(x) is SizeWithProduct else x for x in args)
+        if (held := held_numbers(func, args, kwargs or {})) is not None:
+            self._recorder.held, (args, kwargs) = held, held.removed_from(args, kwargs or {})
         result: Any = super().__torch_function__(detoured(func), types, args, kwargs)
+        if held is not None and self._recorder.held is held:
+            self._recorder.fail(Unsupported(f"its numbers did not stay symbolic in {held.name}"))
         kind = type(result)
         if kind in (torch.Size, tuple) and torch.SymInt in map(type, result):
             if kind is torch.Size and "numel" in sys._getframe(1).f_code.co_names:
