@@ -136,6 +136,7 @@ def expand_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 is_view = torch.Tensor._is_view
 copy_all = torch._foreach_copy_
+increment_versions = _C._increment_version
 _has_storage = _C._has_storage
 
 
@@ -426,6 +427,12 @@ is_deterministic = _C._get_deterministic_algorithms  # without the public functi
 
 def in_transform_or_dual_level() -> bool:
     return bool(in_transform() or forward_ad._current_level >= 0)
+
+
+def upsampling_functions() -> dict[str, Callable[..., Any]]:
+    """What `interpolate` calls, by the name of its op."""
+    names = [name for name in dir(_C._nn) if name.lstrip("_").startswith("upsample_")]
+    return {name: getattr(_C._nn, name) for name in names}
 
 
 def vmap_sizes() -> list[Any]:

@@ -12,7 +12,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported, as_unsupported
-from tgrad.frontend import caught_errors, cudnn_rnn, lowerings, schemas
+from tgrad.frontend import caught_errors, cudnn_rnn, foreach, lowerings, schemas
 from tgrad.frontend.aliasing import Cell, Memory
 from tgrad.frontend.draws import Draws
 from tgrad.frontend.guards import own_line, suspend_trace_hook, user_line
@@ -70,6 +70,7 @@ class Recorder(torch_private.DispatchMode):
         self.out_of_memory: Exception | None = None  # if set, the run's results have shapes and no values
         self.new_views: list[tuple[torch.Tensor, torch.Tensor]] | None = None  # (source, view), while someone asks
         self.transcript = Transcript()
+        self._always_run: set[Node] = set()  # among those; their readers may be empty, and so be dropped later
         self._before_effect = before_effect
         self._blank: set[Cell] = set()  # from `empty`, and not used since
         self._whole_storages: Any = WeakIdKeyDictionary()  # tensors that `set_` pointed at a storage, and their views
@@ -102,7 +103,9 @@ class Recorder(torch_private.DispatchMode):
     def check_unused_ops(self, inputs: Collection[Node], results: Sequence[Node]) -> None:
         """An op whose result is not used must still run if the function might catch its error."""
         live = set(ir.ancestors([*results, *self.checks]))
-        for call in [call for call in self.sized_by if call not in live]:  # its sizes are checked only if it runs
+        for call in self.sized_by:  # its sizes are checked only if it runs
+            if call in live and call not in self._always_run:
+                continue
             if all(x in inputs or x in self.constants or x.op.kind is not ir.Kind.INPUT for x in ir.ancestors([call])):
                 self.checks.append(call)
         used, known = [*results, *self.checks], {*inputs, *self.constants}
@@ -123,7 +126,7 @@ class Recorder(torch_private.DispatchMode):
             if self._paused:
                 self._paused(op, args, kwargs)
             with torch_private.resolving_lazy_views(True):
-                return self._run_unrecorded(op, args, kwargs)
+                return foreach.moving_versions(op, args, lambda: self._run_unrecorded(op, args, kwargs))
         hook = sys.getprofile()
         if callable(hook):  # before Python 3.12 cProfile's is not, and could not be put back
             sys.setprofile(None)
@@ -137,7 +140,7 @@ class Recorder(torch_private.DispatchMode):
                     raise RuntimeError("it writes to a tensor that it did not create")
                 if self._reaches_whole_storage(op, args):
                     return self._run_on_whole_storage(op, args, kwargs)
-                return self._run_and_record(op, args, kwargs)
+                return foreach.moving_versions(op, args, lambda: self._run_and_record(op, args, kwargs))
         finally:
             if trace_hook is not None:
                 sys.settrace(trace_hook)
@@ -241,6 +244,9 @@ class Recorder(torch_private.DispatchMode):
                     self.new_views.append((args[0], view))
         elif schemas.is_uninitialised(op):
             self._record_uninitialised(output, self._shape_of_new(op, args, output), schemas.written(op, args, kwargs))
+        elif foreach.is_foreach(op) and (calls := foreach.single_calls(op, args, kwargs, output)):
+            for call in calls:
+                self._record(*call)
         else:
             self.random |= schemas.is_random(op, args, kwargs)
             if not self._translator.lower(op, args, kwargs, output):
@@ -265,6 +271,7 @@ class Recorder(torch_private.DispatchMode):
         if schemas.shape_depends_on_values(op, args):
             self.data_dependent = True
             self.sized_by.append(results[0].inputs[0])
+            self._always_run.add(results[0].inputs[0])
         if flag is not None:
             self._check(flag, True)
 
