@@ -23,6 +23,8 @@ SETTINGS = {
     "kernel_reads": [3, 99],
     "most_pieces": [1, 3, 6],
     "held_bytes": [0],
+    "fewest_batched": [2],
+    "widely_shared": [2],
     "concat_operands": [1, 2],
     "thin_multiplications": [1],
     "in_place_chain": [0, 0, 1],  # and any write into part of a tensor counts as small

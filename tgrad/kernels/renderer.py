@@ -56,6 +56,7 @@ class Renderer(Protocol[L]):
 
     def batch(self, launches: Sequence[L], new_name: Callable[[], str]) -> list[L]:
         """As few launches as can do the work of these, which do not depend on each other."""
+        return list(launches)
 
     def build(self, launches: Sequence[L]) -> tuple[list[BuiltKernel], int]:
         """Readies the launches of one program. Also says how many kernels were new."""
