@@ -20,7 +20,7 @@ from tgrad.frontend.symbolic.batch_sizes import batch_sizes
 from tgrad.frontend.symbolic.list_ops import HeldNumbers
 from tgrad.frontend.symbolic.numbers import NumberNode, traced, untraced
 from tgrad.frontend.symbolic.profile import Symbols
-from tgrad.frontend.symbolic.result_sizes import Candidates, guessed_size
+from tgrad.frontend.symbolic.result_sizes import Candidates, convolved_shape, guessed_size
 from tgrad.frontend.symbolic.tensors import SizedTensor, placement, run_for_real, sized, sized_result
 from tgrad.frontend.translator import Translator
 from tgrad.frontend.values import library_type, plain, storage_offset
@@ -29,8 +29,8 @@ from tgrad.ir.calls import measure
 from tgrad.ir.conditions import Facts, decide
 from tgrad.ir.markers import STOP
 from tgrad.ir.movement import RESHAPE
-from tgrad.ir.size import Symbol, concrete, symbols_in
-from tgrad.ir.strides import same_layout, symbolic_strides
+from tgrad.ir.size import Symbol, concrete, fixed, symbols_in
+from tgrad.ir.strides import dense_strides, same_layout, symbolic_strides
 
 _EXACT = {
     torch.float32: 2**24,
@@ -232,15 +232,26 @@ class SymbolicRecorder(Recorder):
 
     def _shape_of_new(self, op: Op, args: Sequence[Any], tensor: torch.Tensor) -> Shape:
         values = map_instances(torch.Tensor, lambda x: ir.full(0, TensorType.of(x).shape, torch.bool, x.device), args)
-        return tuple(lowerings.creation.shape_of_new(op, values))
+        shape = tuple(lowerings.creation.shape_of_new(op, values))
+        if schemas.name_of(op).endswith("empty_strided"):  # the result will be taken to be dense
+            dense = dense_strides(shape, tensor.stride())
+            if not all(n == 1 or decide(a, "==", b) for n, a, b in zip(shape, args[-1], dense, strict=True)):
+                shape, _ = fixed((shape, args[-1]))
+        return shape
 
     def _record_library_call(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
         fresh = schemas.fresh_results(op, args, kwargs, output)
+        if isinstance(output, list) and args and isinstance(args[0], torch.Tensor):  # its length may follow a size
+            fixed((TensorType.of(args[0]).shape, args[1:]))
         candidates, binds = Candidates(args, kwargs), dict[Symbol, tuple[int, int]]()
         is_symbolic, known, self.next_results = _has_symbols(args, kwargs), self.next_results, ()
         for position, (real, sources) in enumerate(zip(fresh, self.observed.add_results(op, args, fresh), strict=True)):
-            if self._symbols is None:
-                shape = known[position].shape[: real.ndim] if known else candidates.sure_shape(real)
+            if known:
+                shape = known[position].shape[: real.ndim]
+            elif (convolved := convolved_shape(op, args)) is not None and concrete(convolved) == real.shape:
+                shape = convolved
+            elif self._symbols is None:
+                shape = candidates.sure_shape(real)
             elif is_symbolic or schemas.shape_depends_on_values(op, args):
                 sizes = [
                     guessed_size(n, source, candidates, candidates.at_axis(real.ndim, axis), self._symbols)
@@ -260,6 +271,8 @@ class SymbolicRecorder(Recorder):
             self.checks.append(call)
         elif is_symbolic and not torch_private.inside_backward():
             self.sized_by.append(call)
+            if not all(real.numel() for real in fresh):
+                self._always_run.add(call)
         if is_symbolic and op.namespace == "aten" and isinstance(output, tuple):  # its numbers are sizes
             self._outcome = tuple(traced(candidates.only(y)) if type(y) is int else y for y in output)
 

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from types import FrameType
@@ -25,9 +26,10 @@ from tgrad.frontend.guards.values import same
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.schemas import tensors_in
 from tgrad.frontend.symbolic.batch_sizes import BatchSizes, batch_sizes
+from tgrad.frontend.symbolic.detours import detoured
 from tgrad.frontend.symbolic.formulas import record_formula
 from tgrad.frontend.symbolic.list_ops import held_numbers
-from tgrad.frontend.symbolic.numbers import traced, untraced
+from tgrad.frontend.symbolic.numbers import SizeWithProduct, traced, untraced
 from tgrad.frontend.symbolic.profile import Symbols
 from tgrad.frontend.symbolic.recorder import SymbolicRecorder
 from tgrad.frontend.symbolic.stand_ins import StandIns
@@ -36,7 +38,6 @@ from tgrad.frontend.symbolic.tensors import SizedTensor, Unrecorded, sized_copy
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.tracer import Expected, Tracer
 from tgrad.frontend.values import plain
-from tgrad.ir import TensorType
 from tgrad.ir.conditions import Facts
 from tgrad.ir.size import concrete
 
@@ -123,13 +124,16 @@ class _SizesForPython(BlindSpots):
                 batches.on_call(untraced([given, [x.shape for x in tensors_in(given) if not x.is_nested]]))
             elif batches.in_transform:
                 batches.leave()
+        args = tuple(torch.Size(x) if type(x) is SizeWithProduct else x for x in args)
         if (held := held_numbers(func, args, kwargs or {})) is not None:
             self._recorder.held, (args, kwargs) = held, held.removed_from(args, kwargs or {})
-        result: Any = super().__torch_function__(func, types, args, kwargs)
+        result: Any = super().__torch_function__(detoured(func), types, args, kwargs)
         if held is not None and self._recorder.held is held:
             self._recorder.fail(Unsupported(f"its numbers did not stay symbolic in {held.name}"))
         kind = type(result)
         if kind in (torch.Size, tuple) and torch.SymInt in map(type, result):
+            if kind is torch.Size and "numel" in sys._getframe(1).f_code.co_names:
+                kind = SizeWithProduct
             return kind([traced(untraced(n)) if type(n) is torch.SymInt else n for n in result])
         return traced(untraced(result)) if kind in (torch.SymInt, torch.SymFloat) else result
 
@@ -189,7 +193,8 @@ class SymbolicTracer(Tracer):
         cells = [self.recorder.memory.alias(self._substitution.stand_in(x)).cell for x in self._plain.inputs]
         places = {cell: position for position, cell in enumerate(cells)}  # both graphs take their inputs in one order
         self._inputs = dict(sorted(self._inputs.items(), key=lambda item: places.get(item[1], len(places))))
-        own, earlier = self._computed(output), self._plain.trace
+        with Unrecorded():  # asking a view for its history may rebuild it
+            own, earlier = self._computed(output), self._plain.trace
         externals = list(map(self._substitution.original, self.externals))
         is_same = [*map(id, self._plain.externals)][: len(externals)] == [*map(id, externals)]
         is_same &= len(self.inputs) == len(self._plain.inputs)
@@ -211,9 +216,8 @@ def _outline(trace: Trace) -> list[Any]:
     """What the caller could tell two traces apart by, besides values."""
     results = [(x.node.shape, x.node.dtype, x.requires_grad, x.node.tracked, x.written_input) for x in trace.results]
     specs = [(spec.is_external, spec.position, spec.detach) for spec in trace.output_specs]
-    types = [TensorType.of(x) for x in trace.constants]
     effects = sorted(trace.effects.names) if trace.effects else []
-    return [results, specs, types, [write.target for write in trace.writes], trace.random, effects]
+    return [results, specs, [write.target for write in trace.writes], trace.random, effects]
 
 
 def _agree(own: torch.Tensor, earlier: torch.Tensor) -> bool:
