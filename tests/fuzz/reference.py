@@ -49,7 +49,9 @@ class _Evaluation:
 
     def __init__(self, kernel, bounds, *tensors):
         self.kernel, self.bounds, self.values = kernel, bounds, {}
-        assert not {x.buffer for x in kernel.loads} & {x.target.buffer for x in kernel.stores}, "reads what it writes"
+        written = {x.target.buffer for x in kernel.stores}
+        in_place = set() if kernel.reduced or kernel.inner else {x.target for x in kernel.stores}
+        assert in_place.issuperset(x for x in kernel.loads if x.buffer in written), "reads what it writes"
         self.memory = {
             b: x.detach().as_strided((concrete(b.span),), (1,)) for b, x in zip(kernel.buffers, tensors, strict=True)
         }
