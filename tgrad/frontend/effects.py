@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import itertools
+import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -67,6 +68,12 @@ def check_stored(stored: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor]
         raise Unsupported("it stores a tensor that requires grad, and goes on computing with it")
 
 
+def _young_objects() -> list[Any]:
+    """Without tuples, and with no bytecode in between: another thread may be filling one that nobody else may hold."""
+    young = itertools.chain.from_iterable(map(gc.get_objects, [0]))
+    return list(itertools.filterfalse(tuple.__instancecheck__, young))
+
+
 class NewObjects:
     """Tells the objects made since `start`, as long as the collector is off: they are its youngest generation."""
 
@@ -74,7 +81,7 @@ class NewObjects:
         self.forget()
 
     def start(self) -> None:
-        self._earlier = gc.get_objects(0)  # held, so that no new object takes the address of one
+        self._earlier = _young_objects()  # held, so that no new object takes the address of one
 
     def forget(self) -> None:
         self._earlier = []
@@ -82,5 +89,5 @@ class NewObjects:
 
     def __contains__(self, obj: object) -> bool:
         if self._ids is None:
-            self._ids = set(map(id, gc.get_objects(0))).difference(map(id, self._earlier))
+            self._ids = set(map(id, _young_objects())).difference(map(id, self._earlier))
         return id(obj) in self._ids
