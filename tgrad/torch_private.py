@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
-from types import CodeType, FunctionType
-from typing import Any, TypeVar
+from types import CodeType, FrameType, FunctionType
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 import torch.utils.checkpoint
@@ -14,6 +14,7 @@ from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
 from torch.utils import _python_dispatch, _pytree
+from torch.utils.hooks import RemovableHandle
 
 _C: Any = torch._C
 F = TypeVar("F", bound=Callable[..., Any])
@@ -136,6 +137,7 @@ def expand_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
 
 is_view = torch.Tensor._is_view
 copy_all = torch._foreach_copy_
+increment_versions = _C._increment_version
 _has_storage = _C._has_storage
 
 
@@ -235,6 +237,28 @@ def member_tables(module: Any) -> tuple[dict[str, Any], ...]:
     return module._parameters, module._buffers, module._modules
 
 
+def has_submodules(module: torch.nn.Module) -> bool:
+    return bool(module._modules)
+
+
+def has_hooks_on_last_op(module: torch.nn.Module) -> bool:
+    """The old `register_backward_hook` gives a hook the gradients of the op that made the module's output."""
+    has_any = module._backward_hooks or torch.nn.modules.module._global_backward_hooks
+    return bool(has_any and module._get_backward_hooks()[1])
+
+
+COMPILED_CALL = "_compiled_call_impl"  # unless it is None, a module's call runs this attribute
+MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
+_call_impl = torch.nn.Module._call_impl
+_call_names = tuple(COMPILED_CALL if name == "forward" else name for name in _call_impl.__code__.co_names)
+call_with_hooks = FunctionType(_call_impl.__code__.replace(co_names=_call_names), _call_impl.__globals__)
+"""Torch's own code for a module's call, except that it reads `COMPILED_CALL` where that reads `forward`."""
+
+
+def has_usual_call(module: torch.nn.Module) -> bool:
+    return getattr(module._call_impl, "__func__", None) is _call_impl
+
+
 def is_pytree_node(kind: type) -> bool:
     return kind in _pytree.SUPPORTED_NODES
 
@@ -256,6 +280,24 @@ next_autograd_sequence_number = _C._autograd._get_sequence_nr
 def sequence_number(autograd_node: Any) -> int:
     """Grows with creation, except that a leaf's accumulator has the largest possible."""
     return int(autograd_node._sequence_nr())
+
+
+class EngineCall(NamedTuple):
+    roots: Sequence[Any]
+    gradients: Sequence[Any]
+    retain_graph: bool
+    create_graph: bool
+    inputs: Sequence[Any]
+
+
+_RUNS_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+
+
+def accumulating_backward(frame: FrameType) -> EngineCall | None:
+    """The arguments of a frame that is about to run autograd's engine for `backward()`."""
+    if frame.f_code is not _RUNS_ENGINE or not frame.f_locals["kwargs"].get("accumulate_grad"):
+        return None
+    return EngineCall(frame.f_locals["t_outputs"], *frame.f_locals["args"][:4])
 
 
 def inside_backward() -> bool:
@@ -282,11 +324,40 @@ def passes_gradient_on(autograd_node: Any, to: torch.Tensor) -> bool:
 
 
 def gradient_hooks(tensor: torch.Tensor) -> tuple[Any, ...]:
-    return tuple((tensor._backward_hooks or {}).values())
+    if not (tensor._backward_hooks or tensor._post_accumulate_grad_hooks):
+        return ()
+    return *(tensor._backward_hooks or {}).values(), None, *(tensor._post_accumulate_grad_hooks or {}).values()
 
 
 def has_gradient_hooks(tensor: torch.Tensor) -> bool:
     return bool(tensor._backward_hooks or tensor._post_accumulate_grad_hooks)
+
+
+_UNHOOKED: dict[
+    int, int
+] = {}  # by a leaf's id: how many hooks the process had registered when it was seen to have none
+_MOST_UNHOOKED = 1 << 16
+_probes = 0
+
+
+def has_accumulator_hooks(leaf: torch.Tensor) -> bool:
+    """Whether its AccumulateGrad node has Python hooks. Only the handle of a new hook shows the others."""
+    global _probes
+    registered = RemovableHandle.next_id - _probes
+    if _UNHOOKED.get(id(leaf)) == registered or not (leaf.requires_grad and leaf.is_leaf):
+        return False
+    with outside_modes():
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+    counts = []
+    for register in (node.register_prehook, node.register_hook):
+        with register(print) as handle:
+            _probes += 1
+            counts.append(len(handle.hooks_dict_ref() or ()))
+    if len(_UNHOOKED) >= _MOST_UNHOOKED:
+        _UNHOOKED.clear()
+    if max(counts) == 1:
+        _UNHOOKED[id(leaf)] = registered
+    return max(counts) > 1
 
 
 # Saved tensors and checkpoints

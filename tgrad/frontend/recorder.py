@@ -12,10 +12,10 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported, as_unsupported
-from tgrad.frontend import caught_errors, cudnn_rnn, lowerings, schemas
+from tgrad.frontend import caught_errors, cudnn_rnn, foreach, lowerings, schemas
 from tgrad.frontend.aliasing import Cell, Memory
 from tgrad.frontend.draws import Draws
-from tgrad.frontend.guards import suspend_trace_hook, user_line
+from tgrad.frontend.guards import own_line, suspend_trace_hook, user_line
 from tgrad.frontend.library import RecordFormula
 from tgrad.frontend.observed import Observed
 from tgrad.frontend.out_of_memory import is_out_of_memory, run_on_shapes
@@ -62,6 +62,7 @@ class Recorder(torch_private.DispatchMode):
         self.draws = Draws()
         self.op_count = 0
         self.has_stopped = False  # it has failed, and no longer looks at ops at all
+        self._paused: Callable[..., None] | None = None
         self.data_dependent = False  # some shape came from values
         self.sized_by: list[Node] = []  # the library calls whose results' sizes Python may have relied on
         self.observed = Observed()
@@ -81,6 +82,10 @@ class Recorder(torch_private.DispatchMode):
         with self, torch_private.resolving_lazy_views(False):
             yield
 
+    def pause(self, before_op: Callable[..., None] | None) -> None:
+        """From now on ops only run, after `before_op(op, args, kwargs)`. None ends that."""
+        self._paused = before_op
+
     def detach(self) -> None:
         """Drops the callbacks, once the run is over."""
         self._before_effect = self.memory.on_unknown = None
@@ -89,6 +94,7 @@ class Recorder(torch_private.DispatchMode):
         if self.failure is None:
             self.failure = as_unsupported(error).with_traceback(None)  # whose frames hold tensors
             self.failure.where = self.failure.where or user_line()
+            self.failure.own_line = own_line()
 
     def stop(self, cause: Unsupported) -> None:
         self.fail(cause)
@@ -116,9 +122,11 @@ class Recorder(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, op: Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        if self.has_stopped:
+        if self.has_stopped or self._paused:
+            if self._paused:
+                self._paused(op, args, kwargs)
             with torch_private.resolving_lazy_views(True):
-                return op(*args, **kwargs)
+                return foreach.moving_versions(op, args, lambda: self._run_unrecorded(op, args, kwargs))
         hook = sys.getprofile()
         if callable(hook):  # before Python 3.12 cProfile's is not, and could not be put back
             sys.setprofile(None)
@@ -132,12 +140,15 @@ class Recorder(torch_private.DispatchMode):
                     raise RuntimeError("it writes to a tensor that it did not create")
                 if self._reaches_whole_storage(op, args):
                     return self._run_on_whole_storage(op, args, kwargs)
-                return self._run_and_record(op, args, kwargs)
+                return foreach.moving_versions(op, args, lambda: self._run_and_record(op, args, kwargs))
         finally:
             if trace_hook is not None:
                 sys.settrace(trace_hook)
             if callable(hook):
                 sys.setprofile(hook)
+
+    def _run_unrecorded(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
+        return op(*args, **kwargs)
 
     def _reaches_whole_storage(self, op: Op, args: Sequence[Any]) -> bool:
         if op is aten.set_.source_Storage and self.memory.knows(args[0]):
@@ -233,6 +244,9 @@ class Recorder(torch_private.DispatchMode):
                     self.new_views.append((args[0], view))
         elif schemas.is_uninitialised(op):
             self._record_uninitialised(output, self._shape_of_new(op, args, output), schemas.written(op, args, kwargs))
+        elif foreach.is_foreach(op) and (calls := foreach.single_calls(op, args, kwargs, output)):
+            for call in calls:
+                self._record(*call)
         else:
             self.random |= schemas.is_random(op, args, kwargs)
             if not self._translator.lower(op, args, kwargs, output):

@@ -14,14 +14,15 @@ import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
-from typing import Any
+from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from typing import Any, NamedTuple
 
 import torch
 
 from tgrad import torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.guards.bytecode import instructions
+from tgrad.frontend.guards.identity import addresses_in
 from tgrad.frontend.guards.kinds import has_identity, is_handle
 from tgrad.frontend.guards.values import MISSING, contents, is_value, layout_of, slot
 from tgrad.frontend.out_of_memory import ShapeOnlyTensor
@@ -44,16 +45,27 @@ _LITERALS: dict[type, str] = {list: "[]", dict: "{}"}
 _CONTAINERS = (tuple, frozenset, *_MAPPINGS, *_FILLED_BY)
 
 
+class Origins(NamedTuple):
+    """Questions about where an object comes from."""
+
+    existed: Callable[[Any], bool]  # before the call, and the guard can fetch its counterpart
+    is_constant: Callable[[Any], bool]  # the guard holds it to be the very same
+    is_new: Callable[[Any], bool]
+
+
 class Structure:
     """`build` makes the like of `value` from counterparts of `leaves`: its tensors and its objects from before."""
 
-    def __init__(self, value: Any, existed: Callable[[Any], bool]) -> None:
+    def __init__(self, value: Any, origins: Origins) -> None:
         self.leaves: list[Any] = []
         self.constants: list[Any] = []
-        self._existed = existed
+        self._origins, self._existed = origins, origins.existed
         self._lines: list[str] = []
         self._made: dict[int, str] = {}  # the expression for each object met so far, by id
+        self._met: dict[int, Any] = {}
         root = self._expression(value)
+        if any(not origins.existed(self._met[at]) for at in addresses_in(self.constants) & self._met.keys()):
+            raise Unsupported("it returns or stores the id() of an object that it makes")
         self.build = operator.itemgetter(0) if root == "found[0]" and not self._lines else self._compiled(root)
 
     def _compiled(self, root: str) -> Build:
@@ -66,7 +78,7 @@ class Structure:
     def _expression(self, value: Any) -> str:
         if id(value) in self._made:
             return self._made[id(value)]
-        kind = type(value)
+        kind, self._met[id(value)] = type(value), value
         is_size = issubclass(kind, tuple) and isinstance(value, torch.Size)
         if issubclass(kind, _SYMBOLIC) or (is_size and not (kind is torch.Size and set(map(type, value)) <= {int})):
             return self._symbolic(value)
@@ -81,6 +93,12 @@ class Structure:
             return self._tensor(value)
         if kind is FunctionType or (kind is BuiltinFunctionType and _is_importable(value)):
             self._check_is_reusable(value)
+            return self._constant(value)
+        if kind is MethodType:
+            return self._call(MethodType, self._expression(value.__func__), self._expression(value.__self__))
+        if kind is slice:
+            return self._call(slice, *map(self._expression, (value.start, value.stop, value.step)))
+        if kind is not tuple and not self._origins.is_new(value) and self._origins.is_constant(value):
             return self._constant(value)
         return self._new_object(value)
 
@@ -116,9 +134,9 @@ class Structure:
 
     def _tensor(self, tensor: torch.Tensor) -> str:
         if type(plain(tensor)) not in (torch.Tensor, ShapeOnlyTensor):
-            raise Unsupported(f"it returns a new {type(tensor).__name__}, which tgrad cannot rebuild")
+            raise Unsupported(f"it returns or stores a new {type(tensor).__name__}, which tgrad cannot rebuild")
         if tensor.is_leaf and tensor.grad is not None:
-            raise Unsupported("it returns a new tensor whose .grad it has set")
+            raise Unsupported("it returns or stores a new tensor whose .grad it has set")
         if any(getattr(tensor, "names", ())):
             raise Unsupported("it returns a tensor with named dimensions")
         var = self._leaf(tensor)
@@ -129,11 +147,11 @@ class Structure:
     def _new_object(self, value: Any) -> str:
         kind = type(value)
         base, slots = layout_of(kind)
-        is_record = dataclasses.is_dataclass(kind) or torch_private.is_pytree_node(kind)
-        if not (base in _CONTAINERS or base in _SCALARS or (base is object and is_record)):
-            raise Unsupported(f"it returns a new {kind.__name__}, which tgrad cannot rebuild")
+        is_record = self._origins.is_new(value) or dataclasses.is_dataclass(kind) or torch_private.is_pytree_node(kind)
+        if not (base in _CONTAINERS or base in _SCALARS or (base in (object, SimpleNamespace) and is_record)):
+            raise Unsupported(f"it returns or stores a new {kind.__name__}, which tgrad cannot rebuild")
         if hasattr(kind, "__del__") or weakref.getweakrefcount(value):
-            raise Unsupported(f"it returns a new {kind.__name__} that has a finalizer or a weak reference")
+            raise Unsupported(f"it returns or stores a new {kind.__name__} that has a finalizer or a weak reference")
         self._check_is_reusable(kind)
         if base in _SCALARS:
             own = self._constant(_SCALARS[base](value))
@@ -154,7 +172,7 @@ class Structure:
             return items
         if hasattr(kind, "n_sequence_fields"):  # a named tuple written in C, such as the result of `torch.max`
             if kind.n_fields != len(value):
-                raise Unsupported(f"it returns a new {kind.__name__}, which tgrad cannot rebuild")
+                raise Unsupported(f"it returns or stores a new {kind.__name__}, which tgrad cannot rebuild")
             return self._call(kind, items)
         return self._call(base.__new__, self._constant(kind), items)
 
@@ -200,7 +218,9 @@ class Structure:
         captured = [] if isinstance(definition, type) else _captured(definition)
         is_stateful = any(isinstance(held, list | dict | set | deque) for held in (*public, *captured))
         if is_stateful or _assigns_its_cells(definition) or self._holds_state(definition):
-            raise Unsupported(f"it returns `{definition.__name__}`, which it defines around the state of one call")
+            raise Unsupported(
+                f"it returns or stores `{definition.__name__}`, which it defines around the state of one call"
+            )
 
     def _is_settled(self, definition: Any) -> bool:
         return self._existed(definition) or _is_importable(definition)

@@ -103,14 +103,14 @@ class Undo:
 
     def __call__(self) -> None:
         while self._actions:
-            _, action = self._actions.popitem()
-            action()
+            next(reversed(self._actions.values()))()  # dropped only once it is done, in case of an interrupt
+            self._actions.popitem()
 
 
 def fingerprint(generators: Sequence[Generator]) -> int:
     """Equal for equal states."""
     with torch_private.outside_modes():
-        return hash(tuple(generator.get_state().numpy().tobytes() for generator in generators))
+        return hash(b"".join([generator.get_state().numpy().tobytes() for generator in generators]))
 
 
 def bookmark(generators: Sequence[Generator]) -> Callable[[], None]:

@@ -73,6 +73,15 @@ class Transaction:
         self._journal.clear()
 
 
+def keep_writes() -> None:
+    """The writes of the present transaction stand, whatever happens next."""
+    present_journal().clear()
+
+
+def present_journal() -> Journal:
+    return _journal.get() or []
+
+
 @dataclass(frozen=True, eq=False)
 class InPlace:
     """The library routine for an update that is not fused. Operands after those of `write` only have to come first."""

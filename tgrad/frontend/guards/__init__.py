@@ -21,6 +21,8 @@ Choosing the tests:
   identity       which objects must stay the very same, and which must stay distinct
   caches         the keys and results of an lru_cache
   kinds          which objects are guarded by identity, which by structure, and which cannot be
+  appends        the lists that a call only appends to
+  changes        what the call changed, and how to repeat or undo that
   values         what is compared by value, and how to look inside everything else
 
 Writing the guard:
@@ -29,10 +31,20 @@ Writing the guard:
   guard          the generated function, and why it missed
 """
 
-from tgrad.frontend.guards.bytecode import Author, file_author, user_line
+from tgrad.frontend.guards.bytecode import Author, file_author, is_installed, own_line, user_line
 from tgrad.frontend.guards.callables import definition_of
 from tgrad.frontend.guards.guard import Guard
 from tgrad.frontend.guards.hooks import suspend_trace_hook
 from tgrad.frontend.guards.watcher import Watcher
 
-__all__ = ["Author", "Guard", "Watcher", "definition_of", "file_author", "suspend_trace_hook", "user_line"]
+__all__ = [
+    "Author",
+    "Guard",
+    "Watcher",
+    "definition_of",
+    "file_author",
+    "is_installed",
+    "own_line",
+    "suspend_trace_hook",
+    "user_line",
+]

@@ -26,6 +26,7 @@ _TGRAD = str(Path(__file__).parents[2]) + os.sep
 
 _LOAD_ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _LOAD_GLOBAL = ("LOAD_GLOBAL", "LOAD_NAME")
+_ASSIGNMENTS = {f"{verb}_{kind}" for verb in ("STORE", "DELETE") for kind in ("ATTR", "GLOBAL", "NAME", "DEREF")}
 LOAD_VARIABLE = (*_LOAD_GLOBAL, "LOAD_DEREF", "LOAD_FAST", "LOAD_FAST_CHECK", "LOAD_FAST_BORROW")
 
 
@@ -36,14 +37,17 @@ class Author(enum.Enum):
     TGRAD = enum.auto()
 
 
+def is_installed(file: str) -> bool:
+    return "site-packages" in file or "dist-packages" in file
+
+
 @functools.cache
 def file_author(file: str) -> Author:
     if file.startswith(_TGRAD):
         return Author.TGRAD
     if file.startswith(_TORCH):
         return Author.USER if file.startswith(_TORCH + "testing") else Author.TORCH
-    installed = "site-packages" in file or "dist-packages" in file
-    if file.startswith(("<frozen ", _NUMPY)) or (file.startswith(_STDLIB) and not installed):
+    if file.startswith(("<frozen ", _NUMPY)) or (file.startswith(_STDLIB) and not is_installed(file)):
         return Author.STDLIB
     return Author.USER
 
@@ -73,11 +77,24 @@ def user_line(frame: FrameType | None = None) -> str:
     return layer or "<unknown>:0"
 
 
+def own_line(frame: FrameType | None = None) -> str | None:
+    """The "file:line" of the innermost frame of user code that is in no installed package."""
+    frame = frame or sys._getframe(1)
+    while frame is not None:
+        file = frame.f_code.co_filename
+        is_generated = file.startswith("<") and frame.f_globals.get("__name__") != "__main__"
+        if file_author(file) is Author.USER and not is_installed(file) and not is_generated:
+            return f"{file}:{frame.f_lineno}"
+        frame = frame.f_back
+    return None
+
+
 @dataclass
 class Mentions:
     """What one code object mentions, on any of its branches."""
 
     attributes: set[str] = field(default_factory=set)
+    assigned: set[str] = field(default_factory=set)  # attributes, globals and cells; also those that it deletes
     strings: set[str] = field(default_factory=set)  # constants that could be the names of attributes
     read_by_c: set[str] = field(default_factory=set)  # the attributes in patterns, and in strings like "{0.name}"
     globals: list[Chain] = field(default_factory=list)
@@ -121,6 +138,7 @@ def mentions_in(code: CodeType) -> Mentions:
         names.read_by_c.update(path.split("."))
     ops = instructions(code)
     assigned = {op.argval for op in ops if op.opname in ("STORE_FAST", "STORE_DEREF")}
+    names.assigned = {op.argval for op in ops if op.opname in _ASSIGNMENTS}
     chain: Chain = ()
     is_global = False
     for index, op in enumerate(ops):

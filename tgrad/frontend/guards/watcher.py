@@ -16,8 +16,9 @@ import torch.utils.weak
 from tgrad.errors import Unsupported
 from tgrad.frontend.guards import identity, machinery
 from tgrad.frontend.guards.builtin_calls import BuiltinCalls, check_callback, check_tensor_method, value_of
-from tgrad.frontend.guards.bytecode import Author, Mentions, file_author, mentions_in, user_line
+from tgrad.frontend.guards.bytecode import Author, Mentions, file_author, mentions_in, own_line, user_line
 from tgrad.frontend.guards.callables import argument_names, definition_of, unread_parameters
+from tgrad.frontend.guards.changes import Change
 from tgrad.frontend.guards.guard import Guard
 from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
 from tgrad.frontend.guards.lookup import MODULE_GETATTR
@@ -36,6 +37,7 @@ from tgrad.frontend.guards.shadow import (
 )
 from tgrad.frontend.guards.uses import uses_in
 from tgrad.frontend.guards.values import MISSING, holds_tensors, printed_by_c, resolve
+from tgrad.torch_private import has_accumulator_hooks
 
 
 class Watcher:
@@ -92,6 +94,26 @@ class Watcher:
         if tensor.retains_grad:
             self._refuse(f"it differentiates by `{self.name_of(tensor)}`, which retains its gradient")
 
+    def guard_accumulation(self, leaves: Iterable[torch.Tensor]) -> None:
+        """A `backward()` inside the call is about to set or add to the `.grad` of these known tensors."""
+        self._reach.add_tensor_facts({"grad"})
+        for leaf in leaves:
+            self._reach.add_leaf(leaf)
+            if has_accumulator_hooks(leaf):
+                self._refuse(f"its backward() runs a hook on the node that accumulates `{self.name_of(leaf)}.grad`")
+        self._settle()
+
+    def skip(self, frame: FrameType | None) -> None:
+        """Ignores a frame that is being entered, with all that it calls."""
+        self._unwatched = frame
+
+    def is_constant(self, obj: object) -> bool:
+        """Whether the guard holds on to this very object."""
+        return any(obj is constant for constant in self._reach.script.constants.values())
+
+    def on_c_event(self, event: str, function: Any) -> None:
+        self._reach.containers.on_c_event(event, function)
+
     def pin_addresses_in(self, values: Iterable[object]) -> None:
         """Guards the identity of the objects whose ids or default reprs are among `values`."""
         self._reach.pinned |= identity.addresses_in(values)
@@ -106,11 +128,19 @@ class Watcher:
     def tensors(self) -> list[torch.Tensor]:
         return [reached.obj for reached in self._reach.tensors]
 
-    def side_effect(self) -> Unsupported | None:
-        """Something from before the call that the call changed."""
-        changed = self._settings.changed()
-        if changed is None and (path := self._reach.changed()) is not None:
-            changed = f"`{path}`"
+    def changes(self) -> list[Change]:
+        """What the call has changed in the objects from before it."""
+        return list(self._reach.changes())
+
+    def undo(self, changes: Sequence[Change]) -> None:
+        for change in reversed(changes):
+            change.undo()
+
+    def side_effect(self, changes: Sequence[Change] | None = None) -> Unsupported | None:
+        """The first of `changes`, by default of all. Or any other effect of the call, which nothing can replay."""
+        changed, changes = self._settings.changed(), self.changes() if changes is None else changes
+        if changed is None and changes:
+            changed = f"`{changes[0].name}`"
         if changed is None and self._filled is not None:
             changed = f"the cache of `{self._filled}`"
         if changed is None and self._lost_track:
@@ -154,6 +184,7 @@ class Watcher:
             self.problem = Unsupported(
                 cause, where or (user_line(self._frame) if self._frame else definition_of(self._fn))
             )
+            self.problem.own_line = own_line(self._frame)
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
         self._frame = frame
@@ -162,6 +193,8 @@ class Watcher:
                 self.on_frame(frame, event, arg)
             if event == "return":
                 keep_following(frame.f_back)
+            elif event != "call":
+                self.on_c_event(event, arg)
             if self._unwatched is not None:
                 if event == "return" and frame is self._unwatched:
                     self._unwatched = None
@@ -263,6 +296,7 @@ class Watcher:
         if id(code) in machinery.REFUSED:
             self._refuse(machinery.REFUSED[id(code)])
         reach.enter(code)
+        reach.attributes.assigned |= names.assigned
         for name in sorted(names.read_by_c):
             reach.attributes.read_anywhere(name, by_user=False)
         caller = shadow_of(frame.f_back)

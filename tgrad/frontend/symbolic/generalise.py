@@ -23,25 +23,26 @@ _ATTEMPTS = 3  # that fail, after which a function is only ever traced at fixed 
 def _symbolic_run(
     tracer: Tracer, expected: Sequence[Expected], inputs: Inputs, symbols: Symbols, facts: Facts
 ) -> SymbolicTracer:
-    run = None
-    try:
-        with inputs.substitution, facts.open():
-            inputs.substitute()
-            run = SymbolicTracer(tracer, inputs.substitution, symbols, facts)
+    with inputs.substitution, facts.open():
+        inputs.substitute()
+        run = SymbolicTracer(tracer, inputs.substitution, symbols, facts)
+        try:
             run.run()
-        if (failure := run.failure or tracer.side_effect()) is not None:
-            raise failure
-        if inputs.substitution.was_overwritten:
-            raise Unsupported("it stores a size or a number that changes in Python state")
-        run.trace.backward_states = [
-            state._replace(guard=inputs.backward_guard(*tracer.backward_readers[id(state)]))
-            for state in run.trace.backward_states
-        ]
-        run.check_values(expected)
-    finally:
-        if run is not None:
+            if run.failure is not None:
+                raise run.failure
+            run.check_values(expected)
+        finally:
             run.take_back()
+    run.trace.backward_states = [
+        state._replace(guard=inputs.backward_guard(*tracer.backward_readers[id(state)]))
+        for state in run.trace.backward_states
+    ]
     return run
+
+
+def observe(tracer: Tracer, profile: Profile) -> None:
+    """For a run whose result stands. What changes from it to the next trace is symbolic there at once."""
+    profile.observe(Inputs(tracer.watcher, tracer.args).seen | tracer.recorder.observed)
 
 
 def _by_history(symbols: Symbols, varying: set[Source]) -> Choose:
@@ -73,7 +74,7 @@ def generalised(tracer: Tracer, expected: Sequence[Expected], profile: Profile) 
     profile.fixed.update(source for symbol in run.always_fixed for source in symbols.sources.get(symbol, ()))
     if facts.fixed.issuperset(symbol for symbol, (first, *_) in symbols.sources.items() if first.kind != "result"):
         return None
-    return run.trace, inputs.guard(run.externals, facts)
+    return run.trace, inputs.guard(run.externals, facts, run.items)
 
 
 def guard_at_any_size(tracer: Tracer, profile: Profile) -> Guard | None:
@@ -91,9 +92,11 @@ def trace_with_free_axes(
     kwargs: dict[str, Any],
     free: Mapping[str, Sequence[tuple[torch.Tensor, int]]],
     least: int = 1,
+    *,
+    with_effects: bool = False,
 ) -> Tracer:
     """A run, already undone, with a symbol of each name for the size of those axes. Raises Unsupported."""
-    tracer = Tracer(fn, args, kwargs)
+    tracer = Tracer(fn, args, kwargs, lambda _: with_effects)
     tracer.run()
     if tracer.failure is not None:
         raise tracer.failure

@@ -96,10 +96,8 @@ class Inputs:
             is_numpy = type(number.value) is np.float64
             stand_in = as_numpy(items[0]) if is_numpy else with_items(number.value, traced(items))
             self.substitution.set(number.place, stand_in)
-        tuples_and_tensors = (place for places in self._watcher.places.values() for place in places)
-        self.substitution.watch([*(number.place for number in self._watcher.numbers), *tuples_and_tensors])
 
-    def guard(self, externals: list[Any], facts: Facts | None) -> Guard:
+    def guard(self, externals: list[Any], facts: Facts | None, items: Sequence[tuple[torch.Tensor, Any]] = ()) -> Guard:
         """The plain run's guard, but for what is symbolic. It fetches the externals, then the symbols' values.
 
         Without `facts` it fetches nothing, and holds at any sizes and numbers.
@@ -113,8 +111,11 @@ class Inputs:
             tests.match(f"{reached.var}.shape", shape, f"{reached.name}.shape")
         for reached, (_, strides) in self._layouts.items():
             tests.match(f"stride({reached.var})", strides, f"{reached.name}.stride()")
-        for number, items in self._values:
-            tests.match_numbers(fetched[id(number.test)], number, items)
+        for number, values in self._values:
+            tests.match_numbers(fetched[id(number.test)], number, values)
+        for tensor, value in items:
+            name = f"{self._watcher.name_of(tensor)}.item()"
+            tests.match_number(f"{self._watcher.variable_of(tensor)}.item()", value, name)
         tests.distinct(list(self._layouts), self._watcher.reached_tensors)
         tests.conditions(facts)
         given = "".join(f"{script.constant(symbol)}: {symbol}, " for symbol in tests.bound)
@@ -175,7 +176,7 @@ class _SymbolTests:
         self.script.assign("t", source, name)
         self.script.compare("len(t)", "==", len(numbers), f"the length of {name}")
         for at, number in sorted(enumerate(numbers), key=lambda item: not _is_symbol(item[1])):  # these bind
-            self._match(f"t[{at}]", number, f"{name}[{at}]")
+            self.match_number(f"t[{at}]", number, f"{name}[{at}]")
 
     def match_numbers(self, source: str, number: Number, items: list[Any]) -> None:
         is_tuple = isinstance(number.value, tuple)
@@ -188,9 +189,9 @@ class _SymbolTests:
                 continue
             if is_tuple:
                 self.script.test(f"type({text}) is {type(value).__name__}", name, "is of another type")
-            self._match(f"float({text})" if type(number.value) is np.float64 else text, item, name)
+            self.match_number(f"float({text})" if type(number.value) is np.float64 else text, item, name)
 
-    def _match(self, source: str, number: Any, name: str) -> None:
+    def match_number(self, source: str, number: Any, name: str) -> None:
         if unbound := symbols_in(number) - self.bound.keys():
             (symbol,) = unbound
             self.bound[symbol] = None

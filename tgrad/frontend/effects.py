@@ -1,0 +1,93 @@
+"""Repeats on each call what the traced call changed in Python's state, with that call's own values.
+
+The guard tests all that the function read, and the old value of all that it assigned. So a call that passes it would
+leave the same difference between the state before and after, and that difference is what is replayed.
+"""
+
+from __future__ import annotations
+
+import gc
+import itertools
+import itertools
+import operator
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from tgrad.errors import Unsupported
+from tgrad.frontend.guards.changes import Change, append_items
+from tgrad.frontend.history import nodes_behind
+from tgrad.ir.updates import keep_writes
+
+
+class Effects:
+    def __init__(self, changes: Sequence[Change]) -> None:
+        self.names = [change.name for change in changes]
+        self._writes: list[Any] = [(x.write, x.owner if x.is_owner_fixed else None) for x in changes]
+
+    @staticmethod
+    def operands(changes: Sequence[Change]) -> tuple[Any, ...]:
+        """What has to be rebuilt for each call, beside its result."""
+        return tuple((None if x.is_owner_fixed else x.owner, x.key, x.new) for x in changes)
+
+    def commit(self, operands: Sequence[Any], write_tensors: Callable[[], None]) -> None:
+        """Makes the call's writes, to tensors and to Python's state. An interrupt waits until all are made."""
+        steps, appends = [], []
+        for (write, fixed), (owner, key, value) in zip(self._writes, operands, strict=True):
+            if write is append_items:
+                appends.append((owner.extend, value))
+            else:
+                steps.append((write, owner if fixed is None else fixed, key, value))
+        to_completion(_make, write_tensors, steps, itertools.starmap(operator.call, appends))
+
+
+def _make(write_tensors: Callable[[], None], steps: Sequence[Any], appends: Iterator[None]) -> None:
+    keep_writes()
+    write_tensors()
+    for write, owner, key, value in steps:
+        write(owner, key, value)
+    list(appends)  # each is made in C as it leaves the iterator, and so only once
+
+
+def to_completion(action: Callable[..., None], *args: Any) -> None:
+    """Runs an action that is safe to repeat. If it is interrupted, it runs again before the interrupt goes on."""
+    try:
+        action(*args)
+    except BaseException as error:
+        if not isinstance(error, Exception):
+            action(*args)
+        raise
+
+
+def check_stored(stored: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], since: int) -> None:
+    """A program has one autograd node, so no gradient would reach a stored intermediate from the call's results."""
+    kept = {x.grad_fn for x in stored} - {None}
+    earlier = (edge for node in nodes_behind(outputs, since) for edge, _ in node.next_functions) if kept else ()
+    if not kept.isdisjoint(earlier):
+        raise Unsupported("it stores a tensor that requires grad, and goes on computing with it")
+
+
+def _young_objects() -> list[Any]:
+    """Without tuples, and with no bytecode in between: another thread may be filling one that nobody else may hold."""
+    young = itertools.chain.from_iterable(map(gc.get_objects, [0]))
+    return list(itertools.filterfalse(tuple.__instancecheck__, young))
+
+
+class NewObjects:
+    """Tells the objects made since `start`, as long as the collector is off: they are its youngest generation."""
+
+    def __init__(self) -> None:
+        self.forget()
+
+    def start(self) -> None:
+        self._earlier = _young_objects()  # held, so that no new object takes the address of one
+
+    def forget(self) -> None:
+        self._earlier = []
+        self._ids: set[int] | None = None
+
+    def __contains__(self, obj: object) -> bool:
+        if self._ids is None:
+            self._ids = set(map(id, _young_objects())).difference(map(id, self._earlier))
+        return id(obj) in self._ids
