@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import sys
 import types
 import warnings
 
@@ -96,3 +97,26 @@ def cases():
 
 def check(job, options):
     (assert_falls_back if "cause" in options else assert_compiles)(job, **options)
+
+
+def interrupted(fn, countdown):
+    """Whether `fn` got as far as that many instructions, at which a KeyboardInterrupt is raised."""
+
+    def on_event(frame, event, _):
+        nonlocal countdown
+        frame.f_trace_opcodes = True
+        countdown -= event == "opcode"
+        if event == "opcode" and countdown == 0:
+            raise KeyboardInterrupt
+        return on_event
+
+    outer = sys.gettrace()
+    sys.settrace(on_event)
+    try:
+        fn()
+    except KeyboardInterrupt:
+        return True
+    finally:
+        sys.settrace(outer)
+        torch.set_grad_enabled(True)  # an interrupt can skip the end of any `with` block
+    return False

@@ -3,7 +3,6 @@
 import collections
 import dataclasses
 import gc
-import sys
 import threading
 import types
 import weakref
@@ -14,7 +13,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tgrad
-from tests.stepping import cases, check, randn
+from tests.stepping import cases, check, interrupted, randn
 
 CASES, case = cases()
 Box = types.SimpleNamespace
@@ -408,7 +407,7 @@ def a_new_key_on_each_call(jit):
     return stepping(fn, table)
 
 
-@case(cause="")
+@case(cause="generator")
 def a_generator_that_goes_on(jit):
     numbers = (n * n for n in range(100))
     return stepping(jit(lambda x: x * next(numbers)))
@@ -585,29 +584,6 @@ def test_a_checkpoint_repeats_only_the_effects_before_its_last_saved_tensor():
             torch.testing.assert_close(w.grad, torch.ones(3).cos())
             assert box.after == after + 1
     assert box.before == before + 2
-
-
-def interrupted(fn, countdown):
-    """Whether `fn` got as far as that many instructions, at which a KeyboardInterrupt is raised."""
-
-    def on_event(frame, event, _):
-        nonlocal countdown
-        frame.f_trace_opcodes = True
-        countdown -= event == "opcode"
-        if event == "opcode" and countdown == 0:
-            raise KeyboardInterrupt
-        return on_event
-
-    outer = sys.gettrace()
-    sys.settrace(on_event)
-    try:
-        fn()
-    except KeyboardInterrupt:
-        return True
-    finally:
-        sys.settrace(outer)
-        torch.set_grad_enabled(True)  # an interrupt can skip the end of any `with` block
-    return False
 
 
 def test_an_interrupt_at_any_instruction_leaves_all_effects_or_none():

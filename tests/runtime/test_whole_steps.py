@@ -14,7 +14,7 @@ from torch import nn, optim
 from torch.utils.checkpoint import checkpoint
 
 import tgrad
-from tests.stepping import assert_compiles, assert_same, cases, check, picture, randn
+from tests.stepping import assert_compiles, assert_same, cases, check, interrupted, picture, randn
 
 CASES, case = cases()
 
@@ -292,7 +292,7 @@ def a_hook_before_the_accumulator(w, log):
     return node, node.register_prehook(lambda grads: (grads[0] * 2,))
 
 
-@case(cause="")
+@case(cause="hook")
 def a_backward_hook_on_a_module(jit):
     net, log = network(), []
     fn = jit(lambda x: net(x).sum().backward())
@@ -349,7 +349,7 @@ def a_checkpoint(jit):
     return stepping(jit(lambda x: checkpoint(net, x, use_reentrant=False).square().sum().backward()), net)
 
 
-@case(cause="")
+@case(cause="CheckpointFunction")
 def a_reentrant_checkpoint(jit):
     net, w = network(), weight(3)
     return stepping(jit(lambda x: checkpoint(net, x * w, use_reentrant=True).square().sum().backward()), net, w)
@@ -589,6 +589,27 @@ def test_explain_shows_a_later_step_and_leaves_no_trace_of_it(free, tmp_path):
     for tool in (tgrad.compare, functools.partial(tgrad.export, path=tmp_path / "train.py")):
         with pytest.raises(tgrad.NotCompilable, match="cannot be used by this tool because it changes"):
             tool(train, randn(5, 3))
+
+
+def test_an_interrupt_at_any_instruction_of_a_step_leaves_it_whole_or_undone():
+    w, box = torch.zeros(3, requires_grad=True), types.SimpleNamespace(steps=0, log=[])
+    optimizer = optim.SGD([w], lr=1.0)
+
+    @tgrad.jit(backend="c", strict=True)
+    def fn():
+        optimizer.zero_grad()
+        (w.sum() * -1).backward()
+        optimizer.step()
+        box.steps += 1
+        box.log.append(None)
+
+    for _ in range(4):
+        fn()
+    countdown = 1
+    while interrupted(fn, countdown):
+        assert w.tolist() == [box.steps] * 3 == [len(box.log)] * 3, countdown
+        countdown += 1
+    assert box.steps > 10 and tgrad.stats(fn).traces == 2
 
 
 def test_a_step_keeps_no_tensor_alive():

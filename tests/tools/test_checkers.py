@@ -406,8 +406,8 @@ def test_a_whole_training_step_is_undone(tool):
         model(x).sin().sum().backward()
         optimizer.step()
 
-    with leaving_no_mark(model), pytest.raises(tgrad.NotCompilable):
-        TOOLS[tool](step, x)
+    with leaving_no_mark(model), contextlib.nullcontext() if tool == "explain" else pytest.raises(tgrad.NotCompilable):
+        assert TOOLS[tool](step, x).effects
 
 
 def test_a_failed_gradcheck_leaves_no_mark():

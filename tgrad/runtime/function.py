@@ -8,7 +8,6 @@ import logging
 import sys
 import threading
 import types
-from collections import Counter
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any, NamedTuple
@@ -19,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from tgrad.errors import Bug, NotCompilable, Unsupported, as_unsupported
 from tgrad.frontend.caught_errors import is_about_values
 from tgrad.frontend.guards import Guard, definition_of, is_installed
-from tgrad.frontend.symbolic import Profile, generalised, guard_at_any_size, observe
+from tgrad.frontend.symbolic import Profile, generalised
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.tracer import Expected, Tracer, active_tracer
 from tgrad.frontend.transcript import Transcript
@@ -29,6 +28,7 @@ from tgrad.runtime.backends import Compiler
 from tgrad.runtime.call import CompiledCall
 from tgrad.runtime.capture import FunctionLike, call_under_dynamo
 from tgrad.runtime.checkpoints import Record, Saved, packing_afterwards, record_for
+from tgrad.runtime.failures import Failures, without_frames
 from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
 from tgrad.runtime.first_call import checked_first_run, is_capturing
 from tgrad.runtime.kernel_draws import KernelDraws
@@ -53,10 +53,6 @@ Kwargs = dict[str, Any]
 logger = logging.getLogger("tgrad")
 
 TRACES_FOR_VALUES = 8  # of one set of guards, told apart only by values read from tensors
-FAILURES_IN_A_ROW = 32  # after which one failed trace stands for all calls with such arguments
-_SET_UP_CALLS = 2  # a cause that stops more traces in a row than this has nothing to do with their sizes
-_NEW_CHANGES = 4  # calls in a row that each change something else
-_KEPT_NAMES = 1 << 16
 _OP_RAISED = "one of its ops raised an error"
 _NOT_REUSED = "its traces are not being used again"
 _LONGEST_WAIT = 5.0  # in seconds, for another thread's trace, which may in turn be waiting for this thread
@@ -97,8 +93,6 @@ class JitFunction(FunctionLike):
 
     # Kept out of `__dict__`, which `functools.wraps` copies into other libraries' wrappers.
     __slots__ = (
-        "_causes",
-        "_changed",
         "_draws",
         "_failures",
         "_patience",
@@ -116,9 +110,7 @@ class JitFunction(FunctionLike):
         self.options, self.stats = options, Stats()
         self.compiler = Compiler(name_of(fn), options.backend, options.strict, options.autotune)
         self._traces, self._profile, self._patience = TraceCache(), Profile(), Patience()
-        self._failures: list[Hashable] = []  # the calls whose traces have failed since the last that did not
-        self._causes: Counter[Hashable] = Counter()  # of those failures
-        self._changed: set[str] = set()  # the names of all that its calls have changed
+        self._failures = Failures(self._profile, strict=options.strict)
         self._draws: dict[Hashable, Any] | None = {}  # the log that CallDraws keeps
         self.parts: Parts | Part = Parts(functools.partial(_jit_part, options), self.stats)
         self._tracing = threading.RLock()
@@ -206,7 +198,7 @@ class JitFunction(FunctionLike):
                 raise
             if is_about_values(error):  # another trace, or a new one, finds out whether the function catches it
                 return _Miss(_OP_RAISED)
-            failure = _without_frames(as_unsupported(error))
+            failure = without_frames(as_unsupported(error))
         else:
             if draws:
                 draws.done(Drawn.IN_KERNELS)
@@ -252,7 +244,7 @@ class JitFunction(FunctionLike):
                     return self._run_python(args, kwargs, in_part=True)
             self.stats.add_retrace_reason(reason)
             logger.info("retracing %s: %s", self.compiler.name, reason)
-        tracer = Tracer(fn, args, kwargs, functools.partial(self._replays, record))
+        tracer = Tracer(fn, args, kwargs, functools.partial(self._failures.replays, under_checkpoint=bool(record)))
         try:
             with _drawing_as(draws.earlier) as check_draws, self.parts.tracing(tracer):
                 output = tracer.run()
@@ -271,49 +263,18 @@ class JitFunction(FunctionLike):
             self._keep_eager_result(tracer, tracer.failure, args, kwargs)
             return output
         del output
-        self._failures, self._causes = [], Counter()
+        self._failures.forget()
         return self._run_first(tracer, args, kwargs, draws, record)
 
-    def _replays(self, record: Record | None, changed: set[str]) -> bool:
-        """A change that is seen for the first time is likely set-up, whose trace would serve no other call.
-
-        A checkpoint's second pass may stop at any point, and would then have made only some of the changes.
-        """
-        is_usual = changed <= self._changed
-        if len(self._changed) < _KEPT_NAMES:
-            self._changed |= changed
-        return is_usual and record is None
-
     def _keep_eager_result(self, tracer: Tracer, cause: Unsupported, args: Args, kwargs: Kwargs) -> None:
-        """What Python code does may be lazy set-up, so it takes two such calls to give up on a function."""
-        if tracer.may_replay and tracer.had_side_effect and not has_saved_tensor_hooks():
-            self._causes[callers_of(args)] += 1
-            if self._causes[callers_of(args)] <= _NEW_CHANGES:
-                observe(tracer, self._profile)
-                return self.stats.count_eager_call(f"on one call, {cause.cause}")
-        summary = _summary(args, kwargs)
-        is_repeated, is_hopeless = summary in self._failures, len(self._failures) >= FAILURES_IN_A_ROW
-        like = (cause.cause, cause.where, callers_of(args))
-        self._causes[like] += 1
-        at_any_size = self._causes[like] > _SET_UP_CALLS and not self.options.strict
-        if not is_hopeless:
-            self._failures.append(summary)
         if isinstance(cause, Bug):
             write_script(cause, tracer.transcript, self.options.backend, tracer.inputs)
-        if is_hopeless or (tracer.had_side_effect and is_repeated) or (at_any_size and tracer.had_side_effect):
-            guard = tracer.watcher.argument_guard(at_any_size=at_any_size)
-            self._traces.use(Entry(guard, _without_frames(cause), is_last_resort=True), args, kwargs)
-        elif tracer.had_side_effect:
+        is_set_up, entry = self._failures.judge(tracer, cause)
+        if is_set_up:
             return self.stats.count_eager_call(f"on one call, {cause.cause}")
-        elif is_repeated or at_any_size or tracer.watcher.problem is None:
-            self._traces.use(self._eager_entry(tracer, cause, at_any_size), args, kwargs)
+        if entry is not None:
+            self._traces.use(entry, args, kwargs)
         self._note_eager_call(cause)
-
-    def _eager_entry(self, tracer: Tracer, cause: Unsupported, at_any_size: bool) -> Entry:
-        loose = guard_at_any_size(tracer, self._profile)
-        if loose is not None and at_any_size:
-            return Entry(loose, _without_frames(cause), is_last_resort=True)
-        return Entry(tracer.watcher.guard([]), _without_frames(cause))
 
     def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs, draws: CallDraws, record: Record | None) -> Any:
         """The traced run is undone first, so that a failure or an interrupt from here on finds nothing changed."""
@@ -336,7 +297,7 @@ class JitFunction(FunctionLike):
             cause = as_unsupported(error).with_traceback(None)
             if isinstance(cause, Bug):
                 write_script(cause, tracer.transcript, self.options.backend, tracer.inputs)
-            self._traces.use(Entry(guard, _without_frames(cause)), args, kwargs)
+            self._traces.use(Entry(guard, without_frames(cause)), args, kwargs)
         else:
             self._traces.use(Entry(guard, call), args, kwargs)
             self.stats.compiled_calls += 1
@@ -486,17 +447,3 @@ def _jit_part(options: Options, forward: Callable[..., Any]) -> JitFunction:
 def name_of(fn: Any) -> str:
     name = getattr(getattr(fn, "func", fn), "__name__", type(fn).__name__)
     return "fn" if name == "<lambda>" else str(name)
-
-
-def _summary(args: Args, kwargs: Kwargs) -> Hashable:
-    """Tells apart the calls that may each need set-up of their own: those of other layers, or for other shapes."""
-    values = (*args, *kwargs.values())
-    tensors = [(x.shape, x.dtype, x.device) for x in values if isinstance(x, torch.Tensor) and not x.is_nested]
-    return *tensors, *(id(x) for x in values if isinstance(x, torch.nn.Module))
-
-
-def _without_frames(cause: Unsupported) -> Unsupported:
-    """A copy that is safe to keep: a traceback would hold on to the tensors of its call."""
-    kept = type(cause)(cause.cause, cause.where)
-    kept.script, kept.own_line = cause.script, cause.own_line
-    return kept
