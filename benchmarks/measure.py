@@ -20,10 +20,10 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 import tgrad
 from benchmarks import liger
+from benchmarks.catalog import CATALOG
 from benchmarks.problem import Problem, converted, step
 from benchmarks.timing import CpuClock, GpuClock
 from benchmarks.workers import announce, summary
-from benchmarks.workloads import WORKLOADS
 from tgrad.version import __version__
 
 CONTENDERS = ("eager", "compile", "liger", "tgrad")
@@ -63,7 +63,7 @@ class Row:
 
     @property
     def group(self) -> str:
-        return str(WORKLOADS[self.workload].group)
+        return str(CATALOG[self.workload].group)
 
     def standing(self) -> list[str]:
         return [who for who, result in self.results.items() if not result.failed]

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.workloads import WORKLOADS
+from benchmarks.catalog import CATALOG
 
 
 class WrongResult(Exception):
@@ -29,7 +29,7 @@ def converted(tensors: Iterable[Tensor], change: Callable[[Tensor], Tensor]) -> 
 def full_size(workload: str, dtype: torch.dtype = torch.float32) -> tuple[Callable[..., object], list[Tensor]]:
     """The function and its arguments on the meta device, for planning without memory."""
     with torch.device("meta"):
-        fn, args = WORKLOADS[workload](1)
+        fn, args = CATALOG[workload](1)
     return fn, converted(args, lambda arg: arg.to(dtype) if arg.is_floating_point() else arg)
 
 
@@ -43,7 +43,7 @@ class Problem:
     @classmethod
     def of(cls, workload: str, scale: int, device: str, dtype: torch.dtype) -> "Problem":
         torch.manual_seed(0)
-        fn, args = WORKLOADS[workload](scale)
+        fn, args = CATALOG[workload](scale)
         args = converted(args, lambda arg: arg.to(device, dtype if arg.is_floating_point() else arg.dtype))
         # A loss is seeded with 1, as by `.backward()`. Draws are made on the CPU, to be the same on every device.
         outputs = _as_tuple(fn(*args))

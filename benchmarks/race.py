@@ -21,6 +21,7 @@ from typing import Any
 import torch
 
 from benchmarks import liger, measure, report
+from benchmarks.catalog import CATALOG, CHOICES
 from benchmarks.measure import CONTENDERS, Result, Row, Settings
 from benchmarks.workers import Crash, Worker
 from benchmarks.workloads import WORKLOADS
@@ -31,7 +32,7 @@ DTYPES = ("float32", "bfloat16")
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.race", description=__doc__)
     add = parser.add_argument
-    add("names", nargs="*", metavar="WORKLOAD_OR_GROUP", help="default: all")
+    add("names", nargs="*", metavar="WORKLOAD_OR_GROUP", help="default: all but the groups field and held_out")
     add("--device", default="cpu", help="cpu (default), cuda or cuda:N")
     add("--dtype", action="append", choices=DTYPES, help="repeatable; default: float32, and bfloat16 too on a GPU")
     add("--scale", type=int, default=1, choices=[2**n for n in range(7)], help="divide the batch sizes by this")
@@ -45,9 +46,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--default-malloc", action="store_true", help="do not tell the allocator to keep freed memory")
     options = parser.parse_args(argv)
 
-    known = [*dict.fromkeys(make.group for make in WORKLOADS.values()), *WORKLOADS]
-    if unknown := [name for name in options.names if name not in known]:
-        parser.error(f"unknown workload or group {unknown[0]!r}: choose from {', '.join(known)}")
+    if unknown := [name for name in options.names if name not in CHOICES and name not in CATALOG]:
+        parser.error(f"unknown workload or group {unknown[0]!r}: choose from {', '.join(CHOICES)}")
     on_gpu = options.device != "cpu"
     gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())] if on_gpu else []
     devices = ["cpu", *(["cuda"] if gpus else []), *gpus]
@@ -68,7 +68,7 @@ def positive(text: str) -> int:
 
 def empty_rows(options: argparse.Namespace) -> list[Row]:
     rows = []
-    for name, make in WORKLOADS.items():
+    for name, make in (CATALOG if options.names else WORKLOADS).items():
         if options.names and not {name, make.group} & set(options.names):
             continue
         absent = [*options.without, *([] if name in liger.VERSIONS else ["liger"])]

@@ -11,8 +11,8 @@ import argparse
 import torch
 
 import tgrad
+from benchmarks.catalog import CATALOG, CHOICES
 from benchmarks.problem import full_size
-from benchmarks.workloads import WORKLOADS
 from tgrad.kernels.triton.backend import TARGETS
 
 
@@ -29,9 +29,9 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--target", default="sm_90", choices=TARGETS)
     parser.add_argument("--dtype", default="float32", choices=("float32", "bfloat16", "float16"))
     options = parser.parse_args(arguments)
-    names = [name for name, make in WORKLOADS.items() if {name, make.group} & set(options.names)]
+    names = [name for name, make in CATALOG.items() if {name, make.group} & set(options.names)]
     if not names:
-        parser.error(f"no such workload; choose from {', '.join(WORKLOADS)}")
+        parser.error(f"no such workload; choose from {', '.join(CHOICES)}")
     print("| workload | MiB moved | MiB issued | launches |\n| --- | ---: | ---: | ---: |")
     for name in names:
         print(row(name, getattr(torch, options.dtype), options.target))

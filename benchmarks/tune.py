@@ -16,9 +16,9 @@ from concurrent.futures import ProcessPoolExecutor
 import torch
 from triton.runtime.errors import OutOfResources
 
+from benchmarks.catalog import CATALOG
 from benchmarks.problem import full_size
 from benchmarks.timing import GpuClock
-from benchmarks.workloads import WORKLOADS
 from tgrad.kernels.triton.autotune import CHANGES, fingerprint, runner
 from tgrad.kernels.triton.backend import TritonRenderer
 from tgrad.policy import DEFAULT
@@ -49,9 +49,9 @@ def main() -> None:
     parser.add_argument("--dtype", action="append")
     parser.add_argument("--set", action="append", dest="settings")
     options = parser.parse_args()
-    names = [name for name, make in WORKLOADS.items() if {name, make.group} & set(options.names)]
+    names = [name for name, make in CATALOG.items() if {name, make.group} & set(options.names)]
     problems = [(name, dtype) for dtype in options.dtype or ["float32", "bfloat16"] for name in names]
-    problems = [(name, dtype) for name, dtype in problems if dtype == "float32" or WORKLOADS[name].group != "complex"]
+    problems = [(name, dtype) for name, dtype in problems if dtype == "float32" or CATALOG[name].group != "complex"]
     settings = ["", *(options.settings or SETTINGS)]
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
         list(pool.map(compile_case, [(*problem, setting) for setting in settings for problem in problems]))
