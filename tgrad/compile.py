@@ -26,6 +26,7 @@ from tgrad.rewrites.fold_products import fold_products
 from tgrad.rewrites.in_place import order_reads_before_writes, write_in_place
 from tgrad.rewrites.ordered_scatters import order_scatters
 from tgrad.rewrites.ownership import Request, separate
+from tgrad.rewrites.scatter_chains import chain_scatters
 from tgrad.rewrites.simplify import simplify
 from tgrad.rewrites.thin_products import write_out_thin_products
 
@@ -100,6 +101,7 @@ def rewrite(job: Job, policy: Policy) -> Graph:
         graph = _verified(fold_products(graph), policy)
         graph = _verified(in_chunks(graph, job.of.repeated_products(policy), policy), policy)
         graph = _verified(order_reads_before_writes(graph), policy)
+    graph = _verified(chain_scatters(graph), policy)
     return _verified(separate(graph, job.requests, job.volatile_inputs), policy)
 
 

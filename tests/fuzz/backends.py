@@ -34,6 +34,8 @@ SETTINGS = {
     "kernels.c.tiling._SECOND_CACHE": [64, 1024],
     "kernels.c.tiling._PREFETCHED_BYTES": [0],
     "kernels.c.tiling._STREAMED_BYTES": [0],
+    "kernels.c.tiling._SHORTEST_RUN": [1],
+    "kernels.c.lookahead._SMALLEST_TABLE": [0],
     "kernels.triton.tiling._UNSPLIT_STEPS": [0, 2],
     "own_products": [1],  # the C back end multiplies matrices itself, whatever their size and the CPU
     "chunk_bytes": [64, 512],

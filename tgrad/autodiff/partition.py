@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 
+import torch
+
 from tgrad import ir
 from tgrad.autodiff.custom_rules import has_nonlinear_rule
 from tgrad.autodiff.min_cut import SINK, SOURCE, sink_side
@@ -89,6 +91,8 @@ class _Costs:
         if node in self._needs_copy:
             passes = 3  # the copy's read and write, and the backward pass's read
         tie_break = 1 if node.op in VIEWS or node.op is STOP else 0  # prefer the value itself to an alias of it
+        if not stored and node.dtype == torch.int32:
+            tie_break += 1  # and an int64 index to its narrowed copy, which could take a launch of its own
         return passes * node.nbytes + tie_break
 
     def _is_one_step_from_forward(self, node: Node) -> bool:

@@ -55,11 +55,12 @@ class Fuser:
         self._tasks: list[Task] = []
         self._writers: dict[Buffer, list[Task]] = {}
         self._readers: dict[Buffer, list[Task]] = {}
+        self._fills: dict[Buffer, list[Task]] = {}  # all that a scatter waits for, since scatters commute
         self._epoch = 0
         self._last_draw: Task | None = None
 
     def add_call(self, node: Node, reads: Iterable[Buffer], writes: Iterable[Buffer], *, is_draw: bool) -> None:
-        task = self._add(node, reads, writes, self._last_draw if is_draw else None)
+        task = self._add(node, reads, writes, [self._last_draw] if is_draw and self._last_draw else [])
         if is_draw:
             self._last_draw = task
         if node.op is EXPECT or bindings(node):
@@ -69,18 +70,20 @@ class Fuser:
         target = piece.store.target.buffer
         reads = [read.buffer for read in piece.reads]
         group = Group.alone(piece, len(self._tasks))
-        task = self._add(group, [*reads, target] if piece.store.combine else reads, [target])
+        fills = self._fills.setdefault(target, [])
+        task = self._add(group, reads, [target], fills if piece.store.combine else [])
+        if not piece.store.combine:
+            fills.append(task)
         self._grow(task)
         for buffer in reads:
             self._readers.setdefault(buffer, []).append(task)
 
     def _add(
-        self, work: Group | Node, reads: Iterable[Buffer], writes: Iterable[Buffer], previous: Task | None = None
+        self, work: Group | Node, reads: Iterable[Buffer], writes: Iterable[Buffer], previous: Iterable[Task]
     ) -> Task:
         task = Task(work, len(self._tasks), len(self._tasks), self._epoch)
         task.before = {writer.current() for buffer in reads for writer in self._writers.get(buffer, [])}
-        if previous is not None:
-            task.before.add(previous)
+        task.before.update(earlier.current() for earlier in previous)
         task.level = 1 + max((earlier.level for earlier in task.before), default=0)
         for earlier in task.before:
             earlier.after.add(task)

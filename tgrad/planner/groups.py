@@ -119,8 +119,8 @@ def _inner_axes(domain: frozenset[Axis], members: Sequence[Member]) -> frozenset
     """Checks that each value is read where it is made, and finds the reduction whose result is used along its axes."""
     writers = {member.target: member for member in members}
     written = {access.buffer for access in writers}
-    scattered = [member.target.buffer for member in members if member.piece.store.combine]
-    if any(sum(member.target.buffer is buffer for member in members) > 1 for buffer in scattered):
+    scattered = {member.target.buffer for member in members if member.piece.store.combine}
+    if any(member.target.buffer in scattered and not member.piece.store.combine for member in members):
         raise CannotFuse("a scatter needs its destination to be complete")
     reduced = {domain - member.kept for member in members if member.kept != member.axes}
     after_reduction: set[Access] = set()

@@ -79,7 +79,8 @@ class PieceMaker:
         if 0 in node.shape:
             return []
         if node.op.kind is Kind.SCATTER:
-            return [*self._cover(node, node.inputs[0]), self._scatter(node)]
+            is_filled = self._buffers.get(node.inputs[0]) is self._buffers[node]  # by an earlier scatter of a chain
+            return [*([] if is_filled else self._cover(node, node.inputs[0])), self._scatter(node)]
         if node.op.kind is Kind.REDUCE:
             self._reductions.add(self._buffers[node])
         if is_wide_concat(node, self._policy):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -76,6 +77,8 @@ def make_plan(
         for node in nodes
         if node in roots
     }
+    for scatter in reversed(_continuing_scatters(nodes, layout)):
+        buffers[scatter.inputs[0]] = buffers[scatter]
 
     def view(placement: Placement) -> View:
         return View(buffers[placement.base], *placement[1:])
@@ -106,6 +109,14 @@ def _reaching_memory(nodes: Sequence[Node], layout: Layout) -> list[Node]:
         if node in live and not layout.is_call(node):
             live.update(node.inputs)
     return [node for node in nodes if node in live]
+
+
+def _continuing_scatters(nodes: Sequence[Node], layout: Layout) -> list[Node]:
+    """Those that go on in their base's own buffer, because it is a like scatter that nothing else reads."""
+    readers = Counter(x for node in nodes for x in node.inputs)
+    scatters = [node for node in nodes if node.op.kind is Kind.SCATTER and not layout.is_call(node)]
+    unseen = {node: node.attrs.combine for node in scatters if readers[node] == 1 and node not in layout.stored}
+    return [node for node in scatters if unseen.get(node.inputs[0]) == node.attrs.combine]
 
 
 def _fused(

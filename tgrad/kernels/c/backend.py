@@ -22,6 +22,7 @@ from tgrad.kernels.c import toolchain
 from tgrad.kernels.c.loops import LoopNest
 from tgrad.kernels.c.prelude import prelude
 from tgrad.kernels.c.products import product_for
+from tgrad.kernels.c.scatters import own_copies, privatised
 from tgrad.kernels.c.tiling import Tiling, choose_tiling
 from tgrad.kernels.c.toolchain import vector_bytes
 from tgrad.kernels.kernel import Expr, Kernel, expr, side_by_side
@@ -101,7 +102,7 @@ def _launch(kernel: Kernel, tiling: Tiling, name: str, is_finisher: bool) -> CLa
         f"{'const ' * (buffer not in written)}{_ELEMENT_TYPES[buffer.dtype]} *restrict @{k}@ = args[{k + 1}].p;"
         for k, buffer in enumerate(kernel.buffers)
     ]
-    counts, tiles, mark = tiling.counts, math.prod(tiling.counts.values()), nest.marks.size
+    counts, tiles, mark = tiling.counts, tiling.private_copies or math.prod(tiling.counts.values()), nest.marks.size
     for position, (axis, length) in enumerate(tiling.tile.items()):
         i, inside = nest.variables[axis], list(counts.values())[position + 1 :]
         number = f"tile / {mark(math.prod(inside), (axis, 'inside'))}" if inside else "tile"
@@ -109,6 +110,8 @@ def _launch(kernel: Kernel, tiling: Tiling, name: str, is_finisher: bool) -> CLa
         step, size = mark(length, (axis, "tile")), mark(axis.size, axis)
         head.append(f"const i64 {i}_tile = {number}, {i}_start = {i}_tile * {step};")
         head.append(f"const i64 {i}_end = smaller({i}_start + {step}, {size});")
+        if tiling.private_copies:  # the last tiles may be empty
+            head += [*own_copies(nest), f"if ({i}_start >= {i}_end) return 0;"]
     run = f"run_tiles(@name@_tile, args, {mark(tiles, 'tiles')}, {mark(nest.scratch_bytes, 'scratch')})"
     fresh = written.difference(load.buffer for load in kernel.loads)
     advice = "".join(
@@ -152,6 +155,9 @@ class CRenderer(Renderer[CLaunch | CBatch]):
         kernel = coalesced(_without_masks(kernel))
         tiling = choose_tiling(kernel, vector_bytes())
         first, finishers = split(kernel, tiling.counts)
+        if tiling.private_copies:
+            first, folds = privatised(first, tiling.private_copies)
+            finishers += folds
         launches: list[CLaunch | CBatch] = [_launch(first, tiling, name, is_finisher)] if first.stores else []
         for count, finisher in enumerate(finishers, start=1):
             suffix = f"_finish{count}" if len(finishers) > 1 else "_finish"

@@ -1,7 +1,8 @@
 """Writes values and memory accesses as C.
 
-Every value is a vector, whose lanes are equal if it does not vary along the vector axis. An unrolled loop has several
-copies of each vector. A record is 2 to 4 interleaved elements, like the x, y and z of a point.
+Every value is a vector, whose lanes are equal if it does not vary along the vector axis. Such an integer is computed
+as a scalar, and splat where a vector is needed. An unrolled loop has several copies of each vector. A record is 2 to 4
+interleaved elements, like the x, y and z of a point.
 """
 
 from __future__ import annotations
@@ -21,6 +22,7 @@ from tgrad.ir.printer import DTYPE_NAMES, INFIX
 from tgrad.ir.size import is_symbolic, same
 from tgrad.kernels.arguments import Marks
 from tgrad.kernels.c.prelude import STORED_TYPES
+from tgrad.kernels.c.scalars import has_scalar_form, scalar_form, scalar_operation
 from tgrad.kernels.c.tiling import RECORD_WIDTHS, Tiling
 from tgrad.kernels.index import Atom, Axis, Index, Lookup, Quotient, Remainder
 from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, walk
@@ -127,6 +129,13 @@ class ExpressionWriter:
         found = self.known[value]
         return self.element(found, copy) if isinstance(found, ScratchArray) else found[copy % len(found)]
 
+    def first_lane(self, value: Expr) -> str:
+        text, splat = self.text(value), f"splat_{self.type(value.dtype)}("
+        if not text.startswith(splat):
+            return f"{text}[0]"
+        scalar = text[len(splat) : -1]
+        return scalar if scalar.isidentifier() else f"({compute_type(value.dtype)})({scalar})"
+
     def missing(self, roots: Sequence[Expr]) -> list[Expr]:
         """What has to be computed for the roots, operands first."""
         return [value for value in walk(roots, lambda value: value not in self.known) if value not in self.known]
@@ -139,6 +148,10 @@ class ExpressionWriter:
         if value.op == "require":
             self._check(value, copies)
             self.known[value] = [self.text(value.args[0], copy) for copy in copies]
+        elif self.vector not in value.axes and has_scalar_form(value):
+            name = self.new_name("s")
+            self.line(f"const {compute_type(value.dtype)} {name} = {self._scalar_expression(value)};")
+            self.known[value] = [f"splat_{self.type(value.dtype)}({name})"]
         elif value.op == "load" and not value.args and value.attr in self._records and not self.in_tail:
             self._load_records(self._records[value.attr], copies)
         elif value.op in _BATCHED and len(copies) > 1:
@@ -158,10 +171,26 @@ class ExpressionWriter:
 
     def _check(self, value: Expr, copies: range) -> None:
         self.messages.append(value.attr)
+        if self.vector not in value.args[1].axes:
+            self.line(f"if (RARELY(!{self.first_lane(value.args[1])})) return {len(self.messages)};")
+            return
         for copy in copies:
             fails = "~" + self.text(value.args[1], copy)
             fails += f" & {self.active_lanes()}" if self.in_tail else ""
             self.line(f"if (RARELY(any_i32x{self.lanes}({fails}))) return {len(self.messages)};")
+
+    def _scalar_expression(self, value: Expr) -> str:
+        operands = [self.first_lane(x) for x in value.args]
+        if value.op == "index":
+            return self.scalar(value.attr)
+        if value.op != "load":
+            return scalar_operation(value, *operands)
+        buffer, offset = value.attr.buffer, self.scalar(value.attr.offset)
+        tests = operands + (
+            [f"(u64)({offset}) < {self.marks.size(buffer.span, buffer)}"] if _may_overrun(value.attr) else []
+        )
+        loaded = scalar_operation(value, f"{self.pointer(buffer)}[{offset}]")
+        return f"{' && '.join(tests)} ? {loaded} : 0" if tests else loaded
 
     def _expression(self, value: Expr, copy: int) -> str:
         operands = [self.text(x, copy) for x in value.args]
@@ -213,7 +242,7 @@ class ExpressionWriter:
             name = self.variables[atom]
             return f"({name} + {copy * self.lanes})" if atom is self.vector and copy else name
         if isinstance(atom, Lookup):
-            return f"(i64){self.text(atom.value)}[0]"
+            return f"(i64){self.first_lane(atom.value)}"
         sign = "/" if isinstance(atom, Quotient) else "%"
         return f"(({self.scalar(atom.operand, copy)}) {sign} {self.marks.size(atom.divisor, 'divisor')})"
 
@@ -316,10 +345,11 @@ class ExpressionWriter:
             offsets = self.new_name("offsets")
             self.line(f"{self.type(self._offset_type)} {offsets} = {self._lanes_of(offset, copy)};")
             address = f"{self.pointer(buffer)} + {offsets}[lane]"
-            value = f"splat_{self.type(buffer.dtype)}({value}[lane])"
             if store.combine:
-                value = self.operation(combine, buffer.dtype, f"load_one_{suffix}({address})", value)
-            self.line(f"for (int lane = 0; lane < {count}; lane++) store_one_{suffix}({address}, {value});")
+                update = f"*({address}) = {scalar_form(combine, f'*({address})', f'{value}[lane]')}"
+            else:
+                update = f"store_one_{suffix}({address}, splat_{self.type(buffer.dtype)}({value}[lane]))"
+            self.line(f"for (int lane = 0; lane < {count}; lane++) {update};")
             return
         address = self.address(store.target, copy)
         if store.combine:

@@ -18,6 +18,7 @@ from tgrad.ir import HALVES
 from tgrad.ir.reductions import COMBINERS, identity
 from tgrad.ir.size import hint
 from tgrad.kernels.c.expressions import ExpressionWriter, ScratchArray, compute_type
+from tgrad.kernels.c.lookahead import prefetch_rows
 from tgrad.kernels.c.tiling import (
     RECORD_WIDTHS,
     REDUCING_OPS,
@@ -30,7 +31,7 @@ from tgrad.kernels.c.tiling import (
     prefetches,
 )
 from tgrad.kernels.index import Axis, weighted
-from tgrad.kernels.kernel import Access, Expr, Kernel, Store
+from tgrad.kernels.kernel import Access, Expr, Kernel, Store, looked_up
 from tgrad.kernels.transforms import interleaved
 
 _SUM_BLOCK = 16  # iterations after which a running sum is moved into its outer sum
@@ -77,6 +78,7 @@ class LoopNest(ExpressionWriter):
         self.scratch_bytes = 0
         self._vector_loops: list[_VectorLoop] = []
         self._loaded = {load.buffer for load in kernel.loads}
+        self._has_lookups = any(looked_up(access.offset) for access in kernel.accesses)
         tasks = self._store_tasks()
         self._write(tasks, tiling.loops)
         cached = [task.stores[0].target for task in tasks if not self._is_streamed(task.stores)]
@@ -173,6 +175,9 @@ class LoopNest(ExpressionWriter):
             if axis is self.vector and any(task.axes >= {*self.tiling.loops} for task in tasks):
                 cycles = cost(self._needs(tasks), axis) + 2 * len(tasks)
                 self._vector_loops.append(_VectorLoop(len(self.lines), self.indent, cycles))
+            if axis is not self.vector and self._has_lookups:
+                loads = [value.attr for value in self._needs(tasks) if value.op == "load"]
+                prefetch_rows(self, [*loads, *(store.target for task in tasks for store in task.stores)], axis)
             self._write(tasks, loops[1:])
             self.copies = 1
             self._carry(accumulators, loops, step)

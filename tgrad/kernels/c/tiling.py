@@ -1,19 +1,19 @@
 """Decides how a kernel runs on a CPU: the order of its loops, its vector axis, and the tiles that threads take.
 
 Nothing here depends on the number of threads, so neither do the results. Tile lengths are constants, chosen for the
-hints of symbolic sizes. The number of tiles then follows the sizes.
+hints of symbolic sizes. The number of tiles then follows the sizes, except where each has a private copy of a buffer.
 """
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from tgrad.ir.size import exact_quotient, hint, is_symbolic
+from tgrad.ir.size import exact_quotient, hint, is_symbolic, same
 from tgrad.kernels.index import Axis, Index
-from tgrad.kernels.kernel import Access, Expr, Kernel, Store, extent_hint, walk
+from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, extent_hint, walk
 from tgrad.kernels.transforms import interleaved
 
 RECORD_WIDTHS = (2, 3, 4)
@@ -26,6 +26,8 @@ _COSTS |= dict.fromkeys(("asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh
 _TILE_WORK = 1 << 17  # in cost times elements: about 10 us, which repays waking a thread
 _MOST_TILES = 128
 _ELEMENTS_PER_PARTIAL = 64
+_MOST_PRIVATE_COPIES = 16
+_SHORTEST_RUN = 256  # elements of a row that one tile takes
 _FIRST_CACHE = 16 << 10  # the bytes of L1, and of L2, that a tile may count on
 _SECOND_CACHE = 256 << 10
 _LINE, _PAGE, _WAYS = 64, 4096, 8  # the bytes of a cache line and of a page, and the associativity of L1
@@ -41,6 +43,7 @@ class Tiling:
     lanes: int
     unroll: int  # vectors in one step of the vector loop
     tile: Mapping[Axis, int]  # the length of a tile, along each axis that is cut
+    private_copies: int = 0  # of each scatter's destination, one for each tile; 0 if tiles do not collide
 
     @property
     def counts(self) -> dict[Axis, int]:
@@ -86,7 +89,8 @@ def choose_tiling(kernel: Kernel, register_bytes: int) -> Tiling:
     work = extent_hint(kernel.axes) * (cost(kernel.values, vector) + len(kernel.stores))
     unroll = _unroll(kernel, vector, lanes(vector)) if loops[-1] is vector and work > 8 * _TILE_WORK else 1
     tile = _tile(kernel, loops, vector, lanes(vector) * unroll, work)
-    return Tiling(loops, vector, lanes(vector), unroll, tile)
+    tiling = Tiling(loops, vector, lanes(vector), unroll, tile)
+    return _with_private_copies(kernel, tiling, work)
 
 
 def _cost_per_element(kernel: Kernel, vector: Axis, lanes: int) -> float:
@@ -136,9 +140,7 @@ def _unroll(kernel: Kernel, vector: Axis, lanes: int) -> int:
 def _tile(kernel: Kernel, loops: Sequence[Axis], vector: Axis, step: int, work: int) -> dict[Axis, int]:
     """The tile's length along each axis that is cut: short enough for the caches, and to share out the work."""
     wanted = min(work // _TILE_WORK, _MOST_TILES)
-    # Two tiles must not scatter into one element.
-    scatters = [store.target.offset for store in kernel.stores if store.combine]
-    free = [axis for axis in loops if axis not in kernel.inner and all(axis in offset.terms for offset in scatters)]
+    free = [axis for axis in loops if axis not in kernel.inner and _keeps_scatters_apart(kernel, axis)]
     longest = _cache_blocks(kernel, loops, vector)
     tile = {}
     for axis in free:
@@ -160,6 +162,35 @@ def _tile(kernel: Kernel, loops: Sequence[Axis], vector: Axis, step: int, work: 
     return {axis: tile[axis] for axis in loops if axis in tile and (tile[axis] < axis.hint or axis in growing)}
 
 
+def _keeps_scatters_apart(kernel: Kernel, axis: Axis) -> bool:
+    """Whether two tiles that differ along the axis never scatter into one element."""
+    strides: dict[Buffer, int] = {}
+    return all(
+        axis in offset.terms and same(strides.setdefault(buffer, offset.terms[axis]), offset.terms[axis])
+        for buffer, offset in (store.target for store in kernel.stores if store.combine)
+    )
+
+
+def _with_private_copies(kernel: Kernel, tiling: Tiling, work: int) -> Tiling:
+    """Cuts an axis along which scatters collide, if that gives more tiles and updates far outnumber the elements.
+
+    Each copy has to be cleared and folded, so the best number of them grows as the root of that ratio.
+    """
+    colliding = [axis for axis in tiling.loops if axis not in kernel.inner and not _keeps_scatters_apart(kernel, axis)]
+    if not colliding:
+        return tiling
+    axis, destinations = max(colliding, key=lambda x: x.hint), [x.target.buffer for x in kernel.stores if x.combine]
+    ratio = extent_hint(kernel.axes) * len(destinations) // sum(buffer.elements for buffer in set(destinations))
+    longest = axis.hint // _shortest_tile(kernel, tiling.loops, axis, tiling.vector)
+    most = min(math.isqrt(ratio), work // _TILE_WORK, longest, _MOST_PRIVATE_COPIES)
+    copies = 1 << max(most.bit_length() - 1, 0)  # a power of two, which most teams of threads divide
+    if copies <= hint(math.prod(tiling.counts.values())):
+        return tiling
+    # The length follows a symbolic size here, so that the memory for the copies does not.
+    grain = tiling.lanes * tiling.unroll if axis is tiling.vector else 1
+    return replace(tiling, tile={axis: _ceil_div(axis.size, copies * grain) * grain}, private_copies=copies)
+
+
 def _invariants(kernel: Kernel, axis: Axis, vector: Axis) -> list[Expr]:
     """Costly vectors that stay the same along an outer axis, which a tile computes only once."""
     roots = [root for store in kernel.stores if axis in store.axes for root in store.roots]
@@ -173,8 +204,10 @@ def _shortest_tile(kernel: Kernel, loops: Sequence[Axis], axis: Axis, vector: Ax
     lengths = [
         _ceil_div(_ELEMENTS_PER_PARTIAL * axis.hint, extent_hint(axes)) for axes in kernel.reduced if axis in axes
     ]
+    strides = (store.target.offset.terms.get(axis) for store in kernel.stores if store.combine)
+    lengths += [_ceil_div(_SHORTEST_RUN, max(abs(hint(stride)), 1)) for stride in strides if stride is not None]
     if axis is loops[-1]:
-        lengths.append(256)
+        lengths.append(_SHORTEST_RUN)
     elif axis is not vector:
         tables = [load for load in kernel.loads if axis not in load.offset.axes and load.nbytes > _SECOND_CACHE]
         if _invariants(kernel, axis, vector):
@@ -247,7 +280,7 @@ def prefetches(accesses: Iterable[Access], inner: frozenset[Axis], tiling: Tilin
         if not runs or not offset.moves_by(vector, 1, *RECORD_WIDTHS) or access.nbytes < _PREFETCHED_BYTES:
             continue
         stride = offset.terms[vector]
-        run = stride * tiling.tile.get(vector, extent_hint(row | {vector}))
+        run = stride * max(hint(tiling.tile.get(vector, extent_hint(row | {vector}))), 1)
         ahead = _BYTES_AHEAD // buffer.dtype.itemsize
         # An access that closely follows a prefetched one needs no prefetch of its own.
         prefetched = [
