@@ -59,6 +59,8 @@ class Policy:
     axis_roles: int = 4  # each is a level of the loop nest
     outer_inner_extent: int = 64  # of the reduced axes other than the longest, which the back ends unroll
     adjacent_rows: int = 16  # taken together when rows are what is contiguous, to fill a vector
+    short_run: int = 32  # adjacent elements; a row made of such runs uses only a few of the cache's sets
+    cached_elements: int = 1 << 17  # a smaller tensor stays in the cache whole, in whatever order it is read
     small_kernel_bytes: int = 1 << 18  # so small a kernel joins any other that touches one of its buffers
     shared_share: int = 64  # a larger one must share this part of its bytes, or one loop order would suit neither
     widely_shared: int = 16  # pieces that each touch one element of a buffer; joining them all makes slow builds

@@ -36,6 +36,7 @@ SETTINGS = {
     "kernels.c.tiling._STREAMED_BYTES": [0],
     "kernels.c.tiling._SHORTEST_RUN": [1],
     "kernels.c.lookahead._SMALLEST_TABLE": [0],
+    "short_axes": [1],  # the C back end joins a short innermost axis to the next, whatever the size
     "kernels.triton.tiling._UNSPLIT_STEPS": [0, 2],
     "own_products": [1],  # the C back end multiplies matrices itself, whatever their size and the CPU
     "chunk_bytes": [64, 512],
@@ -61,6 +62,8 @@ def _constants(settings):
     constants = {name: value for name, value in settings.items() if "." in name}
     if "register_bytes" in settings:
         constants["kernels.c.backend.vector_bytes"] = lambda: settings["register_bytes"]
+    if "short_axes" in settings:
+        constants |= {"kernels.c.short_axes._FEWEST_ELEMENTS": 1, "kernels.c.short_axes.LONG_REUSE": 1}
     if "own_products" in settings:
         products = {"_FEWEST_MULTIPLICATIONS": 1, "_SHORTEST_SIDE": 1, "library_is_slow": lambda: True}
         constants |= {f"kernels.c.products.{name}": value for name, value in products.items()}

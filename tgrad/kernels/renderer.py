@@ -13,10 +13,14 @@ from tgrad.kernels.kernel import Kernel
 
 
 class Limits(NamedTuple):
-    """A row longer than `longest_lone_row` is split over several launches, unless there are `enough_rows`."""
+    """A row longer than `longest_lone_row` is split over several launches, unless there are `enough_rows`.
+
+    So is one longer than `longest_column`, if its elements lie apart, with those of other rows between them.
+    """
 
     enough_rows: int
     longest_lone_row: int
+    longest_column: int | None = None
 
 
 class Launch(Protocol):

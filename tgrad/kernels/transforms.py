@@ -61,7 +61,7 @@ def split(kernel: Kernel, counts: Mapping[Axis, int]) -> tuple[Kernel, list[Kern
     for domain, group in by_domain.items():
         spread = [part for axis, part in parts.items() if axis not in domain]
         if spread:
-            partials, finisher = _in_two_steps(kernel, group, spread)
+            partials, finisher = in_two_steps(kernel, group, spread)
             stores += partials
             finishers.append(finisher)
         else:
@@ -69,7 +69,7 @@ def split(kernel: Kernel, counts: Mapping[Axis, int]) -> tuple[Kernel, list[Kern
     return kernel.with_stores(stores, parts=parts), finishers
 
 
-def _in_two_steps(kernel: Kernel, stores: Sequence[Store], parts: Sequence[Axis]) -> tuple[list[Store], Kernel]:
+def in_two_steps(kernel: Kernel, stores: Sequence[Store], parts: Sequence[Axis]) -> tuple[list[Store], Kernel]:
     """The stores of the partial results, and the kernel that finishes `stores` from them."""
     kept = [axis for axis in kernel.axes if axis in stores[0].axes]
     layout = [*parts, *kept]

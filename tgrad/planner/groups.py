@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
@@ -161,11 +162,20 @@ def _check_shape(group: Group, limits: Limits, policy: Policy) -> None:
     if too_many_loops or extent_hint(held_axes) > policy.outer_inner_extent or any(x.is_late for x in held_axes):
         raise CannotFuse("it would reduce along too many different axes")
     if group.inner:
-        fastest = _by_stride(group.axes, group.accesses)[-1]
+        *_, fastest = order = _by_stride(group.axes, group.accesses)
+        if limits.longest_column and _is_long_column(order, group.inner, limits.longest_column, policy):
+            raise CannotFuse("the elements of a row lie too far apart to stay in the cache between its passes")
         together = 1 if fastest in group.inner else min(policy.adjacent_rows, fastest.hint)
         row = extent_hint(group.inner) * together
         if row > limits.longest_lone_row and extent_hint(group.axes) // row < limits.enough_rows:
             raise CannotFuse("there are too few rows to keep the device busy, so their reductions are split")
+
+
+def _is_long_column(order: Sequence[Axis], inner: Collection[Axis], longest: int, policy: Policy) -> bool:
+    """Whether a row is many short runs in a large tensor, as in BatchNorm1d or a channels-last group norm."""
+    run = [*itertools.takewhile(inner.__contains__, reversed(order))]
+    is_broken = len(run) < len(inner) and extent_hint(run) <= policy.short_run
+    return is_broken and extent_hint(inner) > longest and extent_hint(order) >= policy.cached_elements
 
 
 def _by_stride(axes: Sequence[Axis], accesses: Collection[Access]) -> list[Axis]:

@@ -23,6 +23,7 @@ from tgrad.kernels.c.loops import LoopNest
 from tgrad.kernels.c.prelude import prelude
 from tgrad.kernels.c.products import product_for
 from tgrad.kernels.c.scatters import own_copies, privatised
+from tgrad.kernels.c.short_axes import without_short_axis
 from tgrad.kernels.c.tiling import Tiling, choose_tiling
 from tgrad.kernels.c.toolchain import vector_bytes
 from tgrad.kernels.kernel import Expr, Kernel, expr, side_by_side
@@ -149,15 +150,16 @@ _functions: dict[Hashable, Callable[..., int]] = {}  # all that were built, by `
 
 
 class CRenderer(Renderer[CLaunch | CBatch]):
-    limits = Limits(enough_rows=16, longest_lone_row=1 << 17)
+    limits = Limits(enough_rows=16, longest_lone_row=1 << 17, longest_column=256)
 
     def render(self, kernel: Kernel, name: str, is_finisher: bool = False) -> list[CLaunch | CBatch]:
-        kernel = coalesced(_without_masks(kernel))
+        kernel, last_folds = without_short_axis(coalesced(_without_masks(kernel)))
         tiling = choose_tiling(kernel, vector_bytes())
         first, finishers = split(kernel, tiling.counts)
         if tiling.private_copies:
             first, folds = privatised(first, tiling.private_copies)
             finishers += folds
+        finishers += last_folds
         launches: list[CLaunch | CBatch] = [_launch(first, tiling, name, is_finisher)] if first.stores else []
         for count, finisher in enumerate(finishers, start=1):
             suffix = f"_finish{count}" if len(finishers) > 1 else "_finish"

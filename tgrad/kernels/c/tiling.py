@@ -13,12 +13,13 @@ from typing import NamedTuple
 
 from tgrad.ir.size import exact_quotient, hint, is_symbolic, same
 from tgrad.kernels.index import Axis, Index
-from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, extent_hint, walk
+from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, extent_hint, looked_up, walk
 from tgrad.kernels.transforms import interleaved
 
 RECORD_WIDTHS = (2, 3, 4)
 REDUCING_OPS = ("reduce", "scan")  # each takes a pass of its own
 WORTH_KEEPING = 3  # the cost above which a value is read back from scratch memory instead of being computed again
+LONG_REUSE = 64  # steps of an outer loop, over which the cost of an invariant no longer counts
 
 _COSTS = {"const": 0, "number": 0, "reduce": 0, "div": 5, "sqrt": 8, "rsqrt": 12, "pow": 50, "idiv": 20, "fmod": 20}
 _COSTS |= dict.fromkeys(("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "erfc", "sin", "cos", "tan"), 16)
@@ -101,6 +102,8 @@ def _cost_per_element(kernel: Kernel, vector: Axis, lanes: int) -> float:
         if access.offset.moves_by(vector, 0, 1):
             return 1
         reuse = extent_hint(kernel.axes) / extent_hint(access.offset.axes | {vector})
+        if reuse >= LONG_REUSE and not access.offset.is_affine and not looked_up(access.offset):
+            return 1  # a tile gathers it once
         shuffle_or_gather = 3 if access in records else 2 * lanes
         return shuffle_or_gather / min(reuse, 2)
 
