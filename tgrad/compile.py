@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
-from tgrad.autodiff.differentiable import Backward, Differentiable, Forward, Layouts, backward_pass, forward_pass
+from tgrad.autodiff.differentiable import Backward, Differentiable, Forward, Layouts, Part, backward_pass, forward_pass
 from tgrad.autodiff.early_gradients import with_early_gradients
 from tgrad.frontend.trace import Trace
 from tgrad.ir import Graph, Shape
@@ -63,13 +63,16 @@ def _verified(graph: Graph, policy: Policy) -> Graph:
 
 
 def differentiable(trace: Trace, policy: Policy, *, save_inputs: bool = True) -> Differentiable:
-    graph = _verified(trace.graph, policy)
+    graph, cuts = _verified(trace.graph, policy), trace.cuts
     if policy.by_size:
+        count = len(graph.outputs)  # a gradient can arrive at a cut, as it can at a result
+        graph = Graph(graph.inputs, [*graph.outputs, *(cut.node for cut in cuts)], graph.effects)
         graph = _verified(with_early_gradients(graph, policy), policy)
+        cuts = [cut._replace(node=node) for cut, node in zip(cuts, graph.outputs[count:], strict=True)]
+        graph = Graph(graph.inputs, graph.outputs[:count], graph.effects)
     results = [result._replace(node=node) for result, node in zip(trace.results, graph.outputs, strict=True)]
-    return Differentiable(
-        graph, trace.input_strides, results, trace.volatile_inputs(save_inputs), trace.gradient_sources
-    )
+    volatile, sources = trace.volatile_inputs(save_inputs), trace.gradient_sources
+    return Differentiable(graph, trace.input_strides, results, volatile, sources, cuts=cuts, has_hooks=trace.has_hooks)
 
 
 def without_saving(source: Differentiable, policy: Policy) -> Job:
@@ -81,8 +84,8 @@ def forward(source: Differentiable, policy: Policy) -> tuple[Forward, Job]:
     return found, Job(source, _verified(found.graph, policy), found.requests, source.volatile_inputs, bool(found.saved))
 
 
-def backward(after: Forward, layouts: Layouts, create_graph: bool, policy: Policy) -> tuple[Backward, Job]:
-    found = backward_pass(after, layouts, create_graph, policy)
+def backward(part: Part, layouts: Layouts, create_graph: bool, policy: Policy) -> tuple[Backward, Job]:
+    found = backward_pass(part, layouts, create_graph, policy)
     return found, Job(found.gradients, _verified(found.gradients.graph, policy), found.requests)
 
 

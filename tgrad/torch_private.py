@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
 from collections.abc import Callable, Iterator, Sequence
 from types import CodeType, FrameType, FunctionType
 from typing import Any, NamedTuple, TypeVar
@@ -13,6 +14,7 @@ import torch.utils.checkpoint
 from torch._functorch import pyfunctorch
 from torch.autograd import forward_ad
 from torch.fx import _symbolic_trace
+from torch.nn.modules import _functions
 from torch.utils import _python_dispatch, _pytree
 from torch.utils.hooks import RemovableHandle
 
@@ -247,6 +249,7 @@ def has_hooks_on_last_op(module: torch.nn.Module) -> bool:
     return bool(has_any and module._get_backward_hooks()[1])
 
 
+MODULE_JUNCTION: Any = _functions.BackwardHookFunction  # an identity, whose node runs a module's backward hooks
 COMPILED_CALL = "_compiled_call_impl"  # unless it is None, a module's call runs this attribute
 MODULE_CALL = torch.nn.Module._wrapped_call_impl.__code__
 _call_impl = torch.nn.Module._call_impl
@@ -290,14 +293,93 @@ class EngineCall(NamedTuple):
     inputs: Sequence[Any]
 
 
-_RUNS_ENGINE = torch.autograd.graph._engine_run_backward.__code__
+RUNS_ENGINE = torch.autograd.graph._engine_run_backward.__code__
 
 
 def accumulating_backward(frame: FrameType) -> EngineCall | None:
     """The arguments of a frame that is about to run autograd's engine for `backward()`."""
-    if frame.f_code is not _RUNS_ENGINE or not frame.f_locals["kwargs"].get("accumulate_grad"):
+    if frame.f_code is not RUNS_ENGINE or not frame.f_locals["kwargs"].get("accumulate_grad"):
         return None
     return EngineCall(frame.f_locals["t_outputs"], *frame.f_locals["args"][:4])
+
+
+is_whole_backward = torch.autograd._is_checkpoint_valid  # true unless the pass has been told which gradients to find
+graph_task = _C._current_graph_task_id
+
+
+def named_inputs() -> list[Any] | None:
+    """The `inputs` of every `grad()` and `backward()` that is running, on any thread. None if none can be seen."""
+    found, is_seen = [], False
+    for top in sys._current_frames().values():
+        frame: FrameType | None = top
+        while frame is not None:
+            if frame.f_code is RUNS_ENGINE:
+                local = frame.f_locals
+                found += local["kwargs"].get("inputs", ()) if len(local["args"]) < 4 else local["args"][3]
+                is_seen = True
+            frame = frame.f_back
+    return found if is_seen else None
+
+
+def will_run(autograd_node: Any) -> bool:
+    return bool(_C._will_engine_execute_node(autograd_node))
+
+
+def after_backward(callback: Callable[[], None]) -> None:
+    torch.autograd.Variable._execution_engine.queue_callback(callback)
+
+
+def _call_hooks(hooks: dict[int, Any], gradient: torch.Tensor | None) -> torch.Tensor | None:
+    for hook in list(hooks.values()) if gradient is not None else ():
+        if (changed := hook(gradient)) is not None:
+            gradient = changed
+    return gradient
+
+
+def noticing_hooks(context_class: Any) -> None:
+    """Nodes of this class get `has_hooks` once a hook is put on them or on one of their results.
+
+    A result's hooks are not called with None, as they would be whenever only another result gets a gradient.
+    """
+    base = _C._FunctionBase
+
+    def noticing(register: Callable[..., Any], context: Any, hook: Any) -> Any:
+        context.has_hooks = True
+        return register(context, hook)
+
+    def register_table(context: Any, tensor: Any) -> None:
+        hooks, context.has_hooks = tensor._backward_hooks, True
+        tensor._backward_hooks = {0: functools.partial(_call_hooks, hooks)}
+        try:
+            base._register_hook_dict(context, tensor)
+        finally:
+            tensor._backward_hooks = hooks
+
+    context_class.has_hooks, context_class._register_hook_dict = False, register_table
+    context_class.register_hook = lambda context, hook: noticing(base.register_hook, context, hook)
+    context_class.register_prehook = lambda context, hook: noticing(base.register_prehook, context, hook)
+
+
+def ddp_bucket_sizes() -> tuple[int, ...]:
+    """In bytes, inside the `forward` of a DistributedDataParallel. The last is that of all further buckets."""
+    return _bucket_sizes(torch.nn.parallel.DistributedDataParallel._active_ddp_module)
+
+
+def _bucket_sizes(ddp: Any) -> tuple[int, ...]:
+    if ddp is None:
+        return ()
+    first = (_C._distributed_c10d._DEFAULT_FIRST_BUCKET_BYTES,) if ddp.bucket_bytes_cap_default else ()
+    return tuple(getattr(ddp, "bucket_bytes_cap_list", None) or (*first, ddp.bucket_bytes_cap))
+
+
+def history_of(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor whose gradient goes to `tensor`, and that holds neither its memory nor its version."""
+    edge: torch.Tensor = _unsafe_view(tensor, tensor.shape)
+    edge.data = torch.empty_strided(edge.shape, (0,) * edge.ndim, dtype=edge.dtype, device=edge.device)
+    return edge
+
+
+_unsafe_view = torch.ops.aten._unsafe_view.default
 
 
 def inside_backward() -> bool:

@@ -38,6 +38,38 @@ def train(model, ranks, steps=3, wrap_step=lambda step: step):
     return [p.full_tensor() if hasattr(p, "full_tensor") else p for p in model.parameters()]
 
 
+def check_overlap(rank):
+    """Buckets leave between the backward programs of one jitted call."""
+    from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import allreduce_hook
+
+    def gradients(wrap):
+        model, events = wrap(make_model(plain)), []
+        if wrap is not plain:
+            compiler = tgrad._jit.jit_function_of(model).compiler
+            build = compiler.build
+
+            def reporting(job):
+                program = build(job)
+                return lambda inputs: (job.of.order and events.append("program")) or program(inputs)
+
+            compiler.build = reporting
+        ddp = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=256 / 2**20)
+        ddp.register_comm_hook(None, lambda state, bucket: events.append("bucket") or allreduce_hook(state, bucket))
+        for step, rows in enumerate((4, 4, 5, 6)):  # DDP orders its buckets after the first
+            events.clear()
+            ddp(torch.randn(rows, 8, generator=torch.Generator().manual_seed(step + 9 * rank))).sin().sum().backward()
+        return model, events, [p.grad for p in model.parameters()]
+
+    model, events, found = gradients(lambda model: tgrad.jit(model, backend="interpreter", strict=True))
+    torch.testing.assert_close(found, gradients(plain)[2])
+    assert "program" in events[events.index("bucket") :], events
+    assert (tgrad.stats(model).compiled_calls, tgrad.stats(model).eager_calls) == (4, 0)
+
+
+def plain(module):
+    return module
+
+
 def work(rank, store):
     from torch.distributed.device_mesh import init_device_mesh
     from torch.distributed.fsdp import FSDPModule, fully_shard
@@ -54,9 +86,6 @@ def work(rank, store):
 
     def shard(module):
         return fully_shard(module, mesh=mesh)
-
-    def plain(module):
-        return module
 
     ways = {
         "DDP around the jitted model": lambda: nn.parallel.DistributedDataParallel(jit(make_model(plain))),
@@ -86,6 +115,7 @@ def work(rank, store):
             stats = tgrad.stats(jitted[-1])
             assert (stats.compiled_calls, stats.partial_calls + stats.eager_calls) == (0, STEPS)
             assert stats.partial_calls >= STEPS - 5
+    check_overlap(rank)
     dist.barrier()
     dist.destroy_process_group()
 

@@ -455,7 +455,7 @@ def stored_tensors_keep_their_gradients(jit):
     return step
 
 
-@case(cause="stores a tensor that requires grad")
+@case
 def a_stored_intermediate(jit):
     box, w = Box(), randn(3).requires_grad_()
 
@@ -507,7 +507,7 @@ def the_id_of_a_new_object(jit):
     return lambda step: list(box.table) == [id(y)] if (y := fn(randn(3))) is not None else None
 
 
-@case(cause="defines around the state of one call")
+@case
 def a_stored_closure(jit):
     box = Box()
 

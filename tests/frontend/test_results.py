@@ -206,6 +206,17 @@ def with_a_counter(x):
     return x + 1, count
 
 
+def test_each_call_returns_a_closure_of_its_own():
+    counting, defaulting = jit(with_a_counter), jit(lambda x: collections.defaultdict(lambda: x))
+    (_, first), (_, second) = (counting(torch.ones(2)) for _ in range(2))
+    _, expected = with_a_counter(torch.ones(2))
+    once, twice = expected(), expected()
+    assert [first(), first(), second()] == [once, twice, once]
+    for x in torch.ones(2), torch.zeros(2):
+        assert defaulting(x)["key"] is x
+    assert tgrad.stats(counting).compiled_calls == tgrad.stats(defaulting).compiled_calls == 2
+
+
 def with_a_gradient(x):
     y = x + 1
     y.grad = x * 2
@@ -229,10 +240,8 @@ class Subclass(torch.Tensor):
         (lambda x: type("Local", (), {"value": x + 1}), "`Local`, which it defines"),
         (lambda x: type("Local", (), {"log": []}), "`Local`, which it defines"),
         (lambda x: enum.Enum("Local", {"A": Frozen(x)}).A, "`Local`, which it defines"),
-        (lambda x: collections.defaultdict(lambda: x), "`<lambda>`, which it defines"),
         (lambda x: nn.Parameter(x + 1, requires_grad=False), "a new Parameter"),
         (lambda x: (x + 1).as_subclass(Subclass), "a new Subclass"),
-        (with_a_counter, "`count`, which it defines"),
         (with_a_gradient, r"\.grad"),
         (lambda x: tagged(x + 1, types.SimpleNamespace()), "a new SimpleNamespace"),
         (weakly_referenced, "weak reference|it changes"),

@@ -5,6 +5,7 @@ The names are read from that module's source, so a new use is checked without be
 
 import ast
 import pkgutil
+import sys
 from pathlib import Path
 
 import pytest
@@ -27,11 +28,12 @@ ON_INSTANCES = {
         leaf,
         ["_version", "_is_zerotensor", "_backward_hooks", "_post_accumulate_grad_hooks", "_make_wrapper_subclass"],
     ),
+    "sys": (lambda: sys, ["_current_frames"]),
     "Generator": (torch.Generator, ["_cdata"]),
     "Module": (torch.nn.Module, ["_parameters", "_buffers", "_modules", "_call_impl", "_get_backward_hooks"]),
     "OpOverload": (lambda: torch.ops.aten.add.Tensor, ["_schema", "_op_dk"]),
     "Function": (lambda: Function, ["_backward_cls"]),
-    "FunctionCtx": (lambda: Function._backward_cls, ["maybe_clear_saved_tensors"]),
+    "FunctionCtx": (lambda: Function._backward_cls, ["maybe_clear_saved_tensors", "_register_hook_dict"]),
     "AddBackward0": (lambda: (leaf() + leaf()).grad_fn, ["_sequence_nr", "_input_metadata", "_saved_alpha"]),
     "ExpBackward0": (lambda: leaf().exp().grad_fn, ["_raw_saved_result"]),
     "torch.autograd.profiler": (lambda: torch.autograd.profiler, ["_is_profiler_enabled"]),

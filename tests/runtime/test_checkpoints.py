@@ -164,11 +164,11 @@ NOISES = {
 def test_replay_that_is_eager_only_with_grad_draws_what_the_kernels_drew(name, backend):
     def fn(x):
         if x.requires_grad:
-            x.register_hook(lambda g: g)
+            x.data_ptr()
         return NOISES[name](x)
 
     jitted = tgrad.jit(fn, backend=backend)
-    with pytest.warns(tgrad.EagerFallbackWarning, match="register_hook"):
+    with pytest.warns(tgrad.EagerFallbackWarning, match="data_ptr"):
         for _ in range(3):
             assert_masks_line_up(lambda x: reentrant(lambda x: jitted(x * 1), x))
     assert tgrad.stats(jitted).compiled_calls == 3

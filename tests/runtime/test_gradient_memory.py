@@ -9,7 +9,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import tgrad
-from tests.scenarios import assert_same_story, assert_same_story_eagerly, data, grad, orders
+from tests.scenarios import assert_same_story, data, grad, orders
 
 TWINS = {
     "summed_alike": lambda a, b, x: (x[:, None] + a + b).sin(),
@@ -155,7 +155,7 @@ def test_heads_that_share_a_linear_library_backward_compile():
     assert_same_story(story)
 
 
-def test_heads_that_share_a_clipping_backward_run_eagerly_if_they_need_several_nodes():
+def test_heads_that_share_a_clipping_backward_give_it_their_whole_gradient():
     class Clipped(Counted):
         backward = staticmethod(lambda ctx, g: g.clamp(-0.1, 0.1))
 
@@ -163,7 +163,7 @@ def test_heads_that_share_a_clipping_backward_run_eagerly_if_they_need_several_n
         x, a, b = inputs = [data(9) for _ in range(3)]
         return grad(jit(lambda x, a, b: two_heads(Clipped.apply(x), a, b))(x, a, b * 2), inputs)
 
-    assert_same_story_eagerly(story, "not linear")
+    assert_same_story(story)
 
 
 def test_backward_pass_follows_deterministic_mode_as_it_is_then(backend, device):

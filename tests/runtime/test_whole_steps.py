@@ -292,7 +292,7 @@ def a_hook_before_the_accumulator(w, log):
     return node, node.register_prehook(lambda grads: (grads[0] * 2,))
 
 
-@case(cause="hook")
+@case(traces=4, steps=9)
 def a_backward_hook_on_a_module(jit):
     net, log = network(), []
     fn = jit(lambda x: net(x).sum().backward())
@@ -305,7 +305,7 @@ def a_backward_hook_on_a_module(jit):
     return step
 
 
-@case(cause="retain_grad")
+@case
 def a_retained_gradient(jit):
     w = weight(3)
 

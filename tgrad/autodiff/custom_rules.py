@@ -12,7 +12,7 @@ from tgrad.ir.markers import CUSTOM, CUSTOM_RESULT, with_rule
 from tgrad.ir.node import Kind, Node
 from tgrad.ir.sources import constant_of
 
-_SUMS = {"add", "sub", "concat", "neg", "sum", "copy", "stop_gradient"}
+_SUMS = {"add", "sub", "concat", "neg", "sum", "copy", "named", "stop_gradient"}
 
 
 class UserRule(abc.ABC):

@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tgrad import ir
-from tgrad.autodiff.custom_rules import has_nonlinear_rule, in_grad_mode
+from tgrad.autodiff.custom_rules import in_grad_mode
 from tgrad.autodiff.partition import choose_saved
 from tgrad.autodiff.reverse import backpropagate, vjp
 from tgrad.ir import Graph, Kind, Node, Shape
-from tgrad.ir.markers import STOP
+from tgrad.ir.markers import STOP, unnamed
 from tgrad.ir.strides import dense_strides
 from tgrad.policy import Policy
 from tgrad.rewrites.ownership import Request, Sharing
@@ -45,6 +45,24 @@ class Result(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
+class Derivation:
+    """Makes cuts from other tensors under torch's own autograd, as views are made."""
+
+    operands: Sequence[int]  # among the inputs and then the cuts
+    make: Callable[..., Sequence[Any]]
+
+
+class Cut(NamedTuple):
+    """A tensor in the middle of a call whose gradient somebody may look at, so that autograd has to know it."""
+
+    node: Node
+    result: int | None = None  # the position of the result that it is
+    is_saved: bool = False  # by the op that made it, in eager
+    derivation: Derivation | None = None
+    output: int = 0  # of the derivation
+
+
+@dataclass(frozen=True, eq=False)
 class Differentiable:
     """A traced function, or one of its derivatives, for inputs of given strides."""
 
@@ -55,6 +73,8 @@ class Differentiable:
     gradient_sources: Mapping[int, int] = field(default_factory=dict)  # equal for inputs that share one in eager
     order: int = 0
     chunked_products: frozenset[Shape] = frozenset()  # the dimensions of those that lower orders compute in chunks
+    cuts: Sequence[Cut] = ()
+    has_hooks: bool = False
 
     @property
     def needs_grad(self) -> bool:
@@ -86,22 +106,27 @@ class Forward:
     places: Sequence[int]  # of each saved value among the inputs and then the graph's outputs
     groups: Mapping[frozenset[int], Sequence[int]]  # the results that require grad, by the inputs that they reach
 
-    def groups_share_nonlinear_rule(self) -> bool:
-        seen: set[Node] = set()
-        for group in self.groups.values():
-            nodes = ir.ancestors(self.graph.outputs[position] for position in group)
-            rules = {x.inputs[0] for x in nodes if has_nonlinear_rule(x)}
-            if rules & seen:
-                return True
-            seen |= rules
-        return False
+    @functools.cached_property
+    def whole(self) -> Part:
+        return Part(self.source, self.graph.inputs, self.graph.outputs[: self.output_count], self.saved)
+
+
+@dataclass(frozen=True, eq=False)
+class Part:
+    """What one backward pass goes through: a whole graph, or what lies between some of its cuts."""
+
+    source: Differentiable
+    inputs: Sequence[Node]  # of the graph, or cuts
+    outputs: Sequence[Node]
+    saved: Sequence[Node]
+    edge_count: int = 0  # the last of `saved` are cuts, given for their history alone
 
 
 def forward_pass(source: Differentiable, policy: Policy) -> Forward:
     graph, results = source.graph, source.results
     saved = _saved_values(source, policy)
     inputs = [None if position in source.volatile_inputs else x for position, x in enumerate(graph.inputs)]
-    at_hand = [*inputs, *(result.node if result.may_be_saved else None for result in results)]
+    at_hand = [*inputs, *(unnamed(result.node) if result.may_be_saved else None for result in results)]
     places = {node: position for position, node in enumerate(at_hand) if node is not None}
     hidden = [node for node in saved if node not in places and node.tracked]
     extras = [*hidden, *(node for node in saved if node not in places and not node.tracked)]
@@ -121,9 +146,10 @@ def forward_pass(source: Differentiable, policy: Policy) -> Forward:
 def _saved_values(source: Differentiable, policy: Policy) -> list[Node]:
     graph = source.graph
     outputs = [result.node for result in source.results if result.requires_grad]
+    outputs += [cut.node for cut in source.cuts if cut.result is None]  # a hook may give any gradient
     cotangents = [ir.placeholder_like("cotangent", output, tracked=True) for output in outputs]
     flows = backpropagate(outputs, cotangents, graph.inputs)
-    gradients = [flows[x] for x in graph.inputs if x in flows]
+    gradients = [flows[x] for x in (*graph.inputs, *(cut.node for cut in source.cuts)) if x in flows]
     changeable = [result.node for result in source.results if not result.may_be_saved]
     changeable += [graph.inputs[position] for position in source.volatile_inputs]
     return choose_saved(graph, gradients, cotangents, flows, changeable, policy)
@@ -162,29 +188,33 @@ class Backward:
     constants: Collection[Node]
 
 
-def backward_pass(forward: Forward, layouts: Layouts, create_graph: bool, policy: Policy) -> Backward:
-    source, saved, inputs = forward.source, forward.saved, forward.graph.inputs
+def backward_pass(part: Part, layouts: Layouts, create_graph: bool, policy: Policy) -> Backward:
+    source, saved, inputs = part.source, part.saved, part.inputs
     present = [position for position, strides in enumerate(layouts[len(saved) :]) if strides is not None]
-    outputs = [forward.graph.outputs[position] for position in present]
+    outputs = [part.outputs[position] for position in present]
     cotangents = [ir.placeholder_like("grad_out", output, tracked=True) for output in outputs]
     by_input = {at: g for at, g in enumerate(vjp(outputs, cotangents, inputs)) if g is not None}
     targets, derived = list(by_input), in_grad_mode(list(by_input.values()), create_graph)
 
-    given = [ir.placeholder_like(x.attrs.name if x in inputs else "saved", x, tracked=x.tracked) for x in saved]
-    graph = Graph([*given, *cotangents], ir.rebuild(derived, dict(zip(saved, given, strict=True))))
-    if not set(inputs).isdisjoint(graph.nodes):
+    places = {x: position for position, x in enumerate(source.graph.inputs)}
+    given = [ir.placeholder_like(x.attrs.name if x in places else "saved", x, tracked=x.tracked) for x in saved]
+    graph = Graph([*given, *cotangents], ir.rebuild(derived, _replacements(part, given, create_graph)))
+    if not places.keys().isdisjoint(graph.nodes):
         raise RuntimeError("tgrad did not save a value that this gradient needs")
-    results = [
-        Result(
-            node, dense_strides(node.shape, source.input_strides[at]), requires_grad=True, name=inputs[at].attrs.name
-        )
-        for at, node in zip(targets, graph.outputs, strict=True)
-    ]
+    like = {result.node: result.strides for result in source.results}
+    like |= zip(source.graph.inputs, source.input_strides, strict=True)
+
+    def result_for(x: Node, gradient: Node) -> Result:
+        strides = dense_strides(x.shape, like[x]) if x in like else dense_strides(x.shape)
+        return Result(gradient, strides, requires_grad=True, name=x.attrs.name if x in places else "hidden")
+
+    results = [result_for(inputs[at], node) for at, node in zip(targets, graph.outputs, strict=True)]
     strides = [layout for layout in layouts if layout is not None]
     products = source.repeated_products(policy)
     gradients = Differentiable(graph, strides, results, order=source.order + 1, chunked_products=products)
 
-    sources = [source.gradient_sources.get(at, at) for at in targets]
+    numbers = [places.get(inputs[at], COTANGENT) for at in targets]  # a cut may be handed a cotangent as it is
+    sources = [source.gradient_sources.get(number, number) for number in numbers]
     deliveries = _deliveries(simplify(graph, policy), present, sources)
     requests = [
         result.request(Sharing.GRADIENT if Delivery(False, position) in deliveries else Sharing.ANY)
@@ -192,6 +222,15 @@ def backward_pass(forward: Forward, layouts: Layouts, create_graph: bool, policy
     ]
     constants = [x for x in source.graph.nodes if not x.tracked]
     return Backward(gradients, targets, deliveries, requests, Graph(cotangents, derived), constants)
+
+
+def _replacements(part: Part, given: Sequence[Node], create_graph: bool) -> dict[Node, Node]:
+    """What stands for each saved value. The next order passes through a cut's tensor, even where that is recomputed."""
+    pairs, count = list(zip(part.saved, given, strict=True)), len(given) - part.edge_count
+    replaced = dict(pairs[:count])
+    for cut, edge in sorted(pairs[count:], key=lambda pair: pair[0].serial) if create_graph else ():
+        replaced[cut] = ir.redirect(ir.rebuild([cut], replaced)[0], edge)
+    return replaced
 
 
 def _deliveries(simplified: Graph, present: Sequence[int], sources: Sequence[int]) -> list[Delivery]:

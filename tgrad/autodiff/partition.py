@@ -12,7 +12,7 @@ from tgrad.autodiff.custom_rules import has_nonlinear_rule
 from tgrad.autodiff.min_cut import SINK, SOURCE, sink_side
 from tgrad.ir import Graph, Kind, Node
 from tgrad.ir.calls import LIBRARY, RESULT, result
-from tgrad.ir.markers import CUSTOM, KEPT, STOP
+from tgrad.ir.markers import CUSTOM, KEPT, NAMED, STOP
 from tgrad.ir.movement import VIEWS
 from tgrad.policy import Policy
 from tgrad.rewrites.ownership import viewed_base
@@ -76,7 +76,7 @@ class _Costs:
 
     def of_saving(self, node: Node) -> float:
         """Bytes moved: a read in the backward pass, and a write unless the forward pass has to store it anyway."""
-        if node.op in (LIBRARY, CUSTOM) or node.op.kind is Kind.SOURCE or node in self._never_whole:
+        if node.op in (LIBRARY, CUSTOM, NAMED) or node.op.kind is Kind.SOURCE or node in self._never_whole:
             return math.inf
         if node.op is RESULT and node.inputs[0] not in self._forward:  # each derivation makes such calls anew
             return math.inf

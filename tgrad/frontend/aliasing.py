@@ -11,7 +11,7 @@ import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -23,6 +23,7 @@ from tgrad.errors import Unsupported
 from tgrad.frontend.partial_writes import SliceWrite, Window, window_of
 from tgrad.frontend.values import library_type, packed_type, storage_offset
 from tgrad.ir import Node, TensorType
+from tgrad.ir.markers import named
 from tgrad.ir.size import hint
 from tgrad.ir.sources import CONST
 from tgrad.ir.strides import dense_strides, same_layout
@@ -110,6 +111,16 @@ class Memory:
         self._aliases: Any = WeakIdKeyDictionary()
         self.on_unknown: Callable[[torch.Tensor], None] | None = on_unknown
         self._newest = self._newest_protected = -1
+        self.names_tensors = False
+        self._tags = itertools.count()
+
+    def named(self, value: Node) -> Node:
+        """Any tensor may turn out to be one whose gradient somebody looks at, so each gets a node of its own."""
+        return named(value, next(self._tags)) if self._is_naming else value
+
+    @property
+    def _is_naming(self) -> bool:
+        return self.names_tensors and self._newest_protected < 0
 
     def alias(self, tensor: torch.Tensor) -> Alias:
         if tensor not in self._aliases and self.on_unknown:
@@ -128,6 +139,7 @@ class Memory:
 
     def bind(self, tensor: torch.Tensor, value: Node, *, external: bool = False) -> Cell:
         """Makes `tensor` the owner of new memory that holds `value`."""
+        value = value if external else self.named(value)
         cell = Cell(value, library_type(tensor), tensor.is_complex(), storage_offset(tensor))
         if external:
             cell.source, cell.version = tensor, torch_private.version(tensor)
@@ -139,6 +151,9 @@ class Memory:
         parent = self.alias(source)
         self.owner(source)
         history = parent.history if torch.is_grad_enabled() or view is source else History(None)
+        if self._is_naming:
+            lower, tag = view_op.lower, next(self._tags)
+            view_op = replace(view_op, lower=lambda node: named(lower(node), tag))
         self._aliases[view] = Alias(parent.cell, history, (*parent.view_ops, view_op))
 
     def restride(self, tensor: torch.Tensor) -> bool:
@@ -214,6 +229,7 @@ class Memory:
         if by is not None:
             write, operands = by
             value = update(value, cell.value, operands, write)
+        value = self.named(value)
         cell.value, cell.written = value, True
         if recorded:
             alias.history.owner = value

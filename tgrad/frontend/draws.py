@@ -14,6 +14,7 @@ from tgrad.frontend.library import LibraryRoutine
 from tgrad.frontend.schemas import Op
 from tgrad.frontend.undo import fingerprint, generators_of
 from tgrad.ir import Node, TensorType
+from tgrad.ir.markers import unnamed
 
 _KEY_WORDS = 4  # two are used; four keep every key aligned alike
 _KEYS_PER_CALL = 64  # one launch then serves most models
@@ -66,7 +67,8 @@ class Draws:
             self._current.results = ir.library(routine, operands)
             self.calls[self._current.results[0].inputs[0]] = None
             return self._current.results
-        if self._repeated.results[0].inputs[0].inputs != tuple(operands):
+        values = ir.rebuild([*self._repeated.results[0].inputs[0].inputs, *operands], rewrite=unnamed)
+        if values != 2 * values[len(values) - len(operands) :]:
             raise Unsupported(f"it differentiates through a checkpoint that would have to repeat `{routine.name}`")
         return self._repeated.results
 

@@ -8,22 +8,18 @@ from __future__ import annotations
 
 import gc
 import itertools
-import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-import torch
-
-from tgrad.errors import Unsupported
 from tgrad.frontend.guards.changes import Change, append_items
-from tgrad.frontend.history import nodes_behind
 from tgrad.ir.updates import keep_writes
 
 
 class Effects:
-    def __init__(self, changes: Sequence[Change]) -> None:
-        self.names = [change.name for change in changes]
+    def __init__(self, changes: Sequence[Change], others: Sequence[str] = ()) -> None:
+        """`others` name what the rebuilding of the result changes."""
+        self.names = [*(change.name for change in changes), *others]
         self._writes: list[Any] = [(x.write, x.owner if x.is_owner_fixed else None) for x in changes]
 
     @staticmethod
@@ -58,14 +54,6 @@ def to_completion(action: Callable[..., None], *args: Any) -> None:
         if not isinstance(error, Exception):
             action(*args)
         raise
-
-
-def check_stored(stored: Sequence[torch.Tensor], outputs: Sequence[torch.Tensor], since: int) -> None:
-    """A program has one autograd node, so no gradient would reach a stored intermediate from the call's results."""
-    kept = {x.grad_fn for x in stored} - {None}
-    earlier = (edge for node in nodes_behind(outputs, since) for edge, _ in node.next_functions) if kept else ()
-    if not kept.isdisjoint(earlier):
-        raise Unsupported("it stores a tensor that requires grad, and goes on computing with it")
 
 
 def _young_objects() -> list[Any]:

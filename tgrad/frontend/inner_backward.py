@@ -20,6 +20,7 @@ from tgrad.autodiff.reverse import vjp
 from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
 from tgrad.frontend.custom_functions.backward import raising
+from tgrad.frontend.gradient_hooks import GradientHooks
 from tgrad.frontend.guards import Author, Watcher, file_author
 from tgrad.frontend.guards.changes import Change, write_slot
 from tgrad.frontend.guards.values import same
@@ -49,7 +50,8 @@ def _is_raising(frame: FrameType) -> bool:
 
 
 class InnerBackward:
-    def __init__(self, recorder: Recorder, watcher: Watcher, undo: Undo, since: int) -> None:
+    def __init__(self, recorder: Recorder, watcher: Watcher, undo: Undo, hooks: GradientHooks, since: int) -> None:
+        self._hooks = hooks
         self._recorder, self._watcher, self._undo, self._since = recorder, watcher, undo, since
         self._frame: FrameType | None = None  # of the engine, while it runs
         self._derived: list[_Derived] | None = None
@@ -92,7 +94,7 @@ class InnerBackward:
         differentiate_by(known)
         self._watcher.guard_accumulation(known)
         self._holding = [node for node in nodes if any(True for _ in torch_private.saved_by(node))]
-        is_ordinary = len(known) == len(leaves) and not (call.inputs or call.create_graph)
+        is_ordinary = len(known) == len(leaves) and not (call.inputs or call.create_graph or self._hooks.count)
         if is_ordinary and not any(map(torch_private.has_gradient_hooks, leaves)):
             self._derive(call, list({id(x): x for x in leaves}.values()))
 

@@ -48,8 +48,11 @@ class Linearization:
             self._primals = [self._fresh(x, recorded) for x in self._primals]
             self._edges = [get_gradient_edge(x) for x in self._primals]
             arguments = torch_private.tree_unflatten(self._primals, self._primal_tree)
+        hook_count = self._tracer and self._tracer.hooks.count
         with _autograd_here():
             output, aux = _split(fn(*arguments), has_aux)
+        if self._tracer and self._tracer.hooks.count != hook_count:
+            self._tracer.recorder.fail(Unsupported("it registers a hook inside one of tgrad's transforms"))
         with self._unrecorded():
             self._outputs, self._output_tree = _tensors("outputs", output)
             self._attempt(lambda: self._nodes.extend(map(self._read, self._outputs)))

@@ -23,8 +23,11 @@ class OutputSpec(NamedTuple):
     position: int
     view_ops: tuple[Callable[[torch.Tensor], torch.Tensor], ...] = ()
     detach: bool = False
+    cut: int | None = None  # a view that later results are computed from is made with them, and follows them
 
     def make(self, externals: Sequence[Any], results: Sequence[torch.Tensor]) -> Any:
+        if self.cut is not None:
+            return results[self.cut]
         value = (externals if self.is_external else results)[self.position]
         if self.detach:
             value = value.detach()

@@ -8,13 +8,15 @@ from __future__ import annotations
 
 import dataclasses
 import enum
+import functools
 import gc
+import itertools
 import operator
 import sys
 import weakref
 from collections import OrderedDict, defaultdict, deque
 from collections.abc import Callable, Iterable, Sequence
-from types import BuiltinFunctionType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
+from types import BuiltinFunctionType, CellType, CodeType, FunctionType, MethodType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
 import torch
@@ -51,18 +53,33 @@ class Origins(NamedTuple):
     existed: Callable[[Any], bool]  # before the call, and the guard can fetch its counterpart
     is_constant: Callable[[Any], bool]  # the guard holds it to be the very same
     is_new: Callable[[Any], bool]
+    holder_of: Callable[[CellType], tuple[Any, int] | None]  # a function from before that has this cell, and where
+
+
+class Registration(NamedTuple):
+    """A call `register(tensor, *arguments)` that is repeated with each new tensor, and the handle that it returned."""
+
+    register: Callable[..., Any]
+    tensor: torch.Tensor | None  # None stands for one that `build` is given after the leaves, counting from the end
+    arguments: tuple[Any, ...]
+    handle: Any
 
 
 class Structure:
     """`build` makes the like of `value` from counterparts of `leaves`: its tensors and its objects from before."""
 
-    def __init__(self, value: Any, origins: Origins) -> None:
+    def __init__(self, value: Any, origins: Origins, registrations: Sequence[Registration] = ()) -> None:
         self.leaves: list[Any] = []
         self.constants: list[Any] = []
         self._origins, self._existed = origins, origins.existed
         self._lines: list[str] = []
         self._made: dict[int, str] = {}  # the expression for each object met so far, by id
         self._met: dict[int, Any] = {}
+        extras = (f"found[-{at}]" for at in itertools.count(1))
+        pairs = [(x, next(extras) if x.tensor is None else None) for x in registrations]
+        self._handles = {id(pair[0].handle): pair for pair in pairs if pair[0].handle is not None}
+        for pair in pairs:
+            self._register(*pair)
         root = self._expression(value)
         if any(not origins.existed(self._met[at]) for at in addresses_in(self.constants) & self._met.keys()):
             raise Unsupported("it returns or stores the id() of an object that it makes")
@@ -91,6 +108,14 @@ class Structure:
             return self._leaf(value)
         if issubclass(kind, torch.Tensor):
             return self._tensor(value)
+        if id(value) in self._handles:
+            return self._register(*self._handles[id(value)])
+        if kind is FunctionType and self._origins.is_new(value) and (_captured(value) or vars(value)):
+            return self._function(value)
+        if kind is functools.partial:
+            return self._partial(value)
+        if kind is BuiltinFunctionType and not isinstance(value.__self__, ModuleType | type | None):
+            return self._call(getattr, self._expression(value.__self__), repr(value.__name__))
         if kind is FunctionType or (kind is BuiltinFunctionType and _is_importable(value)):
             self._check_is_reusable(value)
             return self._constant(value)
@@ -101,6 +126,45 @@ class Structure:
         if kind is not tuple and not self._origins.is_new(value) and self._origins.is_constant(value):
             return self._constant(value)
         return self._new_object(value)
+
+    def _register(self, registration: Registration, extra: str | None) -> str:
+        register, tensor, arguments, handle = registration
+        operands = [extra or self._expression(tensor), *map(self._expression, arguments)]
+        if handle is None or id(handle) not in self._made:  # a hook may hold its own handle
+            self._define(registration if handle is None else handle, self._call(register, *operands))
+        return self._made[id(registration if handle is None else handle)]
+
+    def _function(self, function: FunctionType) -> str:
+        """It shares the cells from before the call. Its own are filled last, since they may refer to it."""
+        cells = function.__closure__ or ()
+        own = [cell for cell in cells if id(cell) not in self._made and not self._share(cell)]
+        for cell in own:
+            self._define(cell, self._call(CellType))
+        fixed = map(self._constant, (function.__code__, function.__globals__, function.__name__))
+        closure = f"({''.join(self._made[id(cell)] + ', ' for cell in cells)})"
+        var = self._define(function, self._call(FunctionType, *fixed, "None", closure))
+        for name in ("__defaults__", "__kwdefaults__", "__qualname__", "__doc__", "__module__"):
+            self._lines.append(f"{var}.{name} = {self._expression(getattr(function, name))}")
+        for cell in own:
+            if (held := contents(cell)) is not MISSING:
+                self._lines.append(f"{self._made[id(cell)]}.cell_contents = {self._expression(held)}")
+        self._set_attributes(var, function, ())
+        return var
+
+    def _share(self, cell: CellType) -> bool:
+        if self._origins.is_new(cell):
+            return False
+        if (holder := self._origins.holder_of(cell)) is None:
+            raise Unsupported("it makes a function around a variable that tgrad cannot find on a later call")
+        self._define(cell, f"{self._expression(holder[0])}.__closure__[{holder[1]}]")
+        return True
+
+    def _partial(self, value: functools.partial[Any]) -> str:
+        function, args, keywords = map(self._expression, (value.func, value.args, value.keywords))
+        if id(value) not in self._made:
+            var = self._define(value, self._call(functools.partial, function, f"*{args}", f"**{keywords}"))
+            self._set_attributes(var, value, ())
+        return self._made[id(value)]
 
     def _constant(self, value: Any) -> str:
         if id(value) not in self._made:
@@ -135,11 +199,13 @@ class Structure:
     def _tensor(self, tensor: torch.Tensor) -> str:
         if type(plain(tensor)) not in (torch.Tensor, ShapeOnlyTensor):
             raise Unsupported(f"it returns or stores a new {type(tensor).__name__}, which tgrad cannot rebuild")
-        if tensor.is_leaf and tensor.grad is not None:
+        if (tensor.is_leaf or tensor.retains_grad) and tensor.grad is not None:
             raise Unsupported("it returns or stores a new tensor whose .grad it has set")
         if any(getattr(tensor, "names", ())):
             raise Unsupported("it returns a tensor with named dimensions")
         var = self._leaf(tensor)
+        if tensor.retains_grad:
+            self._lines.append(f"{var}.retain_grad()")
         if type(tensor) is not ShapeOnlyTensor:
             self._set_attributes(var, tensor, ())
         return var

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from tgrad.autodiff.differentiable import Result
+from tgrad.autodiff.differentiable import Cut, Result
 from tgrad.frontend.backward_state import BackwardState
 from tgrad.frontend.effects import Effects
 from tgrad.frontend.outputs import OutputSpec
@@ -54,6 +54,9 @@ class Trace:
     trusted: Collection[int]  # other inputs that may be saved, as long as torch owns their memory
     gradient_sources: Mapping[int, int]  # see `history.gradient_sources`
     backward_states: Sequence[BackwardState]
+    cuts: Sequence[Cut] = ()
+    hooked: Sequence[int | None] = ()  # the results that only get a hook; `build` takes them last, in reverse
+    has_hooks: bool = False
     effects: Effects | None = None  # with those, `build` gives the return value and their operands
     facts: Facts | None = None  # if it has symbols. Their values are then the last of the externals
     symbols: Sequence[Symbol] = ()

@@ -14,15 +14,16 @@ import torch
 
 from tgrad import ir, torch_private
 from tgrad.autodiff.differentiable import Result
-from tgrad.autodiff.variables import without_variables
 from tgrad.errors import Unsupported
 from tgrad.frontend import history, schemas
 from tgrad.frontend.aliasing import Cell
 from tgrad.frontend.backward_state import BackwardState
 from tgrad.frontend.blind_spots import BlindSpots
 from tgrad.frontend.custom_functions.forward import CustomFunctionTracer
-from tgrad.frontend.effects import Effects, NewObjects, check_stored, to_completion
+from tgrad.frontend.cuts import CutFinder
+from tgrad.frontend.effects import Effects, NewObjects, to_completion
 from tgrad.frontend.formulas import record_formula
+from tgrad.frontend.gradient_hooks import GradientHooks
 from tgrad.frontend.guards import Watcher
 from tgrad.frontend.guards.changes import Change
 from tgrad.frontend.inner_backward import InnerBackward
@@ -33,7 +34,7 @@ from tgrad.frontend.structure import Origins, Structure
 from tgrad.frontend.trace import Trace, Write
 from tgrad.frontend.undo import Undo
 from tgrad.frontend.values import as_real, is_resolved, packed_type, plain, real_strides
-from tgrad.ir import Graph, Node, Shape
+from tgrad.ir import Node, Shape
 from tgrad.ir.size import concrete
 from tgrad.ir.strides import dense_strides
 
@@ -93,6 +94,7 @@ class Tracer:
         self._changes: list[Change] = []
         self._new_objects = NewObjects()
         self.recorder, self.watcher = self._new_recorder(), self._new_watcher()
+        self.recorder.memory.names_tensors = True
         self.transcript = self.recorder.transcript
         self.undo = Undo()
         self.failure: Unsupported | None = None
@@ -108,10 +110,11 @@ class Tracer:
         self._arguments = list(schemas.tensors_in((args, kwargs)))
         self._constant_arguments = [x for x in self._arguments if not x.requires_grad]
         self._blind_spots = self.blind_spots_type(self.recorder)
-        self._functions = CustomFunctionTracer(self.recorder, self.watcher)
+        self.hooks = GradientHooks(self.recorder, self.watcher, self.undo)
+        self._functions = CustomFunctionTracer(self.recorder, self.watcher, self.hooks)
         self._first_autograd_node = torch_private.next_autograd_sequence_number()
         self._outer_autograd_node = torch_private.running_autograd_sequence_number()
-        self._backward = InnerBackward(self.recorder, self.watcher, self.undo, self._first_autograd_node)
+        self._backward = InnerBackward(self.recorder, self.watcher, self.undo, self.hooks, self._first_autograd_node)
 
     def _new_recorder(self) -> Recorder:
         return Recorder(self._bind_input, self._before_effect, record_formula)
@@ -132,6 +135,7 @@ class Tracer:
             self.recorder.detach()
             self.watcher.on_frame = None
             self._new_objects.forget()
+            self.hooks.forget()
             self._functions.backwards.readers.clear()
         if self.failure is not None and self.recorder.out_of_memory is not None:
             self.take_back()  # or tensors without values would stay in Python's state
@@ -247,6 +251,8 @@ class Tracer:
             self._backward.on_event(frame, event, self._differentiate_by)
         if self._backward.is_unrecorded:
             return None
+        if not self._functions.backwards.is_recording:
+            self.hooks.on_event(frame, event, argument)
         if event not in ("call", "return"):
             self._blind_spots.on_event(event, argument)
         elif frame.f_code is torch_private.MODULE_CALL and event == "call":
@@ -331,14 +337,15 @@ class Tracer:
 
     def _computed(self, output: Any) -> dict[str, Any]:
         """The fields of the trace that say what the call computes and returns."""
-        origins = Origins(self.watcher.knows, self.watcher.is_constant, self._new_objects.__contains__)
-        operands = Effects.operands(self._changes)
-        structure = Structure((output, operands) if operands else output, origins)
+        watcher = self.watcher
+        origins = Origins(watcher.knows, watcher.is_constant, self._new_objects.__contains__, watcher.holder_of)
+        hooked_inputs = [f"the hooks of {watcher.name_of(x)}" for x in self.hooks.changed_inputs]
+        if hooked_inputs and self._differentiated:
+            raise Unsupported("it registers a hook on one of its inputs, and takes gradients itself")
+        effects = Effects(self._changes, hooked_inputs) if self._changes or hooked_inputs else None
+        value = (output, Effects.operands(self._changes)) if effects else output
+        structure = Structure(value, origins, self.hooks.registrations())
         self._leaves = structure.leaves
-        if operands:
-            stored = [x for x in Structure(operands, origins).leaves if not origins.existed(x)]
-            differentiable = [y for y in self._outputs if not self._backward.has_freed(y)]
-            check_stored(stored, differentiable, self._first_autograd_node)
         self.watcher.pin_addresses_in(structure.constants)
         recorder, constants = self.recorder, self.recorder.constants
         for tensor in (*self._outputs, *self._differentiated):
@@ -350,19 +357,26 @@ class Tracer:
                 node = self._backward.with_freed_history(leaf, results[spec.position].node, list(self._inputs))
                 results[spec.position] = results[spec.position]._replace(node=node)
         writes = self._add_written_inputs(results)
+        inputs = [*self._inputs, *constants]
+        finder = CutFinder(recorder.memory, inputs, results)
+        output_specs = finder.add_outputs(self._leaves, output_specs)
+        differentiable = [y for y in self._outputs if not self._backward.has_freed(y)] if self.hooks.count else []
+        hooked = self.hooks.add_cuts(finder, differentiable, self._first_autograd_node)
         recorder.check_unused_ops(self._inputs, [result.node for result in results])
-        effects = sorted({*recorder.checks, *recorder.draws.calls}, key=lambda node: node.serial)
-        nodes = without_variables([*(result.node for result in results), *effects])
-        results = [result._replace(node=node) for result, node in zip(results, nodes, strict=False)]
+        graph, cuts = finder.finish(sorted({*recorder.checks, *recorder.draws.calls}, key=lambda node: node.serial))
+        results = [result._replace(node=node) for result, node in zip(results, graph.outputs, strict=True)]
         return {
-            "graph": Graph([*self._inputs, *constants], nodes[: len(results)], nodes[len(results) :]),
+            "graph": graph,
+            "cuts": cuts,
+            "hooked": hooked,
+            "has_hooks": bool(self.hooks.count),
             "input_strides": [*map(real_strides, self.inputs), *(tensor.stride() for tensor in constants.values())],
             "constants": list(constants.values()),
             "results": results,
             "writes": writes,
             "output_specs": output_specs,
             "build": structure.build,
-            "effects": Effects(self._changes) if operands else None,
+            "effects": effects,
             "random": recorder.random,
             "depends_on_values": bool(recorder.checks) or recorder.data_dependent,
         }

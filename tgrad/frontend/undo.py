@@ -89,6 +89,9 @@ class Undo:
         assert isinstance(backup, _Backup)
         backup.before_write(part)
 
+    def add(self, key: object, action: Callable[[], object]) -> None:
+        self._actions[key] = action
+
     def written_parts(self, tensor: torch.Tensor) -> list[Part] | None:
         """None if much of the tensor was written."""
         backup = self._actions.get(id(tensor))

@@ -27,6 +27,19 @@ def kept(x: Node) -> Node:
 KEPT = Primitive("kept", Kind.MARKER, kept, lambda _, x: x)
 
 
+def named(x: Node, tag: Hashable) -> Node:
+    """`x` as the value of one tensor. Equal values merge and views fold, but autograd keeps each tensor apart."""
+    return make(NAMED, (x,), (tag,), x.shape) if x.tracked else x
+
+
+NAMED = Primitive("named", Kind.MARKER, named, lambda _, x: x, lambda node, g, _: [g], attributes="tag")
+
+
+def unnamed(node: Node) -> Node:
+    """A rewrite that drops the names."""
+    return node.inputs[0] if node.op is NAMED else node
+
+
 def _build_custom(*args: Any) -> Node:
     *inputs, count, rule, static = args
     return make(CUSTOM, inputs, (count, rule, static), (), torch.float32)
@@ -109,6 +122,12 @@ def _pass_on(cotangents: Sequence[Node], *_: Any) -> Sequence[Node]:
 def redirect(value: Node, owner: Node) -> Node:
     """`value`, whose gradient goes to `owner` instead."""
     return value if value is owner else with_rule([value], [owner], _pass_on)[0]
+
+
+def owner_of(node: Node) -> Node:
+    """Where its gradient goes unchanged, if it was made by `redirect`. Otherwise the node itself."""
+    is_redirected = node.op is CUSTOM_RESULT and node.inputs[0].attrs.rule is _pass_on
+    return node.inputs[0].inputs[1] if is_redirected else node
 
 
 def copy(x: Node, tag: Hashable) -> Node:

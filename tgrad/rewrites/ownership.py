@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tgrad.ir import Graph, Node, Shape
 from tgrad.ir.calls import RESULT
 from tgrad.ir.elementwise import REQUIRE
-from tgrad.ir.markers import STOP, copy
+from tgrad.ir.markers import NAMED, STOP, copy
 from tgrad.ir.movement import BROADCAST, VIEWS
 from tgrad.ir.updates import InPlace
 
@@ -37,14 +37,14 @@ class Request(NamedTuple):
 
 
 def viewed_base(node: Node) -> Node:
-    while node.op in VIEWS:
+    while node.op in VIEWS or node.op is NAMED:
         node = node.inputs[0]
     return node
 
 
 def memory_of(node: Node) -> Node:
     """The node whose memory this one may be a view of, in a program."""
-    while node.op in VIEWS or node.op in (REQUIRE, STOP) or is_written_input(node):
+    while node.op in VIEWS or node.op in (NAMED, REQUIRE, STOP) or is_written_input(node):
         node = node.inputs[0].inputs[0] if node.op is RESULT else node.inputs[0]
     return node
 

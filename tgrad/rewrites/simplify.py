@@ -14,7 +14,7 @@ import torch
 from tgrad import ir
 from tgrad.ir import Graph, Kind, Node
 from tgrad.ir.indexing import GATHER, SCATTER
-from tgrad.ir.markers import CUSTOM_RESULT, KEPT, STOP
+from tgrad.ir.markers import CUSTOM_RESULT, KEPT, NAMED, STOP
 from tgrad.ir.movement import CONCAT, PAD
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.reductions import COMBINERS, extent, identity
@@ -42,7 +42,7 @@ def is_unrolled(reduction: Node, policy: Policy) -> bool:
 
 
 def _simpler(policy: Policy, node: Node) -> Node:
-    if node.op in (STOP, KEPT, UPDATE):
+    if node.op in (STOP, KEPT, NAMED, UPDATE):
         return node.inputs[0]
     if node.op is CUSTOM_RESULT:
         position: int = node.attrs.position

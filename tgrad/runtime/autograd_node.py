@@ -29,19 +29,19 @@ def _listed(names: Sequence[str]) -> str:
     return "".join(f"{name}, " for name in names)
 
 
-def make_function(graph: Any, forward: Forward, general: GeneralBackward, *, precomputed: bool) -> Callable[..., Any]:
-    """The `apply` of a Function that runs `graph.program`, and whose `ctx.graph` is `graph`.
+def make_function(graph: Any, places: Sequence[int], passes: Any, general: GeneralBackward) -> Callable[..., Any]:
+    """The `apply` of a Function that runs `graph.program`, and whose `ctx.passes` is `passes`.
 
-    It takes the inputs and then anything else. If `precomputed`, the first of the rest is what the program gave.
+    It takes the inputs and then anything else. It saves what is at `places` among the inputs and the program's outputs.
     """
+    forward: Forward = graph.forward
     inputs = [f"x{position}" for position in range(len(forward.graph.inputs))]
     outputs = [f"y{position}" for position in range(len(forward.graph.outputs))]
     constants = [y for y, result in zip(outputs, forward.source.results, strict=False) if not result.requires_grad]
-    computed = "[y.detach() for y in rest[0]]" if precomputed else f"graph.program([{_listed(inputs)}])"
     lines = [
         f"def function(ctx, {_listed(inputs)}*rest):",
-        f"[{_listed(outputs)}] = {computed}",
-        f"ctx.save_for_backward({_listed([(inputs + outputs)[place] for place in forward.places])})",
+        f"[{_listed(outputs)}] = graph.program([{_listed(inputs)}])",
+        f"ctx.save_for_backward({_listed([(inputs + outputs)[place] for place in places])})",
         "ctx.set_materialize_grads(False)",
         "" if graph.facts is None else "ctx.sizes = values.get()",
         f"ctx.mark_non_differentiable({_listed(constants)})" if constants else "",
@@ -50,18 +50,19 @@ def make_function(graph: Any, forward: Forward, general: GeneralBackward, *, pre
     backward = _defined(
         [
             "def function(ctx, *cotangents):",
-            *_UNPACKING.format(target="given", value="[*ctx.saved_tensors, *cotangents]").splitlines(),
+            *_UNPACKING.format(target="given", value=f"[*{_saved(places)}, *cotangents]").splitlines(),
             "return general(ctx, given)",
         ],
         general=general,
-        explain=_explain,
+        explain=explain_error,
     )
     methods = {
         "forward": staticmethod(_defined(lines, graph=graph, values=size.values)),
         "backward": staticmethod(backward),
     }
     function = type("Jitted", (torch.autograd.Function,), methods)
-    torch_private.context_class(function).graph = graph  # type: ignore[attr-defined]
+    torch_private.context_class(function).passes = passes  # type: ignore[attr-defined]
+    torch_private.noticing_hooks(torch_private.context_class(function))
     return torch_private.direct_apply(function)
 
 
@@ -69,10 +70,15 @@ _UNPACKING = """try: {target} = {value}
 except RuntimeError as error: explain(ctx, error); raise"""
 
 
-def _explain(ctx: Any, error: RuntimeError) -> None:
+def _saved(saved: Sequence[object]) -> str:
+    """A node that saves nothing can be run again, as eager's can."""
+    return "ctx.saved_tensors" if saved else "()"
+
+
+def explain_error(ctx: Any, error: RuntimeError) -> None:
     if "modified by an inplace operation" in str(error):
         raise RuntimeError(
-            f"{error}\nThe backward pass of `{ctx.graph.compiler.name}` reads the function's inputs, where eager "
+            f"{error}\nThe backward pass of `{ctx.passes.compiler.name}` reads the function's inputs, where eager "
             "may not. To change an input in place before backward(), jit the function with save_inputs=False."
         ) from None
 
@@ -127,7 +133,7 @@ def usual_backward(
         running = ["token = values.set(sizes)", f"try: {running[0]}", "finally: values.reset(token)"]
     lines = [
         f"def function(ctx, {_listed(cotangents)}):",
-        *_UNPACKING.format(target=own, value="ctx.saved_tensors").splitlines(),
+        *_UNPACKING.format(target=own, value=_saved(saved)).splitlines(),
         *reading,
         f"if not ({' and '.join(tests)}):",
         f"    given = [{_listed(names)}]; del {own}",
@@ -146,7 +152,7 @@ def usual_backward(
         forward_ad=forward_ad,
         backward=backward,
         general=general,
-        explain=_explain,
+        explain=explain_error,
         ordinary_types=(torch.Tensor, torch.nn.Parameter),
         is_grad_enabled=torch.is_grad_enabled,
         is_deterministic=torch_private.is_deterministic,

@@ -1,7 +1,8 @@
-"""Puts a graph under autograd: one node for the whole call, whose backward is compiled on demand, to any order."""
+"""Puts a graph under autograd: one node, or one for each stage, whose backward is compiled on demand, to any order."""
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -11,10 +12,10 @@ import torch
 from torch.autograd.forward_ad import unpack_dual
 
 from tgrad import compile, torch_private
-from tgrad.autodiff.differentiable import Differentiable, Layouts, next_order
-from tgrad.errors import Unsupported
+from tgrad.autodiff import stages
+from tgrad.autodiff.differentiable import Differentiable, Layouts, Part, next_order
 from tgrad.ir import Graph, Node, size
-from tgrad.ir.conditions import checker, current_facts
+from tgrad.ir.conditions import Facts, checker, current_facts
 from tgrad.ir.size import concrete
 from tgrad.rewrites.simplify import simplify
 from tgrad.runtime.autograd_node import Gradients, make_function, usual_backward
@@ -23,7 +24,10 @@ from tgrad.runtime.executor import Program
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.interpreter import Interpreted, evaluate
 from tgrad.runtime.layouts import SymbolicLayouts
+from tgrad.runtime.staged import Staged, Staging
 from tgrad.runtime.variants import Variants
+
+_FUSED, _APART = Staging(may_fuse=True), Staging(may_fuse=False)
 
 
 class _Runnable:
@@ -65,10 +69,10 @@ class WithoutGrad(_Runnable):
     def __init__(self, source: Differentiable, compiler: Compiler, rescue: BackwardRescue | None) -> None:
         super().__init__(compile.without_saving(source, compiler.policy), compiler, rescue)
 
-    def needs_several_nodes(self, inputs: Sequence[torch.Tensor]) -> bool:
-        return False
+    def staging_for(self, inputs: Sequence[torch.Tensor]) -> Staging:
+        return _FUSED
 
-    def __call__(self, inputs: list[torch.Tensor], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
+    def __call__(self, inputs: list[torch.Tensor], staging: Staging | None = None) -> Sequence[torch.Tensor]:
         return self.program(inputs)
 
 
@@ -82,55 +86,68 @@ class WithGrad(_Runnable):
         reached = frozenset[int]().union(*self.forward.groups)
         # An input that is only read detached gets no edge, or a backward pass would run and free its history.
         self._unreached = [at for at, x in enumerate(source.graph.inputs) if x.tracked and at not in reached]
-        self._partly_reached = sorted(reached - reached.intersection(*self.forward.groups))
         self._anchor = _anchor(reached)
-        self._apply = make_function(self, self.forward, _backward, precomputed=False)
-        self.direct = None if self._unreached or self._partly_reached or self._anchor else self._apply
+        self._staged: dict[tuple[int, ...], Staged | None] = {}  # by the sizes of DDP's buckets
+        has_several = not source.order and sum(result.requires_grad for result in source.results) > 1
+        self._is_always_staged = bool(source.cuts) or source.has_hooks
+        self._is_always_staged |= has_several and stages.are_apart(self.forward)
+        staged = self._in_stages() if self._is_always_staged else None
+        always_reached = staged.always_reached if staged else reached.intersection(*self.forward.groups)
+        self._partly_reached = sorted(reached - always_reached)
+        may_meet_ddp = torch.distributed.is_available() and torch.distributed.is_initialized()
+        is_direct = not (self._unreached or self._partly_reached or self._anchor or staged or may_meet_ddp)
+        # Autograd ignores surplus Nones, which stand for the arguments that a node may have after its inputs.
+        whole, places = (self.forward.whole, ()) if staged else stages.as_one_stage(self.forward)
+        self._apply = make_function(self, places, Passes(self, whole, surplus=len(self._anchor)), _backward)
+        self.direct = self._apply if is_direct else None
         """With grad mode on, this does for unpacked inputs all that a call does."""
-        self._backwards: dict[tuple[Layouts, bool, bool], Variants[_Backward]] = {}
-        self.layouts = None if self.facts is None else SymbolicLayouts(self.forward)
 
-    def needs_several_nodes(self, inputs: Sequence[torch.Tensor]) -> bool:
-        """Whether it would show if a backward pass from some outputs reached an input that only others depend on.
+    def _in_stages(self, buckets: tuple[int, ...] = (), inputs: Sequence[torch.Tensor] = ()) -> Staged | None:
+        """None if the gradients of its parameters fill no bucket before the last."""
+        if buckets not in self._staged:
+            with contextlib.nullcontext() if self.facts is None else Facts(self.facts).open():
+                pairs = zip(self.forward.graph.inputs, inputs, strict=False)
+                parameters = [node for node, x in pairs if isinstance(x, torch.nn.Parameter)]
+                cuts = stages.bucket_cuts(self.forward, parameters, buckets) if buckets else ()
+                is_split = cuts or not buckets
+                self._staged[buckets] = Staged(self.forward, partial(Passes, self), cuts) if is_split else None
+        return self._staged[buckets]
+
+    def staging_for(self, inputs: Sequence[torch.Tensor]) -> Staging:
+        """Stages run apart for DDP or hooks, and if it would show that a pass reached an input that it does not need.
 
         Autograd would call that input's hooks with None, and run and free its history.
         """
+        if (buckets := torch_private.ddp_bucket_sizes()) and self._in_stages(buckets, inputs):
+            return Staging(False, buckets)
         partly_reached = map(inputs.__getitem__, self._partly_reached)
-        return any(x.grad_fn is not None or torch_private.has_gradient_hooks(x) for x in partly_reached)
+        would_show = any(x.grad_fn is not None or torch_private.has_gradient_hooks(x) for x in partly_reached)
+        return _APART if would_show or self.forward.source.has_hooks else _FUSED
 
-    def __call__(self, inputs: list[torch.Tensor], several_nodes: bool | None = None) -> Sequence[torch.Tensor]:
-        """The results, and after them any hidden outputs."""
+    def __call__(self, inputs: list[torch.Tensor], staging: Staging | None = None) -> Sequence[torch.Tensor]:
+        """The results, and after them the tensors of the cuts or any hidden outputs."""
         if not torch.is_grad_enabled():  # the function turns it on inside
             with torch.enable_grad():
-                return self(inputs, several_nodes)
+                return self(inputs, staging)
         for position in self._unreached:
             inputs[position] = inputs[position].detach()
-        if self._partly_reached and (self.needs_several_nodes(inputs) if several_nodes is None else several_nodes):
-            return self._with_several_nodes(inputs)
+        may_fuse, buckets = staging or self.staging_for(inputs)
+        if (self._is_always_staged or not may_fuse) and (staged := self._in_stages(buckets, inputs)):
+            with torch.no_grad():
+                computed = self.program([*inputs])
+            return staged.attach(inputs, computed, may_fuse=may_fuse)
         outputs: Sequence[torch.Tensor] = self._apply(*inputs, *self._anchor)
         return outputs
 
-    @cached_property
-    def _must_stay_whole(self) -> bool:
-        return self.forward.groups_share_nonlinear_rule()  # each node would apply it to a part of its cotangent
 
-    @cached_property
-    def _attach(self) -> Callable[..., Any]:
-        return make_function(self, self.forward, _backward, precomputed=True)
+class Passes:
+    """The backward passes that have been asked of one part of a graph."""
 
-    def _with_several_nodes(self, inputs: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
-        """One run of the program, and a node for each group of results, with edges to that group's inputs alone."""
-        if self._must_stay_whole:
-            raise Unsupported("its outputs depend on different inputs, through a custom backward that is not linear")
-        with torch.no_grad():
-            computed = self.program([*inputs])
-        results = list(computed[: len(self.forward.source.results)])
-        for reached, positions in self.forward.groups.items():
-            sources = [x if position in reached else x.detach() for position, x in enumerate(inputs)]
-            outputs = self._attach(*sources, computed, *_anchor(reached))
-            for position in positions:
-                results[position] = outputs[position]
-        return results
+    def __init__(self, owner: WithGrad, part: Part, surplus: int = 0) -> None:
+        self.part, self.saved, self.surplus = part, part.saved, surplus
+        self.compiler, self.rescue, self.facts = owner.compiler, owner.rescue, owner.facts
+        self.layouts = None if self.facts is None else SymbolicLayouts(part)
+        self._backwards: dict[tuple[Layouts, bool, bool], Variants[_Backward]] = {}
 
     def backward(self, tensors: Sequence[torch.Tensor | None]) -> _Backward:
         """For these saved tensors and then cotangents."""
@@ -139,6 +156,30 @@ class WithGrad(_Runnable):
         if key not in self._backwards:
             self._backwards[key] = Variants(self.facts, partial(_Backward, self, layouts, key[1]))
         return self._backwards[key].get()
+
+    def run(self, given: list[Any], sizes: Any, ctx: Any = None, *, is_usual: bool = False) -> Gradients:
+        """Empties `given`, the saved tensors and then the cotangents, and has `ctx` let go of its own."""
+        with size.bound({} if self.facts is None else dict(sizes)):
+            if not all(map(_is_like, given, self.saved)):
+                raise RuntimeError(
+                    f"a tensor that `{self.compiler.name}` saved for its backward pass has changed its shape, dtype "
+                    "or device since the forward pass"
+                )
+            tensors = [x for x in given if x is not None]
+            if not all(map(torch_private.is_in_memory, tensors)) or torch_private.in_transform_or_dual_level():
+                return _backward_of_unusual(self, given)
+            backward = self.backward(given)
+            if torch.is_grad_enabled():
+                return backward.in_order(backward.with_graph(tensors))
+            if is_usual:  # later passes are likely to be like this one
+                torch_private.set_backward(type(ctx), backward.usual)
+            cotangents = given[len(self.saved) :]
+            given.clear()
+            if ctx is not None:
+                torch_private.release_saved_tensors(ctx)
+            found = backward.program(tensors)
+        deliveries = backward.backward.deliveries
+        return backward.in_order([(cotangents if is_cotangent else found)[at] for is_cotangent, at in deliveries])
 
 
 CompiledGraph = WithGrad | WithoutGrad
@@ -150,12 +191,10 @@ def _anchor(reached: frozenset[int]) -> tuple[torch.Tensor, ...]:
 
 
 class _Backward(_Runnable):
-    def __init__(self, owner: WithGrad, layouts: Layouts, create_graph: bool) -> None:
-        self.backward, job = compile.backward(owner.forward, layouts, create_graph, owner.compiler.policy)
+    def __init__(self, owner: Passes, layouts: Layouts, create_graph: bool) -> None:
+        self.backward, job = compile.backward(owner.part, layouts, create_graph, owner.compiler.policy)
         super().__init__(job, owner.compiler, owner.rescue)
-        self._input_count = len(owner.forward.graph.inputs)
-        # Autograd ignores surplus Nones, which stand for the arguments that a node may have after its inputs.
-        self._surplus = () if owner.direct else (None, None)
+        self._input_count, self._surplus = len(owner.part.inputs), (None,) * owner.surplus
         deliveries = self.in_order(self.backward.deliveries)
         self.stride_symbols = dict(owner.layouts.symbols) if owner.layouts else {}
         self.holds = checker(self.facts.needed() if self.facts else ())
@@ -198,33 +237,11 @@ def _is_like(tensor: torch.Tensor, node: Node) -> bool:
 
 
 def _backward(ctx: Any, given: list[Any]) -> Gradients:
-    with size.bound({} if ctx.graph.facts is None else dict(ctx.sizes)):
-        return _backward_at_present_sizes(ctx, given)
+    passes: Passes = ctx.passes
+    return passes.run(given, passes.facts and ctx.sizes, ctx, is_usual=True)
 
 
-def _backward_at_present_sizes(ctx: Any, given: list[Any]) -> Gradients:
-    graph: WithGrad = ctx.graph
-    if not all(map(_is_like, given, graph.saved)):
-        raise RuntimeError(
-            f"a tensor that `{graph.compiler.name}` saved for its backward pass has changed its shape, dtype or "
-            "device since the forward pass"
-        )
-    tensors = [x for x in given if x is not None]
-    if not all(map(torch_private.is_in_memory, tensors)) or torch_private.in_transform_or_dual_level():
-        return _backward_of_unusual(graph, given)
-    backward = graph.backward(given)
-    if torch.is_grad_enabled():
-        return backward.in_order(backward.with_graph(tensors))
-    torch_private.set_backward(type(ctx), backward.usual)  # later passes are likely to be like this one
-    cotangents = given[len(graph.saved) :]
-    given.clear()
-    torch_private.release_saved_tensors(ctx)
-    found = backward.program(tensors)
-    deliveries = backward.backward.deliveries
-    return backward.in_order([(cotangents if is_cotangent else found)[at] for is_cotangent, at in deliveries])
-
-
-def _backward_of_unusual(graph: WithGrad, given: Sequence[torch.Tensor | None]) -> Gradients:
+def _backward_of_unusual(graph: Passes, given: Sequence[torch.Tensor | None]) -> Gradients:
     """For tensors that no kernel can read as they are: lazy, batched, dual or of a subclass."""
 
     def backward_for(tensors: Sequence[torch.Tensor]) -> _Backward:

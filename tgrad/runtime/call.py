@@ -25,6 +25,7 @@ from tgrad.runtime.backends import Compiler
 from tgrad.runtime.bridge import compiled_graph
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.overlap import first_shared
+from tgrad.runtime.staged import Staging
 from tgrad.runtime.writes import Call, Writes, pending
 
 
@@ -60,7 +61,8 @@ class CompiledCall:
         )
         finishes = self._complex_results or any(r != OutputSpec(False, at) for at, r in enumerate(trace.output_specs))
         rewinds = self.is_random and trace.depends_on_values
-        if prepares or finishes or rewinds or trace.writes or trace.backward_states or trace.effects or trace.facts:
+        changes = trace.writes or trace.effects or trace.hooked
+        if prepares or finishes or rewinds or changes or trace.backward_states or trace.facts:
             return self.__call__
         build, must_own_memory = trace.build, self._must_own_memory
         direct = forward.direct if torch.is_grad_enabled() else None  # the guard holds the mode to this
@@ -73,20 +75,20 @@ class CompiledCall:
 
         return run
 
-    def __call__(self, externals: Sequence[Any], several_nodes: bool | None = None) -> Any:
+    def __call__(self, externals: Sequence[Any], staging: Staging | None = None) -> Any:
         if not self._written:
-            return self.finish(externals, self._results(externals, several_nodes))
+            return self.finish(externals, self._results(externals, staging))
         is_refused = any(map(torch.Tensor.is_inference, map(externals.__getitem__, self._versioned)))
         if is_refused and not torch.is_inference_mode_enabled():
             raise RuntimeError("it writes to an inference tensor outside inference mode")
         updates = Writes()
         if not self.may_write_in_place:
-            return self.finish(externals, self.results(externals, several_nodes, updates), updates=updates)
+            return self.finish(externals, self.results(externals, staging, updates), updates=updates)
         with Transaction():
-            return self.finish(externals, self.results(externals, several_nodes, updates), updates=updates)
+            return self.finish(externals, self.results(externals, staging, updates), updates=updates)
 
     def results(
-        self, externals: Sequence[Any], several_nodes: bool | None = None, updates: Writes | None = None
+        self, externals: Sequence[Any], staging: Staging | None = None, updates: Writes | None = None
     ) -> Sequence[torch.Tensor]:
         """Runs the forward program, which writes to its inputs only inside a transaction.
 
@@ -94,19 +96,19 @@ class CompiledCall:
         """
         token = pending.set(updates)
         try:
-            return self._results(externals, several_nodes)
+            return self._results(externals, staging)
         finally:
             pending.reset(token)
 
-    def _results(self, externals: Sequence[Any], several_nodes: bool | None) -> Sequence[torch.Tensor]:
+    def _results(self, externals: Sequence[Any], staging: Staging | None) -> Sequence[torch.Tensor]:
         for state in self.trace.backward_states:
             state.fetch(externals)
         if not (self.is_random and self.trace.depends_on_values):
-            return self.forward(self.inputs(externals), several_nodes)
+            return self.forward(self.inputs(externals), staging)
         # Random values must not depend on which traces were tried first, or a checkpoint would draw others.
         rewind = bookmark(self.trace.generators)
         try:
-            return self.forward(self.inputs(externals), several_nodes)
+            return self.forward(self.inputs(externals), staging)
         except ValueChanged:
             rewind()
             raise
@@ -174,7 +176,10 @@ class CompiledCall:
             for position in self._complex_results:
                 with torch.enable_grad():
                     results[position] = torch.view_as_complex(results[position])
-        return trace.build([spec.make(externals, results) for spec in trace.output_specs])
+        found = [spec.make(externals, results) for spec in trace.output_specs]
+        for at in reversed(trace.hooked):
+            found.append(torch.empty(0, device="cpu", requires_grad=True) if at is None else results[at])
+        return trace.build(found)
 
     def write_back(
         self,

@@ -54,14 +54,14 @@ class Record:
             return self._run(guard, specialised, externals, arguments)
 
     def _run(self, guard: Guard, call: CompiledCall, externals: Sequence[Any], arguments: Any) -> Any:
-        several_nodes = call.forward.needs_several_nodes(call.inputs(externals))
+        staging = call.forward.staging_for(call.inputs(externals))
         inputs = list(externals[: call.input_count])
         for write in call.trace.writes if call.trace.depends_on_values else ():
             inputs[write.target] = _copy_of(inputs[write.target])  # the call may change a value that it checks
         with Transaction():
-            results = call.results(externals, several_nodes)
+            results = call.results(externals, staging)
             output = call.finish(externals, results)
-        self.saved, self.guard, self._call, self._several_nodes = Saved.BY_PROGRAM, guard, call, several_nodes
+        self.saved, self.guard, self._call, self._staging = Saved.BY_PROGRAM, guard, call, staging
         positions = {id(x): position for position, x in enumerate(tensors_in(arguments))}
         self._sources = [positions[id(x)] if id(x) in positions else weakref.ref(x) for x in inputs]
         # A table may be replaced before the replay. It lives as long as the graph, as it would without a checkpoint.
@@ -82,9 +82,9 @@ class Record:
         call = self._call
         late = [write for write in call.trace.writes if write.follows_last_save]
         if len(late) == len(call.trace.writes):
-            return call(externals, self._several_nodes)
+            return call(externals, self._staging)
         with packing_afterwards(), Transaction():
-            results = call.results(externals, self._several_nodes)
+            results = call.results(externals, self._staging)
             call.write_back(externals, results, [write for write in call.trace.writes if write not in late])
         return call.finish(externals, results, late)
 
@@ -101,7 +101,7 @@ class Record:
         rewind, token = bookmark(call.trace.generators), pending.set(None)
         try:
             with torch_private.outside_modes():
-                call.forward(call.inputs(inputs), self._several_nodes)
+                call.forward(call.inputs(inputs), self._staging)
         except ValueChanged:
             return False
         finally:

@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from tgrad.autodiff.differentiable import Forward, Layouts
+from tgrad.autodiff.differentiable import Layouts, Part
 from tgrad.ir import Node, Shape, size
 from tgrad.ir.size import Symbol, concrete
 from tgrad.ir.strides import symbolic_strides
@@ -20,10 +20,10 @@ _MOST_AXES = 8  # whose products are tried
 class SymbolicLayouts:
     """A stride that no expression explains gets a symbol of its own, which each call reads from its tensor."""
 
-    def __init__(self, forward: Forward) -> None:
-        self._nodes = [*forward.saved, *forward.graph.outputs[: forward.output_count]]
-        self._inputs = dict(zip(forward.graph.inputs, forward.source.input_strides, strict=True))
-        self._order = forward.source.order
+    def __init__(self, part: Part) -> None:
+        self._nodes = [*part.saved, *part.outputs]
+        self._inputs = dict(zip(part.source.graph.inputs, part.source.input_strides, strict=True))
+        self._order = part.source.order
         self.symbols: dict[tuple[int, int], Symbol] = {}  # by the tensor's position, and the axis
 
     def __call__(self, tensors: Sequence[torch.Tensor | None]) -> Layouts:

@@ -45,6 +45,6 @@ class Application:
                     whole = written_through(viewed.view_of, ir.stop_gradient(viewed.cell.value), value)
                     viewed.cell.detached[position].detached_from = whole
         else:
-            alias.cell.value = alias.history.owner = value
+            alias.cell.value = alias.history.owner = value = memory.named(value)
             for history in alias.cell.detached:
                 history.detached_from = value

@@ -14,6 +14,7 @@ from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend.custom_functions.application import Application
 from tgrad.frontend.custom_functions.backward import BackwardRecorder
+from tgrad.frontend.gradient_hooks import GradientHooks
 from tgrad.frontend.guards import Watcher, user_line
 from tgrad.frontend.recorder import Recorder
 
@@ -34,8 +35,8 @@ def _arguments(frame: FrameType) -> list[Any]:
 class CustomFunctionTracer:
     """Listens to profile events: `apply` is, or makes, a C call, and inside that `forward` has a frame."""
 
-    def __init__(self, recorder: Recorder, watcher: Watcher) -> None:
-        self._recorder, self._watcher = recorder, watcher
+    def __init__(self, recorder: Recorder, watcher: Watcher, hooks: GradientHooks) -> None:
+        self._recorder, self._watcher, self._hooks = recorder, watcher, hooks
         self._stack: list[Application] = []
         self.backwards = BackwardRecorder(recorder, watcher)
 
@@ -118,6 +119,11 @@ class CustomFunctionTracer:
             return
         values = [self._recorder.memory.read(y, differentiable=False) for y in outputs.values()]
         with ir.coming_from(ir.NodeOrigin(f"{application.function.__name__}.apply", user_line())):
-            results = self.backwards.with_derivative(application, outputs, values)
+            if application.function is torch_private.MODULE_JUNCTION:
+                operands = {at: node for at, (node, _) in application.operands.items()}
+                results = self._hooks.add_junction(application.context, application.returned, operands)
+                outputs = {at: outputs[at] for at in operands}
+            else:
+                results = self.backwards.with_derivative(application, outputs, values)
         for y, value in zip(outputs.values(), results, strict=True):
             application.rebind(self._recorder.memory, y, value)

@@ -27,6 +27,7 @@ TORCH_RESULT = _TorchResult()
 TENSORS = frozenset({torch.Tensor, torch.nn.Parameter, _TorchResult})
 
 _TENSOR_METHOD = _TorchResult()  # a method of TORCH_RESULT
+_TAKES_HOOK = _TorchResult()  # its `register_hook`
 _EXPOSE_VARIABLES = ("f_locals", "cell_contents")
 _CONVERSIONS = (str, int, repr, abs, min, max, len)  # often used to compute keys
 _LOOKUPS = (getattr, hasattr, setattr, delattr)  # the profile hook sees to these
@@ -100,13 +101,14 @@ class Reads:
         if name in _EXPOSE_VARIABLES:
             self._containers.read_all()
         appends = is_called and (kind, name) in _APPENDS and self._containers.append(owner)
+        appends = appends or (kind is list and name == "append" and not is_called)  # until the method escapes
         if kind in CONTAINERS and not (appends or (name == "get" and kind in DICTS)):
             self.escape([owner])
         getattribute = MISSING if owner is MISSING else kind.__getattribute__
         if kind is _TorchResult:
             self._attributes.read_on_tensors(name)
             is_method = type(class_member(torch.Tensor.__mro__, name)) is type(torch.Tensor.add)
-            value = _TENSOR_METHOD if is_method else MISSING
+            value = _TENSOR_METHOD if is_method else _TAKES_HOOK if name == "register_hook" else MISSING
         elif kind is super and owner.__self_class__ is not None:
             value = lookup.super_attribute(owner, name)
             self._attributes.read_on_classes(lookup.classes_after(owner), name, whole=value is MISSING)
@@ -190,6 +192,8 @@ class Reads:
             self._reach.settle()
 
     def call(self, callee: Any, positional: Sequence[Any], keywords: Sequence[Any], author: Author) -> Any:
+        if callee is _TAKES_HOOK:  # nothing is done with the hook until a backward pass
+            return MISSING
         function, bound = lookup.python_function(callee)
         if function is not None and file_author(function.__code__.co_filename) is not Author.TGRAD:
             # The callee's own frame is followed, but not the tuple and dict that take its extra arguments.

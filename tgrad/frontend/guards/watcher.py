@@ -43,6 +43,8 @@ from tgrad.torch_private import has_accumulator_hooks
 class Watcher:
     """Finds what one call of `fn` depends on besides the values in its tensors, and what it does besides return."""
 
+    followed: Any = None  # a builtin that is being called, and whose effect `on_frame` has taken care of
+
     def __init__(self, fn: Any, args: tuple[Any, ...], kwargs: dict[str, Any], on_frame: Hook | None = None) -> None:
         self.problem: Unsupported | None = None
         self._fn = fn
@@ -121,6 +123,11 @@ class Watcher:
     def knows(self, obj: object) -> bool:
         """Whether `obj` is from before the call, and a guard can fetch its counterpart on a later one."""
         return id(obj) in self._reach.objects
+
+    def holder_of(self, cell: object) -> tuple[Any, int] | None:
+        """A known function that has this cell in its closure, and where."""
+        functions = (each.obj for each in self._reach.objects.values() if type(each.obj) is FunctionType)
+        return next(((f, at) for f in functions for at, own in enumerate(f.__closure__ or ()) if own is cell), None)
 
     def name_of(self, obj: object) -> str:
         return self._reach.objects[id(obj)].name
@@ -204,7 +211,9 @@ class Watcher:
             elif event == "call":
                 self._on_call(frame)
             elif event == "c_call":
-                self._builtin_calls.on_call(frame, arg, may_print=self._filling is not None)
+                followed, self.followed = self.followed, None
+                if arg is not followed:
+                    self._builtin_calls.on_call(frame, arg, may_print=self._filling is not None)
             elif event == "return":
                 self._on_return(frame, arg)
             else:

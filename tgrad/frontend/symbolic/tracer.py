@@ -70,6 +70,9 @@ class _Follower(Watcher):
     def knows(self, obj: object) -> bool:
         return self._watcher.knows(self._original(obj))
 
+    def holder_of(self, cell: object) -> tuple[Any, int] | None:
+        return self._watcher.holder_of(cell)
+
     def name_of(self, obj: object) -> str:
         return self._watcher.name_of(self._original(obj))
 
@@ -219,7 +222,7 @@ def _outline(trace: Trace) -> list[Any]:
     results = [(x.node.shape, x.node.dtype, x.requires_grad, x.node.tracked, x.written_input) for x in trace.results]
     specs = [(spec.is_external, spec.position, spec.detach) for spec in trace.output_specs]
     effects = sorted(trace.effects.names) if trace.effects else []
-    return [results, specs, [write.target for write in trace.writes], trace.random, effects]
+    return [results, specs, [write.target for write in trace.writes], trace.random, effects, len(trace.hooked)]
 
 
 def _agree(own: torch.Tensor, earlier: torch.Tensor) -> bool:

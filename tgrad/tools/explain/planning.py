@@ -85,6 +85,6 @@ def plan_stages(
         cotangents = [result.strides if result.requires_grad else None for result in source.results]
         hidden = [None] * (forward.output_count - len(cotangents))
         layouts = (*(strides[place] for place in forward.places), *cotangents, *hidden)
-        backward, last_job = compile.backward(forward, layouts, source.order + 1 < order, policy)
+        backward, last_job = compile.backward(forward.whole, layouts, source.order + 1 < order, policy)
         source, gradient_of = backward.gradients, backward.targets
     return [*stages, Stage(*planned(last_job), None, gradient_of)]

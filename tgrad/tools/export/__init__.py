@@ -84,6 +84,8 @@ def _check_exportable(call: Invocation, trace: Trace, externals: Sequence[Any]) 
     if checks := [node for node in trace.graph.effects if node.op is EXPECT]:
         origin = checks[0].origin
         raise Unsupported("its Python code reads the value of a tensor", origin and origin.line)
+    if trace.has_hooks:
+        raise Unsupported("it registers a hook, or calls retain_grad()")
     returned(trace, ["out"] * len(trace.results))
     if not trace.results or not externals:
         raise Unsupported("it computes no tensor from its inputs")
