@@ -35,6 +35,7 @@ from tgrad.frontend.trace import Trace, Write
 from tgrad.frontend.undo import Undo
 from tgrad.frontend.values import as_real, is_resolved, packed_type, plain, real_strides
 from tgrad.ir import Node, Shape
+from tgrad.ir.markers import unnamed
 from tgrad.ir.size import concrete
 from tgrad.ir.strides import dense_strides
 
@@ -177,6 +178,11 @@ class Tracer:
     @property
     def _outputs(self) -> list[torch.Tensor]:
         return [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+
+    def nodes_of(self, tensors: Iterable[torch.Tensor]) -> list[Node]:
+        """Their values, in terms of the inputs of the trace's graph."""
+        inputs = dict(zip((*self._inputs, *self.recorder.constants), self.trace.graph.inputs, strict=True))
+        return ir.rebuild([self.recorder.memory.read(x, differentiable=True) for x in tensors], inputs, unnamed)
 
     def refuse(self, objection: Callable[[list[torch.Tensor]], str | None]) -> None:
         """After a run that could be compiled: its eager result stands if `objection` to its outputs gives a cause."""

@@ -83,7 +83,10 @@ def _traced(subject: Subject) -> tuple[list[Node | None], dict[int, Node], dict[
         returned = named_outputs(tracer.run()).values()
         if tracer.failure is not None:
             raise tracer.failure
-        outputs: list[Node | None] = [tracer.recorder.memory.read(y, differentiable=True) for y in returned]
+        if tracer.trace.has_hooks:
+            tracer.rewind()
+            raise Unsupported("it registers a hook, which is no part of its graph")
+        outputs: list[Node | None] = [*tracer.nodes_of(returned)]
         tracer.rewind()
     trace = tracer.trace
     tensors = [*tracer.externals[: len(trace.graph.inputs) - len(trace.constants)], *trace.constants]
