@@ -73,7 +73,8 @@ def _observe(fn, log, seed, size):
             y.grad = None
         loss = sum((y.sin() * draw()).sum() for y in rng.sample(outputs, rng.randint(1, len(outputs))))
         named, keep = rng.sample([*leaves, *outputs], rng.randint(1, 3)), rng.random() < 0.6
-        if (choice := rng.random()) < 0.3:
+        keep |= (choice := rng.random()) >= 0.3  # a pass for some inputs only may free more than eager's
+        if choice < 0.3:
             loss.backward(retain_graph=keep)
         elif choice < 0.4:
             loss.backward(inputs=named, retain_graph=keep)

@@ -79,6 +79,7 @@ def test_one_backward_program_serves_while_nobody_looks():
 FEEDING = {
     "views_of_one_tensor": lambda x: (h := x.exp(), a := h[0], b := a[1:], b.sin(), (a * h).sum()),
     "view_of_an_input": lambda x: (v := x.t(), v.sin() @ x),
+    "only_views_of_an_input": lambda x: (v := x.t(), v[0]),
     "complex": lambda x: (z := torch.fft.fft(x), (z * z).abs()),
     "equal_values": lambda x: (a := x.sin(), b := x.sin(), a * b.exp()),
     "copies": lambda x: (h := x.exp(), c := h.clone(), d := c * 1, d * h),

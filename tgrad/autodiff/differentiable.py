@@ -78,7 +78,7 @@ class Differentiable:
 
     @property
     def needs_grad(self) -> bool:
-        return any(result.requires_grad for result in self.results)
+        return bool(self.cuts) or any(result.requires_grad for result in self.results)
 
     @property
     def requests(self) -> list[Request]:

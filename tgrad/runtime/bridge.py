@@ -83,7 +83,8 @@ class WithGrad(_Runnable):
         self.forward, job = compile.forward(source, compiler.policy)
         super().__init__(job, compiler, rescue)
         self.saved = self.forward.saved
-        reached = frozenset[int]().union(*self.forward.groups)
+        viewed = (at for cut in source.cuts if cut.derivation for at in cut.derivation.operands)
+        reached = frozenset(at for at in viewed if at < len(source.graph.inputs)).union(*self.forward.groups)
         # An input that is only read detached gets no edge, or a backward pass would run and free its history.
         self._unreached = [at for at, x in enumerate(source.graph.inputs) if x.tracked and at not in reached]
         self._anchor = _anchor(reached)
