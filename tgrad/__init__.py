@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from tgrad._jit import Stats, jit, stats
 from tgrad.errors import EagerFallbackWarning, NotCompilable
-from tgrad.transforms import grad, grad_and_value, jvp, vjp
+from tgrad.transforms import grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from tgrad.version import __version__
 
 # The tools load on first use, which keeps `import tgrad` quick.
@@ -43,8 +43,12 @@ __all__ = [
     "grad_and_value",
     "gradcheck",
     "gradgradcheck",
+    "hessian",
+    "jacfwd",
+    "jacrev",
     "jit",
     "jvp",
     "stats",
     "vjp",
+    "vmap",
 ]

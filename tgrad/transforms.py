@@ -1,4 +1,4 @@
-"""`grad`, `grad_and_value`, `vjp` and `jvp`: torch.func's transforms, derived on tgrad's own graph."""
+"""torch.func's transforms, each as one fused program."""
 
 from __future__ import annotations
 
@@ -13,6 +13,7 @@ from tgrad._jit import JitFunction, Options, jit, name_of, unwrap
 from tgrad.frontend.linearization import Linearization, NotTransposable
 from tgrad.frontend.tracer import active_tracer
 from tgrad.runtime.trace_cache import TraceCache
+from tgrad.runtime.under_transforms import UnderTransforms
 
 Function = Callable[..., Any]
 Argnums = int | tuple[int, ...]
@@ -65,6 +66,69 @@ def jvp(
     return _compiled(functools.partial(_jvp, _plain(fn), has_aux), "jvp", backend, strict)(primals, tangents)
 
 
+@torch_private.outside_dynamo
+def vmap(
+    func: Function,
+    in_dims: Any = 0,
+    out_dims: Any = 0,
+    randomness: str = "error",
+    *,
+    chunk_size: int | None = None,
+    backend: str = "auto",
+    strict: bool = False,
+) -> Function:
+    """A function that maps `func` over an axis of its arguments. The options are those of `torch.func.vmap`."""
+    options = {"in_dims": in_dims, "out_dims": out_dims, "randomness": randomness, "chunk_size": chunk_size}
+    return _of_torch_func("vmap", func, options, backend, strict)
+
+
+@torch_private.outside_dynamo
+def jacrev(
+    func: Function,
+    argnums: Argnums = 0,
+    *,
+    has_aux: bool = False,
+    chunk_size: int | None = None,
+    backend: str = "auto",
+    strict: bool = False,
+) -> Function:
+    """A function that gives the Jacobian of `func` by reverse mode, which suits few outputs."""
+    options = {"argnums": _checked(argnums), "has_aux": has_aux, "chunk_size": chunk_size}
+    return _of_torch_func("jacrev", func, options, backend, strict)
+
+
+@torch_private.outside_dynamo
+def jacfwd(
+    func: Function,
+    argnums: Argnums = 0,
+    has_aux: bool = False,
+    *,
+    randomness: str = "error",
+    backend: str = "auto",
+    strict: bool = False,
+) -> Function:
+    """A function that gives the Jacobian of `func` by forward mode, which suits few inputs."""
+    options = {"argnums": _checked(argnums), "has_aux": has_aux, "randomness": randomness}
+    return _of_torch_func("jacfwd", func, options, backend, strict)
+
+
+@torch_private.outside_dynamo
+def hessian(func: Function, argnums: Argnums = 0, *, backend: str = "auto", strict: bool = False) -> Function:
+    """A function that gives the second derivatives of `func`, by forward mode over reverse mode."""
+    return _of_torch_func("hessian", func, {"argnums": _checked(argnums)}, backend, strict)
+
+
+def _of_torch_func(name: str, fn: Function, options: dict[str, Any], backend: str, strict: bool) -> Function:
+    """The trace records the ops that torch.func's own transform comes to."""
+    transform = getattr(torch.func, name)
+    transform(_plain(fn), **options)  # a bad option is an error now, as it is there
+    return _compiled(functools.partial(_transformed, _plain(fn), transform, options), name, backend, strict)
+
+
+def _transformed(fn: Function, transform: Function, options: dict[str, Any], /, *args: Any, **kwargs: Any) -> Any:
+    return transform(fn, **options)(*args, **kwargs)
+
+
 def _grad_and_value(fn: Function, argnums: Argnums, has_aux: bool, /, *args: Any, **kwargs: Any) -> Any:
     if torch_private.in_transform_or_dual_level():
         return torch.func.grad_and_value(fn, argnums, has_aux)(*args, **kwargs)
@@ -105,7 +169,7 @@ def _jvp(fn: Function, has_aux: bool, primals: tuple[Any, ...], tangents: tuple[
 
 def _plain(fn: Function) -> Function:
     if not callable(fn):
-        raise TypeError(f"tgrad can differentiate a function or a module, not {fn!r}")
+        raise TypeError(f"tgrad can transform a function or a module, not {fn!r}")
     plain: Function = unwrap(fn)
     return plain
 
@@ -128,9 +192,9 @@ def _places(argnums: Argnums, count: int) -> list[int]:
 
 
 @functools.lru_cache(maxsize=_KEPT_FUNCTIONS)
-def _state_of(code: Hashable, backend: str) -> tuple[TraceCache, dict[Hashable, Any]]:
+def _state_of(code: Hashable, backend: str) -> tuple[TraceCache, UnderTransforms, dict[Hashable, Any]]:
     """Shared by all functions with this code. Their guards tell them apart."""
-    return TraceCache(), {}
+    return TraceCache(), UnderTransforms(), {}
 
 
 def _code_of(fn: Any) -> Hashable:
@@ -144,7 +208,7 @@ class _Transformed(JitFunction):
 
     def __init__(self, fn: Function, options: Options) -> None:
         super().__init__(fn, options)
-        self._traces, self._draws = _state_of(_code_of(fn), options.backend)
+        self._traces, self._under_transforms, self._draws = _state_of(_code_of(fn), options.backend)
 
 
 def _compiled(fn: Function, transform: str, backend: str, strict: bool) -> Function:

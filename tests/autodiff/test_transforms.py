@@ -198,8 +198,7 @@ def test_function_that_cannot_be_compiled(tracked):
 def test_under_torch_func():
     x, w = data(2, 3), data(3, 3)
     expected = torch.vmap(torch.func.grad(energy, 1), (0, None))(x, w)
-    with pytest.warns(tgrad.EagerFallbackWarning, match="torch.func"):
-        torch.testing.assert_close(torch.vmap(tgrad.grad(energy, 1), (0, None))(x, w), expected)
+    torch.testing.assert_close(torch.vmap(ours().grad(energy, 1), (0, None))(x, w), expected)
     inside = ours().jit(lambda x, w: torch.vmap(tgrad.grad(energy, 1), (0, None))(x, w))
     torch.testing.assert_close(inside(x, w), expected)
 

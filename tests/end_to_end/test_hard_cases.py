@@ -10,7 +10,6 @@ import tgrad
 from tests.hard_cases import CASES
 
 PARTLY_EAGER = {
-    "forward_mode_tangent_survives",
     "inputs_overlap_only_on_the_second_call",
     "in_place_on_a_view_of_a_tracked_input",
     "python_random_advances",

@@ -320,7 +320,7 @@ def test_transforms_from_outside(name):
         fn, x, w = jit(lambda x, w: torch.tanh(x @ w) * x), data(3, 4), data(4, 4)
         return fn(x, w), orders(OUTER[name](fn, x, w), (x, w), 1)
 
-    assert_same_story_eagerly(story, "is called under")
+    assert_same_story(story)
 
 
 def test_dual_cotangent_keeps_its_tangent():

@@ -81,16 +81,19 @@ def by_grad_mode(off: Node, on: Node, anchors: Sequence[Node]) -> Node:
     return with_rule([off], [off, on, *anchors], _unresolved)[0]
 
 
+def is_grad_mode_choice(node: Node) -> bool:
+    return node.op is CUSTOM and node.attrs.rule is _unresolved
+
+
 def in_grad_mode(gradients: Sequence[Node], enabled: bool) -> list[Node]:
     """The gradients with each `by_grad_mode` decided."""
 
-    def is_choice(node: Node) -> bool:
-        return node.op is CUSTOM and node.attrs.rule is _unresolved
-
     def chosen(node: Node) -> Node:
-        if node.op is not CUSTOM_RESULT or not is_choice(node.inputs[0]):
+        if node.op is not CUSTOM_RESULT or not is_grad_mode_choice(node.inputs[0]):
             return node
         _, off, on, *_ = node.inputs[0].inputs
         return on if enabled else off
 
-    return rebuild(gradients, rewrite=chosen) if any(map(is_choice, ancestors(gradients))) else list(gradients)
+    return (
+        rebuild(gradients, rewrite=chosen) if any(map(is_grad_mode_choice, ancestors(gradients))) else list(gradients)
+    )

@@ -264,8 +264,10 @@ def routine_for(
 
 def _linear_operands(op: Op, count: int) -> Sequence[int]:
     name = schemas.name_of(op) if op.namespace == "aten" else ""
-    if name == "convolution" and count == 2:
+    if name in ("convolution", "linalg_cross") and count == 2:
         return 0, 1
+    if name in ("linalg_solve_triangular", "cholesky_solve") and count == 2:
+        return (0,) if name == "cholesky_solve" else (1,)  # the right-hand side
     return (0,) if name.endswith("_backward") or name.startswith("_fft_") else ()  # a backward op, in its cotangent
 
 

@@ -40,6 +40,7 @@ class Facts:
         allows_one: bool = False,
     ) -> None:
         self.parent, self.tracing = parent, tracing
+        self.depth: int = parent.depth + 1 if parent else 0
         self.allows_one: bool = parent.allows_one if parent else allows_one
         self.hints: Mapping[Symbol, Any] = hints if hints is not None else parent.hints if parent else {}
         self.conditions: list[Condition] = []

@@ -24,6 +24,7 @@ from tgrad.runtime.executor import Program
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.interpreter import Interpreted, evaluate
 from tgrad.runtime.layouts import SymbolicLayouts
+from tgrad.runtime.levels import Lifted
 from tgrad.runtime.staged import Staged, Staging
 from tgrad.runtime.variants import Variants
 
@@ -219,6 +220,12 @@ class _Backward(_Runnable):
         return self._next_orders[flags].get()(tensors)[: len(self.backward.targets)]
 
     @cached_property
+    def lifted(self) -> Variants[Lifted]:
+        """For batched and dual tensors."""
+        build = partial(compiled_graph, compiler=self.compiler, rescue=self.rescue)
+        return Variants(self.facts, partial(Lifted, self.backward.gradients, build, self.compiler.policy))
+
+    @cached_property
     def _simplified(self) -> Variants[Graph]:
         return Variants(self.facts, partial(simplify, self.backward.gradients.graph, self.compiler.policy))
 
@@ -249,13 +256,13 @@ def _backward_of_unusual(graph: Passes, given: Sequence[torch.Tensor | None]) ->
         present = iter(tensors)
         return graph.backward([None if x is None else next(present) for x in given])
 
-    def run(tensors: list[torch.Tensor]) -> Sequence[torch.Tensor]:
+    def run(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         backward = backward_for(tensors)
         if not torch.is_grad_enabled():
             return backward.interpret(tensors)
         ordinary = all(map(torch_private.is_in_memory, tensors)) and not torch_private.in_transform()
         if ordinary and all(unpack_dual(x).tangent is None for x in tensors):
-            return backward.with_graph(tensors)
+            return backward.with_graph(list(tensors))
         # Autograd does not see a Function that is applied to a batch, so each member gets a call of its own.
         if (found := torch_private.map_over_batch(run, tensors)) is not None:
             return found
@@ -265,4 +272,7 @@ def _backward_of_unusual(graph: Passes, given: Sequence[torch.Tensor | None]) ->
         )
 
     tensors = [torch_private.materialized(x) for x in given if x is not None]
-    return backward_for(tensors).in_order(run(tensors))
+    backward = backward_for(tensors)
+    with contextlib.suppress(Unsupported):
+        return backward.in_order(backward.lifted.get()(tensors))
+    return backward.in_order(run(tensors))

@@ -15,7 +15,7 @@ from tgrad.runtime.trace_cache import Entry, callers_of
 from tgrad.torch_private import has_saved_tensor_hooks
 
 _FAILURES_IN_A_ROW = 32  # after which one failed trace stands for all calls with such arguments
-_SET_UP_CALLS = 2  # a cause that stops more traces in a row than this has nothing to do with their sizes
+SET_UP_CALLS = 2  # a cause that stops more traces in a row than this has nothing to do with their sizes
 _NEW_CHANGES = 4  # calls in a row that each change something else
 _KEPT_NAMES = 1 << 16
 
@@ -58,7 +58,7 @@ class Failures:
         if not is_hopeless:
             self._calls.append(summary)
         self._causes[like] += 1
-        at_any_size = self._causes[like] > _SET_UP_CALLS and not self._strict
+        at_any_size = self._causes[like] > SET_UP_CALLS and not self._strict
         if is_hopeless or (had_effect and (is_repeated or at_any_size)):
             guard = tracer.watcher.argument_guard(at_any_size=at_any_size)
             return False, Entry(guard, without_frames(cause), is_last_resort=True)

@@ -27,6 +27,8 @@ _NOISY_RUNS = 3
 _PIECE = 1 << 20  # elements compared at a time, which bounds the check's own memory
 _INTERPRETED_ELEMENTS = 1 << 27  # over all of a graph's nodes
 
+DURING_CAPTURE = "it would be traced during CUDA graph capture; call it once before the capture"
+
 Tensors = Sequence[torch.Tensor]
 
 
@@ -65,7 +67,7 @@ def checked_first_run(call: CompiledCall, externals: Sequence[Any], expected: Se
             results = call.results(externals)
             pairs = {at: _pair(results[at], y, call, at) for at, y in enumerate(expected) if y is not None}
         with torch.no_grad():
-            _compare(pairs, interpreted, _coarsest_rounding(graph))
+            compare(pairs, interpreted, coarsest_rounding(graph))
     except BaseException:
         rewind()
         raise
@@ -83,7 +85,7 @@ def _pair(got: torch.Tensor, expected: torch.Tensor | WrittenParts, call: Compil
     return got.clone() if may_be_an_input else got, expected
 
 
-def _compare(pairs: Mapping[int, Pair], interpreted: Callable[..., Tensors], coarsest: float) -> None:
+def compare(pairs: Mapping[int, Pair], interpreted: Callable[..., Tensors], coarsest: float) -> None:
     """Cancellation and steps make some results very sensitive.
 
     A result that also moves when the interpreter's rounding is disturbed is such a one, and is let through.
@@ -118,7 +120,7 @@ def _wrong_elements(got: torch.Tensor, expected: torch.Tensor) -> int:
     return got.numel() - int(torch.stack(right).sum())
 
 
-def _coarsest_rounding(graph: Graph) -> float:
+def coarsest_rounding(graph: Graph) -> float:
     """Given halves, eager's kernels may round to them inside too, where tgrad's keep float32."""
     return max((torch.finfo(dtype).eps for dtype in {x.dtype for x in graph.nodes} if dtype in HALVES), default=0)
 

@@ -30,20 +30,22 @@ from tgrad.runtime.capture import FunctionLike, call_under_dynamo
 from tgrad.runtime.checkpoints import Record, Saved, packing_afterwards, record_for
 from tgrad.runtime.failures import Failures, without_frames
 from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
-from tgrad.runtime.first_call import checked_first_run, is_capturing
+from tgrad.runtime.first_call import DURING_CAPTURE, checked_first_run, is_capturing
 from tgrad.runtime.kernel_draws import KernelDraws
 from tgrad.runtime.messages import warn_caller, with_own_line
 from tgrad.runtime.module_calls import call_with
 from tgrad.runtime.partial import Part, Parts
-from tgrad.runtime.patience import Patience
+from tgrad.runtime.patience import NOT_REUSED, Patience
 from tgrad.runtime.replayed_draws import CallDraws, Drawn
 from tgrad.runtime.stats import KEPT_REASONS, Stats
 from tgrad.runtime.symbolic_call import SymbolicCall
 from tgrad.runtime.trace_cache import Entry, TraceCache, callers_of
+from tgrad.runtime.under_transforms import Caller, UnderTransforms
 from tgrad.torch_private import (
     foreign_context,
     has_saved_tensor_hooks,
     is_capturing_program,
+    is_only_transformed,
     skip_frames_in_dynamo,
     without_saved_tensor_hooks,
 )
@@ -54,7 +56,6 @@ logger = logging.getLogger("tgrad")
 
 TRACES_FOR_VALUES = 8  # of one set of guards, told apart only by values read from tensors
 _OP_RAISED = "one of its ops raised an error"
-_NOT_REUSED = "its traces are not being used again"
 _LONGEST_WAIT = 5.0  # in seconds, for another thread's trace, which may in turn be waiting for this thread
 
 switched_off: ContextVar[bool] = ContextVar("switched_off", default=False)
@@ -99,6 +100,7 @@ class JitFunction(FunctionLike):
         "_profile",
         "_traces",
         "_tracing",
+        "_under_transforms",
         "compiler",
         "options",
         "parts",
@@ -113,7 +115,7 @@ class JitFunction(FunctionLike):
         self._failures = Failures(self._profile, strict=options.strict)
         self._draws: dict[Hashable, Any] | None = {}  # the log that CallDraws keeps
         self.parts: Parts | Part = Parts(functools.partial(_jit_part, options), self.stats)
-        self._tracing = threading.RLock()
+        self._tracing, self._under_transforms = threading.RLock(), UnderTransforms()
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
@@ -150,6 +152,12 @@ class JitFunction(FunctionLike):
         value_misses: tuple[str, ...] = (),
     ) -> Any:
         """Runs a trace that fits, or a new one, or the function itself. `record` learns which, for a checkpoint."""
+        if context is not None and is_only_transformed():
+            options, note = self.options, self._note_eager_call
+            caller = Caller(
+                self.__wrapped__, self.compiler, self.stats, options.save_inputs, options.dynamic, note, switched_off
+            )
+            return self._under_transforms(caller, args, kwargs)
         if context is not None:
             return self._run_eagerly(Unsupported(f"it is called under {context}"), args, kwargs)
         fn, traces = self.__wrapped__, self._traces
@@ -162,8 +170,7 @@ class JitFunction(FunctionLike):
                     return output
                 value_misses += (output.reason,)
         if is_capturing():
-            reason = "it would be traced during CUDA graph capture; call it once before the capture"
-            return self._run_eagerly(Unsupported(reason), args, kwargs)
+            return self._run_eagerly(Unsupported(DURING_CAPTURE), args, kwargs)
         # Threads that miss together wait for one trace.
         has_turn = self._tracing.acquire(timeout=_LONGEST_WAIT)
         try:
@@ -233,14 +240,14 @@ class JitFunction(FunctionLike):
         if draws.earlier not in (None, Drawn.IN_KERNELS):
             return self._replay_eagerly(args, kwargs)
         if not self.parts.allows_trace():
-            return self._run_eagerly(Unsupported(_NOT_REUSED), args, kwargs)
+            return self._run_eagerly(Unsupported(NOT_REUSED), args, kwargs)
         if entries := self._traces.entries:
             nearest = self._traces.latest or entries[0]
             reason = value_misses[0] if value_misses else nearest.guard.why_not(fn, args, kwargs)
             if not self._patience.allows_trace(entries, callers_of(args)):
                 self._warn_of_retracing(reason)
                 if not self.options.strict:
-                    self.stats.count_eager_call(_NOT_REUSED)
+                    self.stats.count_eager_call(NOT_REUSED)
                     return self._run_python(args, kwargs, in_part=True)
             self.stats.add_retrace_reason(reason)
             logger.info("retracing %s: %s", self.compiler.name, reason)
@@ -392,9 +399,9 @@ class JitFunction(FunctionLike):
         outcome = "is traced again on most calls" if self.options.strict else "runs eagerly where no trace fits"
         why = self._profile.why_not_symbolic() if self.options.dynamic else "It is jitted with dynamic=False."
         message = (
-            f"{definition_of(self.__wrapped__)}: `{self.compiler.name}` {outcome}, because {_NOT_REUSED}: {change}."
+            f"{definition_of(self.__wrapped__)}: `{self.compiler.name}` {outcome}, because {NOT_REUSED}: {change}."
         )
-        self._warn(message, f"\n{why}", Unsupported(_NOT_REUSED))
+        self._warn(message, f"\n{why}", Unsupported(NOT_REUSED))
 
     def traces_for(self, args: Args, kwargs: Kwargs) -> Iterator[tuple[Trace, Args]]:
         """Those whose guards pass, with their externals, in the order in which a call would try them."""

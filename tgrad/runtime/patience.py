@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 from tgrad.runtime.trace_cache import Entry
 
 UNUSED_TRACES = 10  # for the same modules, after which a call that no trace fits runs eagerly
+NOT_REUSED = "its traces are not being used again"
 _FIRST_WAIT = 8  # such calls, before one more trace is tried
 
 

@@ -5,12 +5,23 @@ from __future__ import annotations
 from collections.abc import Callable, Collection
 from typing import Generic, TypeVar
 
-from tgrad.ir import size
-from tgrad.ir.conditions import Facts, checker
-from tgrad.ir.size import Symbol, Values
+from tgrad.ir import Graph, size
+from tgrad.ir.conditions import Facts, checker, decide
+from tgrad.ir.size import Symbol, Values, concrete, symbols_in
 
 T = TypeVar("T")
 KEPT_VARIANTS = 32
+_RANGE = 8  # a size this many times larger or smaller than the one planned for gets plans of its own
+_SMALL = 32  # all sizes up to here count as one
+
+
+def decide_ranges(graph: Graph) -> None:
+    """Adds the conditions that keep each size near its present value."""
+    sizes = symbols_in([node.shape for node in graph.nodes]).difference(graph.late_symbols)
+    for number in (symbol.number for symbol in sorted(sizes, key=lambda x: x.serial) if type(symbol.traced) is int):
+        decide(number, "<=", _RANGE * max(concrete(number), _SMALL))
+        if concrete(number) > _RANGE * _SMALL:
+            decide(number, ">=", concrete(number) // _RANGE)
 
 
 class Variants(Generic[T]):

@@ -6,7 +6,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from tgrad import policy
-from tgrad.runtime.symbolic_call import decide_ranges
+from tgrad.runtime.variants import decide_ranges
 from tgrad.tools.calling import Invocation, check_count, options_of
 from tgrad.tools.explain.planning import check_target, default_target, plan_stages, renderer_for
 from tgrad.tools.explain.report import Report
