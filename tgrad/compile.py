@@ -84,8 +84,10 @@ def forward(source: Differentiable, policy: Policy) -> tuple[Forward, Job]:
     return found, Job(source, _verified(found.graph, policy), found.requests, source.volatile_inputs, bool(found.saved))
 
 
-def backward(part: Part, layouts: Layouts, create_graph: bool, policy: Policy) -> tuple[Backward, Job]:
-    found = backward_pass(part, layouts, create_graph, policy)
+def backward(
+    part: Part, layouts: Layouts, create_graph: bool, policy: Policy, unwanted: Collection[int] = ()
+) -> tuple[Backward, Job]:
+    found = backward_pass(part, layouts, create_graph, policy, unwanted)
     return found, Job(found.gradients, _verified(found.gradients.graph, policy), found.requests)
 
 

@@ -308,6 +308,22 @@ is_whole_backward = torch.autograd._is_checkpoint_valid  # true unless the pass 
 graph_task = _C._current_graph_task_id
 
 
+def named_input_count() -> int:
+    """Quickly, for a `backward` that the engine has called: how many inputs its pass names."""
+    frame = sys._getframe(1).f_back
+    if frame is not None and frame.f_code is RUNS_ENGINE:
+        return len(args[3]) if len(args := frame.f_locals["args"]) > 3 else 0
+    return len(named_inputs() or ())
+
+
+def will_use_gradient(autograd_node: Any) -> bool:
+    """Whether the running pass has any use for a gradient that is sent to this node."""
+    try:
+        return bool(_C._will_engine_execute_node(autograd_node))
+    except RuntimeError:  # it refuses to say so of a leaf that `grad()` has named
+        return True
+
+
 def named_inputs() -> list[Any] | None:
     """The `inputs` of every `grad()` and `backward()` that is running, on any thread. None if none can be seen."""
     found, is_seen = [], False

@@ -2,6 +2,7 @@
 
 import functools
 import inspect
+from unittest import mock
 
 import pytest
 import torch
@@ -207,6 +208,42 @@ def test_tangents_where_a_gradient_is_masked():
         return x.norm(), x.norm(3), x ** (x + 2), x.abs(), torch.xlogy(x.detach(), x + 1), (x + 2).logit(1e-3)
 
     assert_compiled_like_plain(lambda f: func.jvp(f, (data(3) * 0,), (data(3),)), fn)
+
+
+def hidden_and_output(x, w):
+    gate = x.sigmoid()
+    hidden = F.dropout(x @ w, 0.2).tanh()
+    return hidden, hidden.sin() * gate
+
+
+@pytest.mark.parametrize("use", ["per_sample", "jvp", "vmap_then_backward"])
+def test_an_output_that_feeds_another(use):
+    def by_hidden(f, x, w):
+        hidden, y = f(x, w)
+        if hidden.requires_grad:
+            hidden.register_hook(lambda g: g * 3)
+        return y + hidden
+
+    def seeded(f):
+        x, w = data(3, 5), data(5, 5)
+        torch.manual_seed(0)
+        return USES[use](functools.partial(by_hidden, f), x, w)
+
+    with mock.patch.object(func, "vmap", functools.partial(func.vmap, randomness="different")):
+        assert_compiled_like_plain(seeded, hidden_and_output)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+def test_gradients_of_a_few_inputs_leave_out_the_rest(create_graph, monkeypatch):
+    products, evaluate = [], torch.mm
+    f, x, w = jit(lambda x, w: (x @ w).sin().sum()), data(3, 5).requires_grad_(), data(5, 5).requires_grad_()
+    for inputs in ((x, w), (x, w), (x,), (w,), (x, w)):
+        y, expected = f(x, w), torch.autograd.grad((x @ w).sin().sum(), inputs)
+        with monkeypatch.context() as patched:
+            patched.setattr(torch, "mm", lambda a, b: products.append(a) or evaluate(a, b))
+            torch.testing.assert_close(torch.autograd.grad(y, inputs, create_graph=create_graph), expected)
+        assert len(products) == len(inputs)
+        products.clear()
 
 
 def test_grad_mode_turned_on_inside():

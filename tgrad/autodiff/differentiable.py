@@ -188,12 +188,22 @@ class Backward:
     constants: Collection[Node]
 
 
-def backward_pass(part: Part, layouts: Layouts, create_graph: bool, policy: Policy) -> Backward:
+def backward_pass(
+    part: Part, layouts: Layouts, create_graph: bool, policy: Policy, unwanted: Collection[int] = ()
+) -> Backward:
+    """It leaves out the gradients of the inputs at the positions in `unwanted`."""
     source, saved, inputs = part.source, part.saved, part.inputs
     present = [position for position, strides in enumerate(layouts[len(saved) :]) if strides is not None]
     outputs = [part.outputs[position] for position in present]
     cotangents = [ir.placeholder_like("grad_out", output, tracked=True) for output in outputs]
-    by_input = {at: g for at, g in enumerate(vjp(outputs, cotangents, inputs)) if g is not None}
+    wanted = [at for at in range(len(inputs)) if at not in unwanted]
+    found = vjp(outputs, cotangents, [inputs[at] for at in wanted])
+    if unwanted and not set(inputs).difference(saved).isdisjoint(
+        ir.ancestors([g for g in found if g is not None], set(saved))
+    ):
+        # Torch's formula for some of an op's gradients may read other values than that for all, which were saved.
+        found = [g for at, g in enumerate(vjp(outputs, cotangents, inputs)) if at not in unwanted]
+    by_input = {at: g for at, g in zip(wanted, found, strict=True) if g is not None}
     targets, derived = list(by_input), in_grad_mode(list(by_input.values()), create_graph)
 
     places = {x: position for position, x in enumerate(source.graph.inputs)}

@@ -59,7 +59,9 @@ class EagerRun(torch_private.DispatchMode):
 
     def leaves(self) -> list[Any]:
         """Of its output, in the order of a trace's."""
-        return Structure(self.output, Origins(self.watcher.knows, self.watcher.is_constant, lambda _: True)).leaves
+        return Structure(
+            self.output, Origins(self.watcher.knows, self.watcher.is_constant, lambda _: True, self.watcher.holder_of)
+        ).leaves
 
     @contextlib.contextmanager
     def drawing_again(self) -> Iterator[None]:
@@ -164,6 +166,8 @@ class _SampleTracer(Tracer):
         expected, trace = self.rewind(), self.trace
         if trace.writes or trace.effects or trace.made_to_require_grad or trace.differentiated_inputs:
             raise Unsupported("it changes its inputs or differentiates by them, under a transform")
+        if trace.has_hooks:
+            raise Unsupported("it watches a gradient under a transform")
         if trace.backward_states:
             raise Unsupported("it applies a custom Function under torch.func")
         return expected

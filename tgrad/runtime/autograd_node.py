@@ -101,6 +101,8 @@ def usual_backward(
         torch_private.NO_DUAL_LEVEL,
         f"is_deterministic() is {torch.are_deterministic_algorithms_enabled()}",
     ]
+    if (targets := sum(delivery is not None for delivery in deliveries)) > 1:
+        tests.append(f"(is_whole_backward() or named_input_count() >= {targets})")
     for position, (x, strides) in enumerate(zip(names, layouts, strict=True)):
         if strides is None:
             tests.append(f"{x} is None")
@@ -156,6 +158,8 @@ def usual_backward(
         ordinary_types=(torch.Tensor, torch.nn.Parameter),
         is_grad_enabled=torch.is_grad_enabled,
         is_deterministic=torch_private.is_deterministic,
+        is_whole_backward=torch_private.is_whole_backward,
+        named_input_count=torch_private.named_input_count,
         is_in_memory=torch_private.is_in_memory,
         in_transform=torch_private.in_transform,
         release_saved_tensors=torch_private.release_saved_tensors,

@@ -14,6 +14,7 @@ from torch.autograd.forward_ad import unpack_dual
 from tgrad import compile, torch_private
 from tgrad.autodiff import stages
 from tgrad.autodiff.differentiable import Differentiable, Layouts, Part, next_order
+from tgrad.errors import Unsupported
 from tgrad.ir import Graph, Node, size
 from tgrad.ir.conditions import Facts, checker, current_facts
 from tgrad.ir.size import concrete
@@ -28,6 +29,7 @@ from tgrad.runtime.levels import Lifted
 from tgrad.runtime.staged import Staged, Staging
 from tgrad.runtime.variants import Variants
 
+_SELECTIONS = 8  # sets of wanted gradients that get programs of their own
 _FUSED, _APART = Staging(may_fuse=True), Staging(may_fuse=False)
 
 
@@ -149,14 +151,25 @@ class Passes:
         self.part, self.saved, self.surplus = part, part.saved, surplus
         self.compiler, self.rescue, self.facts = owner.compiler, owner.rescue, owner.facts
         self.layouts = None if self.facts is None else SymbolicLayouts(part)
-        self._backwards: dict[tuple[Layouts, bool, bool], Variants[_Backward]] = {}
+        self._backwards: dict[tuple[Any, ...], Variants[_Backward]] = {}
+        self._selections: set[tuple[int, ...]] = set()
 
-    def backward(self, tensors: Sequence[torch.Tensor | None]) -> _Backward:
+    def unwanted(self, ctx: Any) -> tuple[int, ...]:
+        """The inputs whose gradients the running pass would throw away."""
+        if torch_private.is_whole_backward():
+            return ()
+        edges = enumerate(ctx.next_functions[: len(self.part.inputs)])
+        found = tuple(at for at, (node, _) in edges if node is not None and not torch_private.will_use_gradient(node))
+        if len(self._selections) < _SELECTIONS:
+            self._selections.add(found)
+        return found if found in self._selections else ()
+
+    def backward(self, tensors: Sequence[torch.Tensor | None], unwanted: tuple[int, ...] = ()) -> _Backward:
         """For these saved tensors and then cotangents."""
         layouts = self.layouts(tensors) if self.layouts else tuple(None if x is None else x.stride() for x in tensors)
-        key = (layouts, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled())
+        key = (layouts, torch.is_grad_enabled(), torch.are_deterministic_algorithms_enabled(), unwanted)
         if key not in self._backwards:
-            self._backwards[key] = Variants(self.facts, partial(_Backward, self, layouts, key[1]))
+            self._backwards[key] = Variants(self.facts, partial(_Backward, self, layouts, key[1], unwanted))
         return self._backwards[key].get()
 
     def run(self, given: list[Any], sizes: Any, ctx: Any = None, *, is_usual: bool = False) -> Gradients:
@@ -167,13 +180,13 @@ class Passes:
                     f"a tensor that `{self.compiler.name}` saved for its backward pass has changed its shape, dtype "
                     "or device since the forward pass"
                 )
-            tensors = [x for x in given if x is not None]
+            tensors, unwanted = [x for x in given if x is not None], self.unwanted(ctx) if is_usual else ()
             if not all(map(torch_private.is_in_memory, tensors)) or torch_private.in_transform_or_dual_level():
-                return _backward_of_unusual(self, given)
-            backward = self.backward(given)
+                return _backward_of_unusual(self, given, unwanted)
+            backward = self.backward(given, unwanted)
             if torch.is_grad_enabled():
                 return backward.in_order(backward.with_graph(tensors))
-            if is_usual:  # later passes are likely to be like this one
+            if is_usual and not unwanted:  # later passes are likely to be like this one
                 torch_private.set_backward(type(ctx), backward.usual)
             cotangents = given[len(self.saved) :]
             given.clear()
@@ -193,8 +206,8 @@ def _anchor(reached: frozenset[int]) -> tuple[torch.Tensor, ...]:
 
 
 class _Backward(_Runnable):
-    def __init__(self, owner: Passes, layouts: Layouts, create_graph: bool) -> None:
-        self.backward, job = compile.backward(owner.part, layouts, create_graph, owner.compiler.policy)
+    def __init__(self, owner: Passes, layouts: Layouts, create_graph: bool, unwanted: tuple[int, ...]) -> None:
+        self.backward, job = compile.backward(owner.part, layouts, create_graph, owner.compiler.policy, unwanted)
         super().__init__(job, owner.compiler, owner.rescue)
         self._input_count, self._surplus = len(owner.part.inputs), (None,) * owner.surplus
         deliveries = self.in_order(self.backward.deliveries)
@@ -249,12 +262,12 @@ def _backward(ctx: Any, given: list[Any]) -> Gradients:
     return passes.run(given, passes.facts and ctx.sizes, ctx, is_usual=True)
 
 
-def _backward_of_unusual(graph: Passes, given: Sequence[torch.Tensor | None]) -> Gradients:
+def _backward_of_unusual(graph: Passes, given: Sequence[torch.Tensor | None], unwanted: tuple[int, ...]) -> Gradients:
     """For tensors that no kernel can read as they are: lazy, batched, dual or of a subclass."""
 
     def backward_for(tensors: Sequence[torch.Tensor]) -> _Backward:
         present = iter(tensors)
-        return graph.backward([None if x is None else next(present) for x in given])
+        return graph.backward([None if x is None else next(present) for x in given], unwanted)
 
     def run(tensors: Sequence[torch.Tensor]) -> Sequence[torch.Tensor]:
         backward = backward_for(tensors)

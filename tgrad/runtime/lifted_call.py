@@ -17,6 +17,7 @@ from tgrad.frontend.trace import Trace
 from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real
 from tgrad.ir import Graph, size
+from tgrad.lifting.segments import segments
 from tgrad.rewrites.simplify import simplify
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.bridge import compiled_graph
@@ -25,6 +26,21 @@ from tgrad.runtime.first_call import coarsest_rounding, compare
 from tgrad.runtime.interpreter import Interpreted
 from tgrad.runtime.levels import Compile, Lifted, Run
 from tgrad.runtime.variants import Variants, decide_ranges
+
+
+class _Chain:
+    """Runs a graph's segments, each on the very tensors that the earlier ones gave."""
+
+    def __init__(self, source: Differentiable, lift: Callable[[Differentiable], Lifted]) -> None:
+        self._source, self._segments = source, [(lift(x.source), x.reads, x.gives) for x in segments(source)]
+        self._cuts: dict[Any, Any] = {cut.result: cut.node for cut in source.cuts}
+
+    def __call__(self, inputs: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        values: dict[Any, torch.Tensor] = dict(zip(self._source.graph.inputs, inputs, strict=True))
+        for lifted, reads, gives in self._segments:
+            for name, value in zip(gives, lifted([values[x] for x in reads]), strict=True):
+                values[name] = values[self._cuts.get(name, name)] = value
+        return [values[at] for at in range(len(self._source.results))]
 
 
 class LiftedCall:
@@ -38,7 +54,8 @@ class LiftedCall:
         self._wrappings = self._wrappings_of(externals)
         # A transform may hand the caller's results to the next one as inputs, so they are never saved.
         results = [result._replace(may_be_saved=False) for result in trace.results]
-        self._source = Differentiable(trace.graph, trace.input_strides, results, trace.volatile_inputs(save_inputs))
+        volatile = trace.volatile_inputs(save_inputs)
+        self._source = Differentiable(trace.graph, trace.input_strides, results, volatile, cuts=trace.cuts)
         rescue = BackwardRescue(compiler, trace.transcript)
         self._compiled = self._lifted(functools.partial(compiled_graph, compiler=compiler, rescue=rescue))
         # Tangents flow in either grad mode, so the trace was made with it on. Otherwise the guard holds the mode.
@@ -48,10 +65,12 @@ class LiftedCall:
     def _wrappings_of(self, externals: Sequence[Any]) -> list[Any]:
         return list(map(torch_private.wrapping_of, externals[: self._input_count]))
 
-    def _lifted(self, compile: Compile) -> Variants[Lifted]:
-        def specialise() -> Lifted:
+    def _lifted(self, compile: Compile) -> Variants[_Chain]:
+        def specialise() -> _Chain:
             decide_ranges(self.trace.graph)
-            return Lifted(self._source, compile, self._policy, dynamic=self._dynamic)
+            return _Chain(
+                self._source, functools.partial(Lifted, compile=compile, policy=self._policy, dynamic=self._dynamic)
+            )
 
         return Variants(self.trace.facts, specialise, tuned=True)
 
@@ -73,13 +92,13 @@ class LiftedCall:
     def _at_sizes(self, externals: Sequence[Any]) -> contextlib.AbstractContextManager[None]:
         return size.bound({} if self.trace.facts is None else dict(externals[-1]))
 
-    def _leaves(self, externals: Sequence[Any], lifted: Variants[Lifted]) -> list[Any]:
+    def _leaves(self, externals: Sequence[Any], lifted: Variants[_Chain]) -> list[Any]:
         trace = self.trace
         with torch.enable_grad() if self._turns_grad_on and self._source.needs_grad else contextlib.nullcontext():
             inputs = [*externals[: self._input_count], *trace.constants]
             for position in trace.unresolved_inputs:
                 inputs[position] = as_real(inputs[position])
-            results = list(lifted.get()(inputs))
+            results = lifted.get()(inputs)
             for position, like in self._batched_like:
                 always = inputs[like].new_ones((), dtype=torch.bool, device=results[position].device)
                 results[position] = torch.where(always, results[position], results[position])
@@ -91,7 +110,7 @@ class LiftedCall:
         """Raises Unsupported if it does not do what the eager run did. That run's random draws have been taken back."""
         rewind, expected = _bookmark(self.trace), run.leaves()
 
-        def again(lifted: Variants[Lifted]) -> list[Any]:
+        def again(lifted: Variants[_Chain]) -> list[Any]:
             rewind()
             return self._leaves(externals, lifted)
 
