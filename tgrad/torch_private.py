@@ -304,7 +304,7 @@ def accumulating_backward(frame: FrameType) -> EngineCall | None:
     return EngineCall(frame.f_locals["t_outputs"], *frame.f_locals["args"][:4])
 
 
-is_whole_backward = torch.autograd._is_checkpoint_valid  # true unless the pass has been told which gradients to find
+is_whole_backward: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # unless the pass has been given `inputs`
 graph_task = _C._current_graph_task_id
 
 
