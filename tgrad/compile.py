@@ -26,9 +26,11 @@ from tgrad.rewrites.fold_products import fold_products
 from tgrad.rewrites.in_place import order_reads_before_writes, write_in_place
 from tgrad.rewrites.ordered_scatters import order_scatters
 from tgrad.rewrites.ownership import Request, separate
+from tgrad.rewrites.pair_sums import write_out_pair_sums
 from tgrad.rewrites.scatter_chains import chain_scatters
 from tgrad.rewrites.simplify import simplify
 from tgrad.rewrites.thin_products import write_out_thin_products
+from tgrad.rewrites.whole_axes import over_whole_axes
 
 
 class Job(NamedTuple):
@@ -67,6 +69,7 @@ def differentiable(trace: Trace, policy: Policy, *, save_inputs: bool = True) ->
     if policy.by_size:
         count = len(graph.outputs)  # a gradient can arrive at a cut, as it can at a result
         graph = Graph(graph.inputs, [*graph.outputs, *(cut.node for cut in cuts)], graph.effects)
+        graph = _verified(write_out_pair_sums(graph, policy), policy)
         graph = _verified(with_early_gradients(graph, policy), policy)
         cuts = [cut._replace(node=node) for cut, node in zip(cuts, graph.outputs[count:], strict=True)]
         graph = Graph(graph.inputs, graph.outputs[:count], graph.effects)
@@ -105,6 +108,7 @@ def rewrite(job: Job, policy: Policy) -> Graph:
         graph = _verified(write_out_thin_products(graph, policy), policy)
         graph = _verified(fold_products(graph), policy)
         graph = _verified(in_chunks(graph, job.of.repeated_products(policy), policy), policy)
+        graph = _verified(over_whole_axes(graph, policy), policy)
         graph = _verified(order_reads_before_writes(graph), policy)
     graph = _verified(chain_scatters(graph), policy)
     return _verified(separate(graph, job.requests, job.volatile_inputs), policy)

@@ -12,11 +12,13 @@ class Policy:
 
     # Short reductions and constant sums
     unrolled_extent: int = 4  # points, boxes and complex pairs: written out, they fuse like elementwise work
+    pair_extent: int = 16  # the same for coordinates of all pairs; each takes two accumulators in the backward pass
+    short_scan: int = 2048  # a scan this short runs on chip, and is quicker to repeat than to save
     small_batch_outputs: int = 4096  # a leading axis over so few outputs is likely a batch, whose size will change
     constant_sum_nodes: int = 32  # bounds the search for a row that is constant but for one element
 
     # Matrix products
-    thin_side: int = 3  # a product with a side this short is bound by memory, so it gains from fusing
+    thin_side: int = 4  # a product with a side this short is bound by memory, so it gains from fusing
     thin_multiplications: int = 1 << 17  # below this, a library call is quicker to start than a kernel is to build
     chunk_bytes: int = 16 << 20  # of a huge product, at a time: about what the last cache holds
     fewest_chunks: int = 4  # fewer would save too little memory to pay for reading the weight again
@@ -43,21 +45,32 @@ class Policy:
     trivial_ops: int = 4  # so little work on a small value is repeated, whatever it reads
     launch_elements: int = 1 << 16  # fewer take less time than a launch
     repeated_reads: int = 8  # a costly element that a reader needs this often is stored
+    repeated_gathers: int = 2  # the same for a gather, out of whose loop nothing can be hoisted
     nested_divisions: int = 4  # in coordinates; each multiplies the length of an address
+    shifted_work: int = 64  # cheap ops that an element may cost again for its other shifts: a store and a load
+    shifted_work_in_scans: int = 8  # the same beside a short scan, whose row is on chip already
     concat_operands: int = 32  # no kernel should choose among more for each element
 
     # Cutting a value into pieces
     components: int = 4  # an innermost axis this short would leave vectors nearly empty, so it is unrolled
+    matrix_elements: int = 16  # and so are the rows of a matrix this small
     far_stride: int = 64  # a reduction that reads components this far apart gains nothing from unrolling them
+    widest_sliver: int = 4  # a border this thin is selected, since a piece of its own would fuse with nothing
+    sliver_share: int = 8  # if its axis is this many times as long
+    most_slivers: int = 4  # two at each end, as in the gradient of reflected padding
+    sliver_ops: int = 24  # and it takes no more than this, which every element pays
     most_pieces: int = 32  # of one value; each is one more store to fuse
+    parting_sweeps: int = 6  # each takes apart the neighbours of the pieces that the last one did
     alignment_sweeps: int = 4  # over all pieces, to factor their axes alike; two nearly always settle it
 
     # Fusion
     kernel_ops: int = 1200  # counted before common subexpressions merge; larger kernels spill registers
+    kernel_pieces: int = 64  # an unrolled loop has more, and then gives equal kernels that share a build
     kernel_reads: int = 24  # buffers; each takes an address in registers
     reduced_axis_sets: int = 3  # each needs accumulators of its own
     axis_roles: int = 4  # each is a level of the loop nest
     outer_inner_extent: int = 64  # of the reduced axes other than the longest, which the back ends unroll
+    shortest_shuffled_axis: int = 8  # in a row that is read at other positions, this axis has to fill a vector
     adjacent_rows: int = 16  # taken together when rows are what is contiguous, to fill a vector
     short_run: int = 32  # adjacent elements; a row made of such runs uses only a few of the cache's sets
     cached_elements: int = 1 << 17  # a smaller tensor stays in the cache whole, in whatever order it is read

@@ -73,7 +73,7 @@ PRIMITIVE_USES = {
     "prod": lambda a, b: ir.reduce_prod(a - 0.21, [1]),  # one factor is zero
     "max": lambda a, b: ir.reduce_max(a, [1]),
     "min": lambda a, b: ir.reduce_min(a, [0]),
-    "scan": lambda a, b: ir.scan(a, 1) * ir.scan(b, 0, "sum", True),
+    "scan": lambda a, b: ir.scan(a, 1) * ir.scan(b, 0, "sum", True) + ir.scan(a, 1, "prod") + ir.recurrence(a, b, 1),
     "gather": lambda a, b: ir.gather(a, index(a), 1),
     "scatter": lambda a, b: ir.scatter(a, index(a), b, 1, "sum"),
     "matmul": lambda a, b: ir.matmul(a, ir.permute(b, (1, 0)), ir.narrow(ir.narrow(a, 0, 0, 1), 1, 0, 2)),

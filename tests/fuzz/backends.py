@@ -11,7 +11,6 @@ from tests.fuzz.reference import ReferenceRenderer
 from tgrad import policy
 from tgrad.kernels import arguments
 from tgrad.kernels.kernel import Kernel
-from tgrad.kernels.renderer import Limits
 from tgrad.runtime import backends
 
 BACKENDS = ("interpreter", "planner", "c", "triton")
@@ -19,6 +18,9 @@ BACKENDS = ("interpreter", "planner", "c", "triton")
 SETTINGS = {
     "inlined_ops": [0, 2, 6],
     "inlined_ops_of_large_value": [1, 8],
+    "shifted_work": [0, 0, 8],
+    "shortest_shuffled_axis": [1],
+    "sliver_share": [1, 2],
     "launch_elements": [1],
     "kernel_reads": [3, 99],
     "most_pieces": [1, 3, 6],
@@ -81,7 +83,7 @@ def _policy(settings):
 
 def _adjusted(renderer, backend, settings):
     if "longest_lone_row" in settings and renderer is not None:
-        renderer.limits = Limits(4, settings["longest_lone_row"])
+        renderer.limits = renderer.limits._replace(enough_rows=4, longest_lone_row=settings["longest_lone_row"])
     if "registers" in settings and backend == "triton":
         known = {name: value for name, value in _TINY_GPU.items() if hasattr(renderer.device, name)}
         renderer.device = dataclasses.replace(renderer.device, registers=settings["registers"], **known)

@@ -282,14 +282,40 @@ def classify(b, x):
 @weight(2)
 def scan(b, x):
     axis = b.axis(x)
-    b.let(b.pick([f"{x}.cumsum({axis})"] * 3 + [f"{x}.cummax({axis})[0]", f"{x}.cummin({axis})[1]"]))
+    text = [f"{x}.cumsum({axis})"] * 3 + [f"{x}.cummax({axis})[0]", f"{x}.cummin({axis})[1]"]
+    if x.dtype.is_floating_point:
+        text += [f"{x}.logcumsumexp({axis})", f"{x}.cos().cumprod({axis})", f"{x}.relu().clamp(max=1).cumprod({axis})"]
+    b.let(b.pick(text))
+
+
+@weight(4)
+def stencil(b, x):
+    """Reads a value at several shifts."""
+    b.axis(x)
+    x, terms = b.real(x), []
+    for _ in range(b.number(1, 3)):
+        axis, shift = -b.number(1, min(x.ndim, 2)), b.pick([1, -1, 2])
+        widths = [0, 0] * (-axis - 1) + [shift, -shift]
+        terms.append(b.pick([f"{x}.roll({shift}, {axis})", f"F.pad({x}, {widths})", f"{x}.flip({axis})"]))
+    b.let(f"{x} * 0.5 + {' - '.join(terms)}")
+
+
+@weight(2)
+def depthwise(b, x):
+    if x.ndim not in (3, 4) or isinstance(x.shape[1], Varying):
+        raise Rejected
+    x, window = b.real(x), [b.number(1, 3) for _ in x.shape[2:]]
+    filters = x.shape[1] * b.pick([1, 1, 2])
+    taps, bias = (b.partner(shape, x.dtype, exact=True) for shape in ([filters, 1, *window], [filters]))
+    options = f"padding={b.pick([0, 1, 1, 2])}, dilation={b.pick([1, 1, 2])}, groups={x.shape[1]}"
+    b.let(f"F.conv{x.ndim - 2}d({x}, {taps}, {b.pick([bias, None])}, {options})")
 
 
 @weight(2)
 def library(b, x):
     x, axis = b.real(x), b.axis(x)
     rows = f"{x}.reshape(1, -1, {x.shape[-1]})"
-    text = [f"{x}.logcumsumexp({axis})", f"{x}.sort(dim={axis}, stable=True)[0]"]
+    text = [f"{x}.sort(dim={axis}, stable=True)[0]"]
     text += [f"F.avg_pool1d({rows}, 3, 2, 1)", f"F.max_pool1d({rows}, 2)", f"F.interpolate({rows}, scale_factor=2)"]
     if x.dtype.itemsize >= 4:
         text += [f"torch.view_as_real(torch.fft.rfft({x}, dim={axis}, norm='ortho'))"]

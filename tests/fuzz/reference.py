@@ -22,7 +22,7 @@ class Launch(NamedTuple):
 
 
 class ReferenceRenderer(Renderer):
-    limits = Limits(enough_rows=48, longest_lone_row=1 << 17)
+    limits = Limits(enough_rows=48, longest_lone_row=1 << 17, longest_held_row=1 << 11)
 
     def render(self, kernel, name):
         kernel = coalesced(kernel)
@@ -39,7 +39,8 @@ class ReferenceRenderer(Renderer):
 
 def _bounds(kernel):
     """Taken while the program is built, since with symbolic sizes they rest on its conditions."""
-    indices = [x.offset for x in kernel.accesses] + [x.attr for x in kernel.values if x.op == "index"]
+    indices = [x.offset for x in kernel.accesses] + [x.attr for x in kernel.values if x.op in ("index", "shuffle")]
+    indices += [x.attr.position for x in kernel.values if x.op == "row"]
     indices += [atom.operand for x in indices for atom in x.atoms() if isinstance(atom, Quotient | Remainder)]
     return {id(index): index.bounds for index in indices}
 
@@ -90,6 +91,15 @@ class _Evaluation:
         assert least <= total.min() <= total.max() <= greatest, "an index leaves its bounds"
         return total
 
+    def shuffled(self, values, row, at):
+        inner = [dim for dim, axis in enumerate(self.kernel.axes) if axis in row.axes]
+        last, positions = list(range(-len(inner), 0)), self.index(row.position)
+        assert row.axes == self.kernel.inner and positions.flatten().tolist() == list(range(positions.numel()))
+        values, at, _ = (x.movedim(inner, last) for x in torch.broadcast_tensors(values, at, positions))
+        inside = at.clamp(0, positions.numel() - 1)
+        picked = values.flatten(-len(inner)).gather(-1, inside.flatten(-len(inner))).view(values.shape)
+        return picked.masked_fill(inside != at, 77).movedim(last, inner)
+
     def compute(self, value, operands):
         if value.op in ("const", "number"):
             return torch.full(self.shape(()), representable(concrete(value.attr), value.dtype), dtype=value.dtype)
@@ -109,8 +119,13 @@ class _Evaluation:
             return PRIMITIVES[value.attr.kind].evaluate(_Node(SimpleNamespace(axes=dims), value.dtype), whole)
         if value.op == "scan":
             kind, axis, reverse = value.attr
-            whole = torch.broadcast_tensors(operands[0], torch.empty(self.shape([axis])))[0]
-            return PRIMITIVES["scan"].evaluate(_Node((self.kernel.axes.index(axis), kind, reverse), value.dtype), whole)
+            *whole, _ = torch.broadcast_tensors(*operands, torch.empty(self.shape([axis])))
+            node = _Node((self.kernel.axes.index(axis), kind, reverse), value.dtype)
+            return PRIMITIVES["scan"].evaluate(node, *whole)
+        if value.op == "row":
+            return operands[0]
+        if value.op == "shuffle":
+            return self.shuffled(operands[0], value.args[0].attr, self.index(value.attr))
         if value.op == "require":
             if not operands[1].all():
                 raise RequirementFailed(value.attr)

@@ -1,4 +1,4 @@
-"""Cumulative sums and extremes fuse with their neighbours, along any axis and at any length."""
+"""Cumulative sums, products and extremes fuse with their neighbours, along any axis and at any length."""
 
 import math
 
@@ -18,6 +18,11 @@ def volume_rendering(density, colour):
     return (torch.exp(depth - depth.cumsum(1)) * -torch.expm1(-depth) * colour).sum(1)
 
 
+def stick_breaking(logit):
+    take = logit.sigmoid()
+    return take * torch.nn.functional.pad((1 - take).cumprod(-1)[:, :-1], (1, 0), value=1.0)
+
+
 CASES = {
     "rows": lambda: (lambda x: x.sin().cumsum(1).tanh(), (leaf(9, 77),)),
     "columns": lambda: (lambda x: x.cumsum(0) * x, (wide(37, 50),)),
@@ -33,6 +38,11 @@ CASES = {
         lambda x: (*x.cummax(1), *x.cummin(0)),
         (torch.randint(6, (9, 40)).double().requires_grad_(),),
     ),
+    "products_of_rows": lambda: (lambda x: x.cos().cumprod(1), (leaf(9, 77),)),
+    "products_of_columns": lambda: (lambda x: x.cos().cumprod(0), (wide(13, 50),)),
+    "looped_products": lambda: (lambda x: (1 + x / 300).cumprod(1), (wide(2, 20_011),)),
+    "log_sums": lambda: (lambda x: (x * 30).logcumsumexp(1) + x.logcumsumexp(0), (wide(9, 21),)),
+    "stick_breaking": lambda: (stick_breaking, (leaf(20, 45),)),
     "volume_rendering": lambda: (volume_rendering, (leaf(30, 64), leaf(30, 64))),
 }
 
@@ -46,6 +56,19 @@ def test_values_and_gradients(name, backend, device):
 
 def test_second_derivatives(backend, device):
     assert_like_eager(lambda x: x.cumsum(1).sin(), (wide(3, 20),), backend, device, order=2)
+
+
+def test_products_with_zeros_have_eagers_gradients(backend, device):
+    x = torch.rand(4, 11, dtype=torch.float64) + 0.5
+    x[0, 0], x[1, 4], x[2, 3], x[2, 7], x[3, 10] = 0, 0, 0, 0, 0
+    assert_like_eager(lambda x: x.cumprod(1), (x.requires_grad_(),), backend, device, order=2)
+
+
+def test_log_sums_of_infinities(backend, device):
+    x = torch.randn(3, 12)
+    x[0, :3], x[1, 4], x[2, 5:7] = -math.inf, -math.inf, math.inf
+    assert_like_eager(lambda x: x.logcumsumexp(1), (x,), backend, device)
+    assert_like_eager(lambda x: x.logcumsumexp(1), (x[:2].requires_grad_(),), backend, device)
 
 
 @pytest.mark.parametrize("length", [19, 40_000])

@@ -61,7 +61,7 @@ def _is_linear_step(node: Node, linear: Collection[Node], dependent: Collection[
     if name == "scatter":
         return node.attrs.combine == "sum" and is_linear_in(0, 2)
     if name == "scan":
-        return node.attrs.kind == "sum" and is_linear_in(0)
+        return node.attrs.kind in ("sum", "linear") and is_linear_in(len(node.inputs) - 1)
     if name == "cast":  # whether float16 underflows depends on the scale
         return node.dtype.is_floating_point and node.dtype != torch.float16 and is_linear_in(0)
     return (name in ("div", "require") or node.op.kind is Kind.MOVEMENT) and is_linear_in(0)

@@ -12,6 +12,7 @@ from tgrad.autodiff.custom_rules import has_nonlinear_rule
 from tgrad.autodiff.min_cut import SINK, SOURCE, sink_side
 from tgrad.ir import Graph, Kind, Node
 from tgrad.ir.calls import LIBRARY, RESULT, result
+from tgrad.ir.conditions import known
 from tgrad.ir.markers import CUSTOM, KEPT, NAMED, STOP
 from tgrad.ir.movement import VIEWS
 from tgrad.policy import Policy
@@ -109,7 +110,9 @@ class _Costs:
             return False
         if node.op.kind is Kind.REDUCE:
             return not is_unrolled(node, self._policy)
-        return node.op.kind in (Kind.OPAQUE, Kind.SCAN, Kind.SCATTER) or node in self._in_memory_twice
+        if node.op.kind is Kind.SCAN and not known(node.shape[node.attrs.axis], "<=", self._policy.short_scan):
+            return True
+        return node.op.kind in (Kind.OPAQUE, Kind.SCATTER) or node in self._in_memory_twice
 
     def __contains__(self, node: object) -> bool:
         return isinstance(node, Node) and self.must_be_saved(node)

@@ -15,7 +15,7 @@ from tgrad.ir.movement import (
 )  # fmt: skip
 from tgrad.ir.node import Kind, Node, Operand, NodeOrigin, Scalar, Shape, coming_from
 from tgrad.ir.reductions import reduce_max, reduce_min, reduce_prod, reduce_sum
-from tgrad.ir.scans import scan
+from tgrad.ir.scans import previous, recurrence, scan
 from tgrad.ir.sources import (
     constant_of, full, full_like, index_dtype, iota, placeholder, placeholder_like, representable,
 )  # fmt: skip

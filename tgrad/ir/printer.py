@@ -60,7 +60,7 @@ def short_line(line: str) -> str:
     return as_comment(os.path.basename(line))
 
 
-def _type(node: Node) -> str:
+def type_of(node: Node) -> str:
     return f"{DTYPE_NAMES.get(node.dtype, node.dtype)}[{', '.join(map(str, node.shape)) or '()'}]"
 
 
@@ -84,7 +84,7 @@ def _expression(node: Node, operands: list[str]) -> str:
 def format_graph(graph: Graph, name: str = "graph") -> str:
     names = UniqueNames()
     text = {node: names.new(node.attrs.name) for node in graph.inputs}
-    lines = [f"def {UniqueNames().new(name)}({', '.join(f'{text[x]}: {_type(x)}' for x in graph.inputs)}):"]
+    lines = [f"def {UniqueNames().new(name)}({', '.join(f'{text[x]}: {type_of(x)}' for x in graph.inputs)}):"]
     last_line = None
     for node in graph.nodes:
         if node.op is CONST:
@@ -94,7 +94,7 @@ def format_graph(graph: Graph, name: str = "graph") -> str:
             if node.origin and node.origin.line != last_line:
                 last_line = node.origin.line
                 lines.append(f"    # {short_line(last_line)}")
-            annotation = "" if node.op in (LIBRARY, CUSTOM) else f": {_type(node)}"
+            annotation = "" if node.op in (LIBRARY, CUSTOM) else f": {type_of(node)}"
             lines.append(f"    {text[node]}{annotation} = {_expression(node, [text[x] for x in node.inputs])}")
     lines.append(f"    return {', '.join(text[x] for x in graph.outputs) or '()'}")
     return "\n".join(lines)

@@ -62,9 +62,19 @@ class Reduction(NamedTuple):
 
 
 class Scan(NamedTuple):
-    kind: str
+    kind: str  # a key of ir.reductions.COMBINERS, or "linear"
     axis: Axis
     reverse: bool
+
+
+class Row(NamedTuple):
+    """Numbers the points of the inner axes from 0, in the order of the kernel's axes."""
+
+    position: Index
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return self.position.axes
 
 
 class Expr:
@@ -77,7 +87,10 @@ class Expr:
     "load"    none or a mask  an Access. With a mask it may point outside its buffer, but only where the mask is
                               false, and there the value is never used.
     "reduce"  the operand     a Reduction. The operand need not vary along all the reduced axes.
-    "scan"    the operand     a Scan. Its axis is the kernel's only inner one, and all its scans run the same way.
+    "scan"    the operand     a Scan, whose axis is the kernel's only inner one. A linear one has two operands, a and b,
+                              and gives h = a * (the h before) + b.
+    "row"     the operand     a Row. All the operand's values along the inner axes, which only a shuffle can use.
+    "shuffle" a row           an Index: a position in that row. Where it lies outside, the value is never used.
     "require" value, holds    a message. The value, and an error wherever `holds` is false.
     others    the operands    None: the elementwise primitives of the IR, by name
     """
@@ -90,15 +103,15 @@ class Expr:
         self.children: tuple[Expr, ...] = args if index is None else (*args, *looked_up(index))
         own_axes = frozenset[Axis]() if index is None else index.axes
         self.axes: frozenset[Axis] = own_axes.union(*(x.axes for x in args))
-        if op == "reduce":
+        if op in ("reduce", "row"):
             self.axes -= attr.axes
         elif op == "scan":
             self.axes |= {attr.axis}
 
     @property
     def index(self) -> Index | None:
-        """The offset of a load, or the value of an index."""
-        if self.op not in ("load", "index"):
+        """The offset of a load, the value of an index, or the position that a shuffle reads."""
+        if self.op not in ("load", "index", "shuffle"):
             return None
         found: Index = self.attr.offset if self.op == "load" else self.attr
         return found
@@ -185,8 +198,10 @@ class Store:
             attr = value.attr
             if value.op == "load":
                 attr = relocated(attr)
-            elif value.op == "index":
+            elif value.op in ("index", "shuffle"):
                 attr = attr.substitute(axes, new.__getitem__)
+            elif value.op == "row":
+                attr = Row(attr.position.substitute(axes))
             elif value.op == "reduce":
                 attr = Reduction(attr.kind, moved(attr.axes))
             elif value.op == "scan":
@@ -205,8 +220,8 @@ class Kernel:
 
     `axes` go from the largest stride to the smallest. A store covers all of them, or all but those of a reduction.
 
-    `inner` are the axes that one program or thread must see whole: those of a scan, or of a reduction whose result is
-    used again along the same axes, as in softmax. They make up a row.
+    `inner` are the axes that one program or thread must see whole: those of a scan or a shuffle, or of a reduction
+    whose result is used again along the same axes, as in softmax. They make up a row.
 
     Any other reduction can be split among programs or threads, each of which reduces only its own part. `parts` then
     maps each split axis to a new axis that numbers the parts.
@@ -242,12 +257,19 @@ class Kernel:
         over = [value.attr.axes for value in self.values if value.op == "reduce"]
         return [axes for axes in dict.fromkeys([*over, *left_out]) if axes]
 
+    @cached_property
+    def holds_rows(self) -> bool:
+        """Whether a row is needed all at once, so that it cannot be taken a block at a time. Its size is fixed."""
+        directions = {value.attr.reverse for value in self.values if value.op == "scan"}
+        return len(directions) > 1 or any(value.op == "row" for value in self.values)
+
     def role(self, axis: Axis) -> tuple[bool, ...]:
         """Whether an axis is inner, and which reductions it is in. Axes of one role can be run as a single loop."""
         return tuple(axis in axes for axes in (self.inner, *self.reduced))
 
     def indices(self) -> Iterator[Index]:
         yield from (value.index for value in self.values if value.index is not None)
+        yield from (value.attr.position for value in self.values if value.op == "row")
         yield from (store.target.offset for store in self.stores)
 
     @cached_property

@@ -20,6 +20,8 @@ class Limits(NamedTuple):
 
     enough_rows: int
     longest_lone_row: int
+    longest_held_row: int  # that fits on chip whole, to be read at other positions or scanned in both directions
+    small_kernel_ops: int = 1 << 30  # in a kernel of few points, if one more launch costs less than building more
     longest_column: int | None = None
 
 

@@ -11,13 +11,12 @@ from typing import NamedTuple
 from tgrad.ir import HALVES, Kind, Node
 from tgrad.ir.elementwise import REQUIRE
 from tgrad.ir.indexing import GATHER
-from tgrad.ir.movement import BROADCAST, CONCAT, PAD, RESHAPE, VIEWS
+from tgrad.ir.movement import BROADCAST, CONCAT, NARROW, PAD, PERMUTE, RESHAPE, VIEWS
 from tgrad.ir.size import hint
 from tgrad.ir.strides import reshape_groups
+from tgrad.planner.stencils import CHEAP_OPS, shifted_roots
 from tgrad.policy import Policy
 
-_CHEAP = {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", "where", "cast", "require", "floor", "ceil"}
-_CHEAP |= {"trunc", "round", "eq", "ne", "lt", "le", "and", "or", "xor", "not", "shl", "shr", "copysign"}
 _ALWAYS_ROOTS = (Kind.REDUCE, Kind.SCAN, Kind.SCATTER)
 
 
@@ -41,13 +40,14 @@ def choose_roots(nodes: Sequence[Node], stored: Collection[Node], policy: Policy
     for node in nodes:
         for x in dict.fromkeys(node.inputs):
             readers.setdefault(x, []).append(node)
-    roots = set(stored)
-    costs = {node: _Cost(frozenset(), frozenset([node])) for node in stored}
+    roots = {*stored, *(node for node in nodes if node.op.kind in _ALWAYS_ROOTS)}
+    roots |= shifted_roots(nodes, roots, policy)
+    costs = {node: _Cost(frozenset(), frozenset([node])) for node in roots}
     for node in nodes:
         if node in roots:
             continue
         cost = _cost(node, [costs[x] for x in node.inputs])
-        if node.op.kind in _ALWAYS_ROOTS or _is_better_kept(node, cost, readers, policy):
+        if _is_better_kept(node, cost, readers, policy):
             roots.add(node)
             cost = _Cost(frozenset(), frozenset([node]))
         costs[node] = cost
@@ -64,7 +64,7 @@ def _cost(node: Node, operands: Sequence[_Cost]) -> _Cost:
     return _Cost(
         ops if node.op.kind is Kind.SOURCE else ops | {node.serial},
         frozenset[Node]().union(*(x.reads for x in operands)),
-        any(x.costly for x in operands) or (node.op.kind is Kind.ELEMENTWISE and node.op.name not in _CHEAP),
+        any(x.costly for x in operands) or (node.op.kind is Kind.ELEMENTWISE and node.op.name not in CHEAP_OPS),
         any(x.asserts for x in operands) or node.op is REQUIRE,
         divisions,
     )
@@ -98,9 +98,10 @@ def _is_better_kept(node: Node, cost: _Cost, readers: dict[Node, list[Node]], po
 def _is_repeated(node: Node, readers: dict[Node, list[Node]], policy: Policy) -> bool:
     """Whether a large reader would recompute each element many times. Repeats along a row are hoisted, so free."""
     for reader in readers[node]:
-        if reader.op is RESHAPE and _is_repeated(reader, readers, policy):
+        if reader.op in (RESHAPE, PERMUTE, NARROW) and _is_repeated(reader, readers, policy):
             return True
-        is_large = hint(reader.numel) >= max(policy.launch_elements, policy.repeated_reads * hint(node.numel))
+        repeats = policy.repeated_gathers if reader.op is GATHER else policy.repeated_reads
+        is_large = hint(reader.numel) >= max(policy.launch_elements, repeats * hint(node.numel))
         if is_large and reader.inputs[0] is node:
             last_varying = max((axis for axis, size in enumerate(node.shape) if size > 1), default=0)
             if reader.op is GATHER or (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from tgrad.ir import Kind, Node, NodeOrigin, Shape
@@ -12,9 +12,9 @@ from tgrad.ir.conditions import known
 from tgrad.ir.movement import piece_offsets
 from tgrad.ir.size import exact_quotient, hint, same
 from tgrad.kernels.index import Axis, Index, Quotient, Remainder, weighted
-from tgrad.kernels.kernel import Access, Buffer, Expr, Reduction, Scan, Store, expr, walk
+from tgrad.kernels.kernel import Access, Buffer, Expr, Reduction, Scan, Store, expr, extent_hint, walk
 from tgrad.planner.inlining import is_wide_concat
-from tgrad.planner.scalarise import Coordinates, Scalariser, lookup, moved
+from tgrad.planner.scalarise import Coordinates, Corners, Scalariser, lookup, moved
 from tgrad.policy import Policy
 
 
@@ -24,6 +24,8 @@ class Piece:
     axes: tuple[Axis, ...]  # those of the store, then those that it reduces over
     store: Store
     origins: tuple[NodeOrigin, ...]
+    corners: Corners = field(default_factory=dict)
+    shared_ops: int = 0  # that an earlier part of the same piece has too
 
     @cached_property
     def values(self) -> list[Expr]:
@@ -32,6 +34,10 @@ class Piece:
     @cached_property
     def reads(self) -> list[Access]:
         return list(dict.fromkeys(value.attr for value in self.values if value.op == "load"))
+
+    @property
+    def own_ops(self) -> int:
+        return max(len(self.values) - self.shared_ops, 1)
 
     @property
     def scan(self) -> Scan | None:
@@ -103,6 +109,7 @@ class PieceMaker:
                 self._without_divisions(piece)
                 or self._by_operand(piece, boundaries, room)
                 or self._by_components(piece, room)
+                or self._by_rows_of_components(piece, room)
             )
             todo += [(_replaced_axes(live, new), tuple(index.substitute(new) for index in at)) for new in regions[::-1]]
             if not regions:
@@ -112,7 +119,7 @@ class PieceMaker:
     def _piece(
         self, node: Node, content: Node, offset: int, axes: tuple[Axis, ...], at: Coordinates
     ) -> tuple[Piece, dict[Axis, set[int]]]:
-        scalariser, buffer = Scalariser(self._buffers), self._buffers[node]
+        scalariser, buffer = Scalariser(self._buffers, self._policy), self._buffers[node]
         reduced: frozenset[Axis] = frozenset()
         if node.op.kind is Kind.REDUCE:
             reduced = reduced.union(*(at[axis].axes for axis in node.attrs.axes))
@@ -121,15 +128,15 @@ class PieceMaker:
         elif node.op.kind is Kind.SCAN:
             axis, kind, reverse = node.attrs
             (along,) = at[axis].axes
-            value = expr("scan", [scalariser.value(node.inputs[0], at)], node.dtype, Scan(kind, along, reverse))
+            value = expr("scan", [scalariser.value(x, at) for x in node.inputs], node.dtype, Scan(kind, along, reverse))
         else:
             value = scalariser.compute(node, at) if content is node else scalariser.value(content, at)
         store = Store(Access(buffer, weighted(at, buffer.strides) + offset), value, frozenset(axes) - reduced)
-        return Piece(node, axes, store, _origins(node, scalariser)), scalariser.boundaries
+        return Piece(node, axes, store, _origins(node, scalariser), scalariser.corners), scalariser.boundaries
 
     def _scatter(self, node: Node) -> Piece:
         (_, index, source), (axis, combine) = node.inputs, node.attrs
-        scalariser, buffer, axes = Scalariser(self._buffers), self._buffers[node], _axes_of(source.shape)
+        scalariser, buffer, axes = Scalariser(self._buffers, self._policy), self._buffers[node], _axes_of(source.shape)
         at, live = tuple(map(Index.of, axes)), tuple(axis for axis in axes if axis.size > 1)
         offset = weighted(moved(at, axis, lookup(scalariser.value(index, at), node.shape[axis])), buffer.strides)
         store = Store(Access(buffer, offset), scalariser.value(source, at), frozenset(live), combine)
@@ -196,6 +203,18 @@ class PieceMaker:
                 self._by_component.add(piece.store.target.buffer)
                 return _cut(axis, range(1, axis.size))
         return []
+
+    def _by_rows_of_components(self, piece: Piece, room: int) -> list[dict[Axis, Index]]:
+        """With one piece for each element, work on small matrices all has one loop, and fuses whole."""
+        buffer, offset = piece.store.target
+        if buffer not in self._by_component or len(piece.store.axes) < 2:
+            return []
+        axis = min(piece.store.axes, key=lambda axis: hint(offset.terms.get(axis, 0)))
+        if type(axis.size) is not int or axis.size > min(self._policy.components, room) or not piece.may_divide(axis):
+            return []
+        is_small = known(offset.terms.get(axis, 0) * axis.size, "<=", self._policy.matrix_elements)
+        is_worth_building = extent_hint(piece.axes) >= self._policy.launch_elements
+        return _cut(axis, range(1, axis.size)) if is_small and is_worth_building else []
 
 
 def _ascending(boundaries: Iterable[int]) -> list[int]:

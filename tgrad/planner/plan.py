@@ -11,8 +11,10 @@ import torch
 
 from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import EXPECT, LIBRARY, MEASURE, RESULT
+from tgrad.ir.printer import short_line, type_of
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Limits
+from tgrad.planner.components import in_parts
 from tgrad.planner.fuse import Fuser, Task
 from tgrad.planner.groups import Group, kernel_of
 from tgrad.planner.inlining import choose_roots
@@ -95,7 +97,7 @@ def make_plan(
             calls[node] = LibraryCall(node, views[:count], results[node], [each.buffer for each in views[count:]])
     maker = PieceMaker(buffers, policy)
     computed = [node for node in buffers if node.op.kind is not Kind.INPUT and not layout.is_call(node)]
-    pieces = aligned([piece for node in computed for piece in maker.pieces(node)], policy)
+    pieces = in_parts(aligned([piece for node in computed for piece in maker.pieces(node)], policy), policy)
     outputs = [view(placement) for placement in layout.outputs]
     tasks = _fused(list(buffers), calls, pieces, set(graph.effects), Fuser(pieces, limits, policy))
     steps, stops = _steps(tasks, calls, outputs)
@@ -152,5 +154,23 @@ def _steps(
         elif (kernel := kernel_of(task.work, needed)).stores:
             steps.append(kernel)
             needed.update(load.buffer for load in kernel.loads)
-            stops[kernel] = sorted({why for other, why in task.refusals.items() if other.current() in task.before})
+            refusals = {other.current(): why for other, why in task.refusals.items()}
+            feeding = [(other.work, why) for other, why in refusals.items() if other in task.before]
+            stops[kernel] = sorted({_between(x, task.work) + why for x, why in feeding if isinstance(x, Group)})
     return steps[::-1], stops
+
+
+def _between(first: Group, second: Group) -> str:
+    """Names the largest value that passes from one to the other, and what it is read for."""
+    writers = {member.target.buffer: member for member in first.members}
+    passing = [(read, member) for member in second.members for read in member.reads if read.buffer in writers]
+    if not passing:
+        return ""
+    read, reader = max(passing, key=lambda pair: pair[0].nbytes)
+    return f"between {_described(writers[read.buffer].piece)} and {_described(reader.piece)}, "
+
+
+def _described(piece: Piece) -> str:
+    node, loop = piece.node, " x ".join(str(axis.size) for axis in piece.axes) or "1"
+    where = f"{short_line(node.origin.line)}, " if node.origin else ""
+    return f"{piece.store.target.buffer.name}: {type_of(node)} ({where}a loop over {loop})"

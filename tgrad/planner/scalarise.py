@@ -17,8 +17,12 @@ from tgrad.ir.sources import CONST, IOTA, NUMBER
 from tgrad.ir.strides import dense_strides, is_dense, reshape_groups
 from tgrad.kernels.index import Axis, Index, Lookup, digits, fit_32_bits, weighted
 from tgrad.kernels.kernel import Access, Buffer, Expr, constant, expr, looked_up, walk
+from tgrad.planner.stencils import has_slivers, is_sliver
+from tgrad.policy import Policy
 
 Coordinates = tuple[Index, ...]
+Corners = Mapping[tuple[Buffer, int], tuple[int, ...] | None]
+"""By a load's buffer and constant offset, the constant in each of its coordinates. None if that says too little."""
 _Work = Generator[tuple[Node, Coordinates], Expr, Expr]
 """Yields each element that it needs and is sent its value, so that a deep graph takes no deep stack."""
 
@@ -54,6 +58,18 @@ def lookup(value: Expr, size: int) -> Index:
     return Index.of(Lookup(converted(value, _counting_dtype(size)), size))
 
 
+def _as_index(value: Expr) -> Index | None:
+    """For sums and whole multiples of coordinates, such as the positions in sliding windows."""
+    if value.op in ("index", "const", "number"):
+        return value.attr if value.op == "index" else Index.of(value.attr)
+    if value.op not in ("add", "mul"):
+        return None
+    left, right = (_as_index(x) for x in value.args)
+    if left is None or right is None or (value.op == "mul" and left.terms and right.terms):
+        return None
+    return left + right if value.op == "add" else left * right.constant if left.terms else right * left.constant
+
+
 def _position(index: Index, compared_with: Sequence[int]) -> Expr:
     low, high = index.bounds
     return expr("index", (), _counting_dtype(low - 1, high + 1, *compared_with), index)
@@ -80,8 +96,9 @@ class Scalariser:
     Coordinates may be out of bounds under a pad or a concatenation, where the value is then not used.
     """
 
-    def __init__(self, buffers: Mapping[Node, Buffer]) -> None:
-        self._buffers = buffers
+    def __init__(self, buffers: Mapping[Node, Buffer], policy: Policy) -> None:
+        self._buffers, self._policy = buffers, policy
+        self.corners: dict[tuple[Buffer, int], tuple[int, ...] | None] = {}
         self._known: dict[tuple[Node, Coordinates], Expr] = {}
         self.computed: dict[Node, None] = {}
         self.boundaries: dict[Axis, set[int]] = {}  # where along an axis a concatenation moves on to its next operand
@@ -111,6 +128,9 @@ class Scalariser:
 
     def _load(self, buffer: Buffer, at: Coordinates) -> Expr:
         offset = weighted(at, buffer.strides)
+        corner = tuple(index.constant for index in at) if all(index.is_affine for index in at) else None
+        if not same(self.corners.setdefault((buffer, offset.constant), corner), corner):
+            self.corners[buffer, offset.constant] = None
         if is_dense(buffer.shape, buffer.strides):
             tests = _within(offset, 0, buffer.span)
         else:
@@ -137,7 +157,10 @@ class Scalariser:
 
     def _gathered(self, node: Node, at: Coordinates) -> _Work:
         (source, index), (axis,) = node.inputs, node.attrs
-        position = lookup((yield index, at), source.shape[axis])
+        wanted = yield index, at
+        if (position := _as_index(wanted)) is not None and not _within(position, 0, source.shape[axis]):
+            return (yield source, moved(at, axis, position))
+        position = lookup(wanted, source.shape[axis])
         value = yield source, moved(at, axis, position)
         (clamped,) = looked_up(position)
         if clamped in walk([value]):
@@ -186,15 +209,20 @@ class Scalariser:
             for x, start in zip(node.inputs, starts, strict=True)
             if not (known(start, ">", high) or known(low, ">=", start + x.shape[axis]))
         ]
-        value = constant(0, node.dtype)
+        value, is_worth_cutting = constant(0, node.dtype), node.op is CONCAT and not has_slivers(node, self._policy)
         for position, (x, start) in enumerate(reversed(reached)):
-            piece = yield x, moved(at, axis, index + -start)
+            piece = yield x, moved(at, axis, Index() if same(x.shape[axis], 1) else index + -start)
+            if node.op is CONCAT and not is_worth_cutting and is_sliver(x, node, self._policy):
+                is_worth_cutting = len(walk([piece])) > self._policy.sliver_ops
             if node.op is PAD:
                 tests = _within(index, start, start + x.shape[axis])
             else:
                 tests = _within(index, low, start + x.shape[axis]) if position else []
-                self._note_boundary(index, start)
+            if tests and piece.op == "where" and piece.args[2] is value and piece.args[0].op in ("le", "lt", "and"):
+                tests, piece = [*tests, piece.args[0]], piece.args[1]  # padding on two axes takes one selection
             value = expr("where", [_all(tests), piece, value], node.dtype) if tests else piece
+        for _, start in reached if is_worth_cutting else ():
+            self._note_boundary(index, start)
         return value
 
     def _note_boundary(self, index: Index, start: int) -> None:

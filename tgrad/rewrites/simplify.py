@@ -38,7 +38,10 @@ def is_unrolled(reduction: Node, policy: Policy) -> bool:
     if is_symbolic(extent(reduction)):
         return False
     is_over_a_small_batch = reduction.attrs.axes == (0,) and 1 < hint(reduction.numel) <= policy.small_batch_outputs
-    return extent(reduction) <= policy.unrolled_extent and not is_over_a_small_batch
+    longest = max(reduction.inputs[0].shape[axis] for axis in reduction.attrs.axes)
+    is_short = longest <= policy.unrolled_extent and extent(reduction) <= policy.matrix_elements
+    is_worth_building = extent(reduction) <= policy.unrolled_extent or hint(reduction.numel) >= policy.launch_elements
+    return is_short and is_worth_building and not is_over_a_small_batch
 
 
 def _simpler(policy: Policy, node: Node) -> Node:
@@ -54,7 +57,7 @@ def _simpler(policy: Policy, node: Node) -> Node:
     if any(x.numel == 0 for x in node.inputs):
         return _without_empty_operands(node)
     if node.op.kind is Kind.REDUCE and is_unrolled(node, policy):
-        return _written_out(node)
+        return written_out(node)
     if node.op.name == "sum" and (without_loop := constant_sum(node, policy)) is not None:
         return without_loop
     if node.op.name in _ON_BOOLS and node.dtype == torch.bool:
@@ -70,7 +73,7 @@ def _without_empty_operands(node: Node) -> Node:
     return ir.full_like(node, 0 if node.op in (PAD, GATHER) else identity(node.op.name, node.dtype))
 
 
-def _written_out(reduction: Node) -> Node:
+def written_out(reduction: Node) -> Node:
     (x,), (axes,) = reduction.inputs, reduction.attrs
     terms = []
     for coordinates in itertools.product(*(range(x.shape[axis]) for axis in axes)):

@@ -4,6 +4,7 @@ from tgrad.frontend.lowerings import (  # noqa: F401
     activations,
     arithmetic,
     complex_ops,
+    convolutions,
     creation,
     distances,
     gradients,

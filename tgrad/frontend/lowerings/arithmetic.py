@@ -128,6 +128,8 @@ def power(site: Site, x: Node, exponent: Operand) -> Lowered:
         return ir.power(x, exponent) if x.dtype.is_floating_point else NotImplemented
     if not x.dtype.is_floating_point and (is_symbolic(exponent) or exponent not in (0, 1, 2, 3)):
         return NotImplemented
+    if is_symbolic(exponent) and exponent in (0, 1):  # eager's graph of a derivative ends here, so no NaN passes
+        exponent = int(exponent == 1)
     return (_changing_power if is_symbolic(exponent) else constant_power)(x, exponent, site.dtype)
 
 

@@ -11,12 +11,12 @@ from typing import Any, NamedTuple
 import torch
 
 from tgrad import ir
+from tgrad.frontend.lowerings import views
 from tgrad.frontend.lowerings.creation import valid_shape
 from tgrad.frontend.lowerings.indexing import take
 from tgrad.frontend.lowerings.reductions import mean_over
 from tgrad.frontend.lowerings.registry import Lowered, along, assume, lowers
 from tgrad.frontend.lowerings.scatters import assigned
-from tgrad.frontend.lowerings.views import take_strided
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node
 from tgrad.ir.conditions import known
@@ -188,10 +188,10 @@ def im2col(
     *batch, channels = x.shape[:-2]
     x = ir.reshape(x, (math.prod(x.shape[:-2]), *x.shape[-2:]))
     for axis, width, step, margin, gap in reversed(_per_axis(x, 2, size, stride, padding, dilation)):
-        windows = _windows(x.shape[axis], width, step, margin, gap)
-        x = take_strided(ir.pad(x, axis, margin, margin), axis, (width, windows), (gap, step), 0)
-    _, height, rows, width, columns = x.shape
-    return ir.reshape(ir.permute(x, (0, 1, 3, 2, 4)), (*batch, channels * height * width, rows * columns))
+        count = _windows(x.shape[axis], width, step, margin, gap)
+        x = views.windows(ir.pad(x, axis, margin, margin), axis, count, step, width, gap)
+    _, rows, height, columns, width = x.shape
+    return ir.reshape(ir.permute(x, (0, 2, 4, 1, 3)), (*batch, channels * height * width, rows * columns))
 
 
 @lowers(aten.max_unpool2d.default, aten.max_unpool3d.default)

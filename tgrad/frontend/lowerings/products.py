@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tgrad import ir
 from tgrad.frontend.lowerings.derivatives import with_zero_gradient
-from tgrad.frontend.lowerings.registry import lowers, pointwise
+from tgrad.frontend.lowerings.registry import assume, axis_of, lowers, pointwise
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
 from tgrad.ir.conditions import known
@@ -28,6 +28,14 @@ def addmm(bias: Node, a: Node, b: Node, beta: Scalar = 1, alpha: Scalar = 1) -> 
 @pointwise(aten.dot.default, aten.vdot.default, aten.mv.default)
 def dot(a: Node, b: Node) -> Node:
     return ir.reshape(ir.reduce_sum(a * b, [a.ndim - 1]), a.shape[:-1])
+
+
+@pointwise(aten.linalg_cross.default, widen=False)
+def cross(a: Node, b: Node, dim: int = -1) -> Node:
+    axis = axis_of(a, dim)
+    assume(a.shape[axis] == 3, b.shape[axis] == 3)
+    u, v = ([ir.narrow(x, axis, at, 1) for at in range(3)] for x in (a, b))
+    return ir.concat([u[at - 2] * v[at - 1] - u[at - 1] * v[at - 2] for at in range(3)], axis)
 
 
 @pointwise(aten.addmv.default)

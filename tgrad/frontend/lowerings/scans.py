@@ -1,8 +1,9 @@
-"""Cumulative sums and extremes."""
+"""Cumulative sums, products and extremes."""
 
 from __future__ import annotations
 
 import functools
+import math
 
 from tgrad import ir
 from tgrad.frontend.lowerings.reductions import attains
@@ -21,6 +22,38 @@ def cumsum(site: Site, x: Node, dim: int, dtype: object = None) -> Lowered:
     if x.dtype.is_floating_point:
         x = ir.cast(x, precise_dtype(x.dtype, x.device)) + 0  # a sum starts from +0.0
     return ir.scan(x, axis)
+
+
+@lowers(aten.cumprod.default)
+def cumprod(site: Site, x: Node, dim: int, dtype: object = None) -> Lowered:
+    x, axis = at_least_1d(ir.cast(x, site.dtype)), axis_of(x, dim)
+    if x.shape[axis] > _LONGEST:
+        return NotImplemented
+    return ir.scan(ir.cast(x, precise_dtype(x.dtype, x.device)) if x.dtype.is_floating_point else x, axis, "prod")
+
+
+def _share_of_later_sums(g: Node, y: Node, x: Node, axis: int) -> Node:
+    decay = ir.exp(y - ir.previous(y, axis, math.inf, reverse=True))
+    return ir.exp(x - y) * ir.recurrence(decay, g, axis, reverse=True)
+
+
+@ir.differentiated_by(_share_of_later_sums)
+def _log_of_running_sum(x: Node, axis: int) -> Node:
+    """The sum is kept relative to the largest element so far, and rescaled when that rises."""
+    largest = ir.scan(x, axis, "max")
+
+    def relative(value: Node) -> Node:
+        return ir.exp(ir.where(ir.eq(value, largest), 0, value - largest))  # equal infinities have no difference
+
+    return largest + ir.log(ir.recurrence(relative(ir.previous(largest, axis, -math.inf)), relative(x), axis))
+
+
+@lowers(aten.logcumsumexp.default, aten._logcumsumexp.default)
+def logcumsumexp(x: Node, dim: int) -> Lowered:
+    x, axis = at_least_1d(x), axis_of(x, dim)
+    if x.shape[axis] > _LONGEST:
+        return NotImplemented
+    return _log_of_running_sum(ir.widen(x), axis)
 
 
 def running_extreme(kind: str, x: Node, dim: int) -> Lowered:

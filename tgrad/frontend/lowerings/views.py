@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import math
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,10 +18,11 @@ from tgrad.frontend.schemas import Op, aten, name_of
 from tgrad.frontend.values import Complex, pack, packed_type, storage_offset
 from tgrad.ir import Node
 from tgrad.ir.conditions import decide
-from tgrad.ir.size import concrete, is_symbolic
+from tgrad.ir.size import concrete, is_symbolic, symbols_in
 from tgrad.ir.strides import is_dense, span
 
 _FAR = 2**62  # beyond the end of any axis
+_WIDEST_OVERLAID = 16  # the gradient of a wider window is scattered
 
 
 @lowers(aten.view.default, aten._unsafe_view, aten._reshape_alias, linear=True)
@@ -128,6 +131,27 @@ def take_strided(x: Node, axis: int, shape: Sequence[int], strides: Sequence[int
     return ir.reshape(taken, (*x.shape[:axis], *shape, *x.shape[axis + 1 :]))
 
 
+def _overlaid(g: Node, y: Node, x: Node, axis: int, count: int, step: int, size: int, gap: int) -> Node:
+    """Each place in the window sends back one shifted slice, which needs no scatter."""
+    terms = []
+    for place in range(size):
+        spread = ir.pad(ir.narrow(g, axis + 1, place, 1), axis + 1, 0, step - 1)
+        term = ir.narrow(ir.reshape(spread, ir.resized(x.shape, axis, count * step)), axis, 0, (count - 1) * step + 1)
+        terms.append(ir.widen(ir.pad(term, axis, place * gap, x.shape[axis] - place * gap - term.shape[axis])))
+    return ir.cast(functools.reduce(operator.add, terms), x.dtype)
+
+
+def _strided_windows(x: Node, axis: int, count: int, step: int, size: int, gap: int) -> Node:
+    return take_strided(x, axis, (count, size), (step, gap), 0)
+
+
+def windows(x: Node, axis: int, count: int, step: int, size: int, gap: int = 1) -> Node:
+    """Replaces an axis by one that counts sliding windows, and one that goes through each."""
+    is_narrow = not symbols_in((step, size, gap)) and 0 < size <= _WIDEST_OVERLAID
+    take = ir.differentiated_by(_overlaid)(_strided_windows) if is_narrow else _strided_windows
+    return take(x, axis, count, step, size, gap)
+
+
 def _moved_last(x: Node, *axes: int) -> Node:
     return ir.permute(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes])
 
@@ -148,7 +172,7 @@ def unfold(x: Node, dim: int, size: int, step: int) -> Node:
         return ir.narrow(ir.reshape(x, (1,)), 0, 0, size)
     axis = axis_of(x, dim)
     assume(0 <= size <= x.shape[axis], step > 0)
-    return _moved_last(take_strided(x, axis, ((x.shape[axis] - size) // step + 1, size), (step, 1), 0), axis + 1)
+    return _moved_last(windows(x, axis, (x.shape[axis] - size) // step + 1, step, size), axis + 1)
 
 
 def _register_copying(view: Op, copying: Op, *, several: bool) -> None:

@@ -57,6 +57,10 @@ INLINE void stream_$Tx$L(void *p, $V v) {
 #define STRIDED_$Tx$L(i, p) (i < n ? p[i * stride] : 0)
 INLINE $V load_strided_$Tx$L(const void *p, i64 stride, i64 n) {
     const $T_element_$L *elements = p;
+    if (__builtin_constant_p(stride + n) && stride == -1 && n == $L) {
+        $V v = load_$Tx$L(elements - ($L - 1));
+        return SHUFFLE($I, v, v, EACH_$L(PARTNER, ($L - 1)));
+    }
     return from_lanes_$Tx$L(($I){EACH_$L(STRIDED_$Tx$L, elements)});
 }
 
@@ -121,7 +125,8 @@ OUTLINE $V load_at_edge_$Tx$L(const void *p, i64 first, i64 stride, i64 span) {
 }
 INLINE $V load_within_$Tx$L(const void *p, i64 first, i64 stride, i64 span) {
     i64 reach = ($L - 1) * (stride < 0 ? -stride : stride), lowest = stride < 0 ? first - reach : first;
-    if (RARELY(span <= reach || (u64)lowest >= (u64)(span - reach))) return load_at_edge_$Tx$L(p, first, stride, span);
+    if (RARELY(span <= reach || (u64)lowest >= (u64)(span - reach)))
+        return (u64)(lowest + reach) >= (u64)(span + reach) ? ($V){0} : load_at_edge_$Tx$L(p, first, stride, span);
     const $T_element_$L *start = (const $T_element_$L *)p + first;
     return stride == 1 ? load_$Tx$L(start) : stride == 0 ? load_one_$Tx$L(start) : load_strided_$Tx$L(start, stride, $L);
 }

@@ -1,4 +1,4 @@
-"""The C back end: renders kernels, builds the new ones of a program in one compiler run, and calls them."""
+"""The C back end: renders kernels, builds the new ones of a program together, and calls them."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ import functools
 import math
 import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from typing import NoReturn
 
@@ -32,6 +33,7 @@ from tgrad.kernels.transforms import coalesced, split
 
 _HUGE_PAGE_BYTES = 4 << 20
 _SHARED_BATCH_BYTES = 1 << 18  # less work does not repay waking the threads
+_LINES_IN_A_UNIT = 800  # which take several times as long to build as the prelude
 _BATCH_SOURCE = "i64 batch(const argument *args) { return run_batch(args); }\n"
 _ELEMENT_TYPES = DTYPE_NAMES | {torch.float16: "u16", torch.bfloat16: "u16", torch.bool: "u8"}
 
@@ -146,11 +148,14 @@ def _without_masks(kernel: Kernel) -> Kernel:
     return kernel.with_stores(store.rewritten({}, unmasked) for store in kernel.stores)
 
 
+_Unbuilt = Mapping[Hashable, tuple[CLaunch, Sequence[int]]]  # with the positions of the numbers that are arguments
 _functions: dict[Hashable, Callable[..., int]] = {}  # all that were built, by `CLaunch.key`
 
 
 class CRenderer(Renderer[CLaunch | CBatch]):
-    limits = Limits(enough_rows=16, longest_lone_row=1 << 17, longest_column=256)
+    limits = Limits(
+        enough_rows=16, longest_lone_row=1 << 17, longest_held_row=1 << 14, longest_column=256, small_kernel_ops=400
+    )
 
     def render(self, kernel: Kernel, name: str, is_finisher: bool = False) -> list[CLaunch | CBatch]:
         kernel, last_folds = without_short_axis(coalesced(_without_masks(kernel)))
@@ -189,7 +194,10 @@ class CRenderer(Renderer[CLaunch | CBatch]):
             for key, x, variable in zip(keys, launches, variables, strict=True)
             if key not in _functions
         }
-        if new:
+        if len(units := _in_units(new)) > 1:
+            with ThreadPoolExecutor(torch.get_num_threads()) as pool:
+                list(pool.map(_compile, units))
+        elif new:
             _compile(new)
         return list(map(_built, launches, variables, keys)), len(new)
 
@@ -200,7 +208,17 @@ class CRenderer(Renderer[CLaunch | CBatch]):
             raise BackendUnavailable(str(error)) from error
 
 
-def _compile(new: Mapping[Hashable, tuple[CLaunch, Sequence[int]]]) -> None:
+def _in_units(new: _Unbuilt) -> list[_Unbuilt]:
+    """Many lines are built by several compilers at once."""
+    units: dict[int, dict[Hashable, tuple[CLaunch, Sequence[int]]]] = {}
+    lines = 0
+    for key, (launch, variable) in new.items():
+        units.setdefault(lines // _LINES_IN_A_UNIT, {})[key] = launch, variable
+        lines += launch.template.count("\n")
+    return list(units.values())
+
+
+def _compile(new: _Unbuilt) -> None:
     kernels = "\n".join(
         launch.instance(f"kernel{k}", [f"buffer{b}" for b in range(len(launch.kernel.buffers))], variable)
         for k, (launch, variable) in enumerate(new.values())

@@ -42,6 +42,13 @@ class ScratchArray(NamedTuple):
     axes: tuple[Axis, ...]
 
 
+class InRow(NamedTuple):
+    """A value that can be read back from the row that was kept for shuffles."""
+
+    name: str
+    position: Index
+
+
 def compute_type(dtype: torch.dtype) -> str:
     return STORED_TYPES[DTYPE_NAMES[dtype]][0]
 
@@ -57,7 +64,7 @@ class ExpressionWriter:
         self.lines: list[str] = []
         self.marks = Marks()
         self.messages: list[str] = []  # of the requirements
-        self.known: dict[Expr, Sequence[str] | ScratchArray] = {}
+        self.known: dict[Expr, Sequence[str] | ScratchArray | InRow] = {}
         self.variables = {axis: "ijklmpqr"[k % 8] * (k // 8 + 1) for k, axis in enumerate(tiling.loops)}
         self.variables |= {part: f"{self.variables[axis]}_tile" for axis, part in kernel.parts.items()}
         self.copies = 1  # the unroll factor of the loop being written
@@ -127,6 +134,8 @@ class ExpressionWriter:
         if value.op in _CONSTANTS:
             return self.literal(value.attr, value.dtype)
         found = self.known[value]
+        if isinstance(found, InRow):
+            return f"load_{self.type(value.dtype)}(&{found.name}[{self.scalar(found.position, copy)}])"
         return self.element(found, copy) if isinstance(found, ScratchArray) else found[copy % len(found)]
 
     def first_lane(self, value: Expr) -> str:
@@ -198,6 +207,9 @@ class ExpressionWriter:
             loaded = self._load(value.attr, copy)
             zero = self.literal(0, value.dtype)
             return f"select_{self.type(value.dtype)}({operands[0]}, {loaded}, {zero})" if operands else loaded
+        if value.op == "shuffle":
+            address = f"&{operands[0]}[{self.scalar(value.attr, copy)}]"
+            return self._strided_load(address, self.type(value.dtype), value.attr.stride(self.vector))
         if value.op == "index":
             return self._cast(self._lanes_of(value.attr, copy), self._offset_type, value.dtype)
         if value.op == "cast":
@@ -284,7 +296,6 @@ class ExpressionWriter:
     def _load(self, access: Access, copy: int) -> str:
         buffer, offset = access
         suffix, stride = self._stored_type(buffer), offset.stride(self.vector)
-        count = "n" if self.in_tail else self.lanes
         if _may_overrun(access):
             # A lane that points outside the buffer is never used, so it may read any element in its place.
             if stride is not None:
@@ -300,7 +311,10 @@ class ExpressionWriter:
             return f"gather_{suffix}({self.pointer(buffer)}, {offsets}, {inside})"
         if stride is None:
             return f"gather_{suffix}({self.pointer(buffer)}, {self._lanes_of(offset, copy)}, {self.active_lanes()})"
-        address = self.address(access, copy)
+        return self._strided_load(self.address(access, copy), suffix, stride)
+
+    def _strided_load(self, address: str, suffix: str, stride: int) -> str:
+        count = "n" if self.in_tail else self.lanes
         if same(stride, 0):
             return f"load_one_{suffix}({address})"
         if same(stride, 1):

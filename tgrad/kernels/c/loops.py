@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ import torch
 from tgrad.ir import HALVES
 from tgrad.ir.reductions import COMBINERS, identity
 from tgrad.ir.size import hint
-from tgrad.kernels.c.expressions import ExpressionWriter, ScratchArray, compute_type
+from tgrad.kernels.c.expressions import ExpressionWriter, InRow, ScratchArray, compute_type
 from tgrad.kernels.c.lookahead import prefetch_rows
 from tgrad.kernels.c.tiling import (
     RECORD_WIDTHS,
@@ -47,7 +47,9 @@ class _Task:
     stores: Sequence[Store] = ()
     reduction: Expr | None = None
     into: ScratchArray | None = None  # None for a reduction outside all its loops
-    scan: Expr | None = None  # its operand is kept, and then scanned in place
+    scan: Expr | None = None  # its last operand is kept, and then scanned in place
+    factors: ScratchArray | None = None  # the first operand of a linear scan
+    row: Expr | None = None  # its operand is kept element by element, for shuffles
 
 
 class _Accumulator(NamedTuple):
@@ -126,7 +128,11 @@ class LoopNest(ExpressionWriter):
 
     def _reducing_task(self, reducing: Expr, loops: Sequence[Axis]) -> _Task:
         if reducing.op == "scan":
-            return _Task(reducing.axes, reducing.args, into=self._array("scanned", reducing, loops), scan=reducing)
+            factors = self._array("factors", reducing, loops) if reducing.attr.kind == "linear" else None
+            into = self._array("scanned", reducing, loops)
+            return _Task(reducing.axes, reducing.args, into=into, scan=reducing, factors=factors)
+        if reducing.op == "row":
+            return _Task(reducing.axes | reducing.attr.axes, reducing.args, into=self._row(reducing), row=reducing)
         return _Task(reducing.axes | reducing.attr.axes, reducing.args, reduction=reducing)
 
     def _ready_values(self, tasks: Sequence[_Task], excluded: Sequence[Axis]) -> list[Expr]:
@@ -150,7 +156,8 @@ class LoopNest(ExpressionWriter):
         if invariant:
             self._write(invariant, rest)
             self._remember(invariant)
-        kept = self._tasks_to_keep(self._ready_values(tasks, []), [task for task in later if axis in task.axes], loops)
+        users, in_rows = [task for task in later if axis in task.axes], {x.roots[0] for x in tasks if x.row}
+        kept = self._tasks_to_keep(self._ready_values(tasks, []), users, loops, in_rows)
         reducing_here = [task for task in tasks if task.reduction and axis in task.reduction.attr.axes]
         opened = {task: self._start_reduction(task, rest) for task in reducing_here}
         body = [*kept, *(replace(task, into=opened[task].running) if task in opened else task for task in tasks)]
@@ -160,7 +167,11 @@ class LoopNest(ExpressionWriter):
             self._finish_reduction(accumulator)
         for task in tasks:
             if task.scan and task.into and task.scan.attr.axis is axis:
-                self._scan(task.scan, task.into)
+                self._scan(task.scan, task.into, task.factors)
+            elif task.row and task.into and self._first_loop(task.row) is axis:
+                self.known[task.row] = task.into
+                if task.roots[0].axes >= task.row.attr.axes:
+                    self.known.setdefault(task.roots[0], InRow(task.into.name, task.row.attr.position))
 
     def _loop(self, tasks: Sequence[_Task], loops: Sequence[Axis], accumulators: Sequence[_Accumulator]) -> None:
         axis, name = loops[0], self.variables[loops[0]]
@@ -205,11 +216,17 @@ class LoopNest(ExpressionWriter):
         if task.into is None:
             self.store(task.stores, self._is_streamed(task.stores))
             return
-        values = [self.text(task.roots[0], copy) for copy in range(self.copies)]
+        values = [self.text(task.roots[-1], copy) for copy in range(self.copies)]
+        if task.factors:
+            self._keep_factors(task.roots[0], task.factors)
         reducing = task.reduction or task.scan
         if self.in_tail and reducing and self.vector in _reduced_axes(reducing):
             values = [self.operation("where", reducing.dtype, self.active_lanes(), values[0], self._identity(reducing))]
-        if task.reduction is None:
+        if task.row:  # a last vector runs over into what is stored next, or into the margin
+            for copy, value in enumerate(values):
+                place = f"&{task.into.name}[{self.scalar(task.row.attr.position, copy)}]"
+                self.line(f"store_{self.type(task.row.dtype)}({place}, {value});")
+        elif task.reduction is None:
             for copy, value in enumerate(values):
                 self.line(f"{self.element(task.into, copy)} = {value};")
         elif self.vector in task.reduction.attr.axes:
@@ -257,10 +274,22 @@ class LoopNest(ExpressionWriter):
             self._for_each(array, f"{_current_element(array)} = {initial};")
         return array
 
+    def _row(self, row: Expr) -> ScratchArray:
+        """With margins, so that no shuffle needs a test of its bounds."""
+        reads = [x.attr for x in self.kernel.values if x.op == "shuffle" and x.args[0] is row]
+        lows, highs = zip(*(index.bounds for index in (row.attr.position, *reads)), strict=True)
+        name, itemsize = self.new_name("row"), max(row.dtype.itemsize, 4)
+        self.scratch_bytes += (self.lanes - min(lows)) * itemsize // 128 * 128 + 128
+        self.line(f"{compute_type(row.dtype)} *{name} = scratch + {self.marks.size(self.scratch_bytes, name)};")
+        self.scratch_bytes += (max(highs) + self.lanes) * itemsize // 128 * 128 + 384
+        return ScratchArray(name, ())
+
     def _for_each(self, array: ScratchArray, statement: str) -> None:
         self.line(f"for (i64 e = 0; e < {self.steps(array.axes)}; e++) {statement}" if array.axes else statement)
 
-    def _tasks_to_keep(self, available: Sequence[Expr], users: Sequence[_Task], loops: Sequence[Axis]) -> list[_Task]:
+    def _tasks_to_keep(
+        self, available: Sequence[Expr], users: Sequence[_Task], loops: Sequence[Axis], in_rows: Collection[Expr] = ()
+    ) -> list[_Task]:
         """Tasks that put in scratch memory the available values that the users would pay most to compute."""
 
         def is_recomputed(value: Expr) -> bool:
@@ -269,7 +298,7 @@ class LoopNest(ExpressionWriter):
         roots, chosen = [root for task in users for root in task.roots], []
         for value in frontier(roots, set(available).__contains__, is_recomputed):
             axes = [axis for axis in loops if axis in value.axes]
-            costly = cost(self.missing([value]), self.vector) >= WORTH_KEEPING
+            costly = value not in in_rows and cost(self.missing([value]), self.vector) >= WORTH_KEEPING
             if axes and costly and hint(self._bytes(value, axes)) <= _MOST_KEPT_BYTES:
                 chosen.append(_Task(value.axes, [value], into=self._array("kept", value, loops)))
         return chosen
@@ -280,7 +309,7 @@ class LoopNest(ExpressionWriter):
     # Reductions and scans
 
     def _identity(self, reduction: Expr) -> str:
-        return self.literal(identity(reduction.attr.kind, reduction.dtype), reduction.dtype)
+        return self.literal(identity(reduction.attr.kind.replace("linear", "sum"), reduction.dtype), reduction.dtype)
 
     def _combined(self, reduction: Expr, a: str, b: str) -> str:
         return self.operation(COMBINERS[reduction.attr.kind], reduction.dtype, a, b)
@@ -316,7 +345,14 @@ class LoopNest(ExpressionWriter):
             self._for_each(running, f"{_current_element(running)} = {result};")
         self.known[reduction] = running
 
-    def _scan(self, scan: Expr, array: ScratchArray) -> None:
+    def _keep_factors(self, factor: Expr, array: ScratchArray) -> None:
+        for copy in range(self.copies):
+            text = self.text(factor, copy)
+            if self.in_tail:
+                text = self.operation("where", factor.dtype, self.active_lanes(), text, self.literal(1, factor.dtype))
+            self.line(f"{self.element(array, copy)} = {text};")
+
+    def _scan(self, scan: Expr, array: ScratchArray, factors: ScratchArray | None) -> None:
         """Scans the array in place along its first axis, once for each position along the others."""
         (kind, axis, reverse), vectors = scan.attr, self.type(scan.dtype)
         steps, chains, neutral = self.steps([axis]), self.steps(array.axes[1:]), self._identity(scan)
@@ -325,11 +361,19 @@ class LoopNest(ExpressionWriter):
             header = f"i64 s = {steps} - 1; s >= 0; s--" if reverse else f"i64 s = 0; s < {steps}; s++"
             with self.block(f"for ({header})"):
                 self.line(f"{vectors} *at = &{array.name}[s * {chains} + e], v = *at;")
-                if axis is not self.vector:
+                last = 0 if reverse else self.lanes - 1
+                if factors:
+                    self.line(f"{vectors} a = {factors.name}[s * {chains} + e];")
+                    if axis is self.vector:
+                        self.line(f"LINEAR_SCAN_{vectors}(a, v, {-1 if reverse else 1})")
+                    self.line("*at = so_far = a * so_far + v;")
+                    if axis is self.vector:
+                        self.line(f"so_far = splat_{vectors}(so_far[{last}]);")
+                elif axis is not self.vector:
                     self.line(f"*at = so_far = {self._combined(scan, 'so_far', 'v')};")
                 else:
                     self.line(f"SCAN_{vectors}({COMBINERS[kind]}_{vectors}, v, {neutral}, {-1 if reverse else 1})")
-                    total = f"splat_{vectors}(v[{0 if reverse else self.lanes - 1}])"
+                    total = f"splat_{vectors}(v[{last}])"
                     self.line(f"*at = {self._combined(scan, 'so_far', 'v')};")
                     self.line(f"so_far = {self._combined(scan, 'so_far', total)};")
         self.known[scan] = array

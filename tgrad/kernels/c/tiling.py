@@ -17,7 +17,7 @@ from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, extent_hin
 from tgrad.kernels.transforms import interleaved
 
 RECORD_WIDTHS = (2, 3, 4)
-REDUCING_OPS = ("reduce", "scan")  # each takes a pass of its own
+REDUCING_OPS = ("reduce", "scan", "row")  # each takes a pass of its own
 WORTH_KEEPING = 3  # the cost above which a value is read back from scratch memory instead of being computed again
 LONG_REUSE = 64  # steps of an outer loop, over which the cost of an invariant no longer counts
 
@@ -85,7 +85,9 @@ def choose_tiling(kernel: Kernel, register_bytes: int) -> Tiling:
 
     if not kernel.axes:
         return Tiling((), Axis(1), register_bytes // 8, 1, {})
-    vector = min(reversed(kernel.axes), key=lambda axis: _cost_per_element(kernel, axis, lanes(axis)))
+    has_shuffles = any(value.op == "row" for value in kernel.values)  # their rows lie along the last axis
+    candidates = kernel.axes[-1:] if has_shuffles else kernel.axes
+    vector = min(reversed(candidates), key=lambda axis: _cost_per_element(kernel, axis, lanes(axis)))
     loops = _loop_order(kernel, vector)
     work = extent_hint(kernel.axes) * (cost(kernel.values, vector) + len(kernel.stores))
     unroll = _unroll(kernel, vector, lanes(vector)) if loops[-1] is vector and work > 8 * _TILE_WORK else 1
@@ -197,7 +199,7 @@ def _with_private_copies(kernel: Kernel, tiling: Tiling, work: int) -> Tiling:
 def _invariants(kernel: Kernel, axis: Axis, vector: Axis) -> list[Expr]:
     """Costly vectors that stay the same along an outer axis, which a tile computes only once."""
     roots = [root for store in kernel.stores if axis in store.axes for root in store.roots]
-    roots += [value.args[0] for value in kernel.values if value.op in REDUCING_OPS]
+    roots += [x for value in kernel.values if value.op in REDUCING_OPS for x in value.args]
     found = frontier(roots, lambda value: axis not in value.axes and value.op not in REDUCING_OPS, lambda _: True)
     return [value for value in found if vector in value.axes and cost(walk([value]), vector) >= WORTH_KEEPING]
 

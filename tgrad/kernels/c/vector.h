@@ -37,3 +37,12 @@ INLINE $S min_$V($V v) { FOLD_$V(minimum_$V, v) return v[0]; }
 #define SCAN_$V(op, v, neutral, way) \
     SCAN_STEP_$V(op, v, neutral, way, 1) SCAN_STEP_$V(op, v, neutral, way, 2) \
     SCAN_STEP_$V(op, v, neutral, way, 4) SCAN_STEP_$V(op, v, neutral, way, 8)
+
+// The same for h = a * (the h before) + b. Each lane is left with the a and b of all the steps up to it.
+#define LINEAR_STEP_$V(a, b, way, distance) \
+    if (distance < $L) { \
+        b = a * SHUFFLE($I, b, splat_$V(0), EACH_$L(BEHIND_$L, way * distance)) + b; \
+        a = a * SHUFFLE($I, a, splat_$V(1), EACH_$L(BEHIND_$L, way * distance)); \
+    }
+#define LINEAR_SCAN_$V(a, b, way) \
+    LINEAR_STEP_$V(a, b, way, 1) LINEAR_STEP_$V(a, b, way, 2) LINEAR_STEP_$V(a, b, way, 4) LINEAR_STEP_$V(a, b, way, 8)

@@ -37,7 +37,7 @@ class TritonRenderer(Renderer[TritonLaunch]):
     device: Device
     emulated: bool = False
     tuned_on: torch.device | None = None
-    limits = Limits(enough_rows=48, longest_lone_row=1 << 17)
+    limits = Limits(enough_rows=48, longest_lone_row=1 << 17, longest_held_row=1 << 11)
 
     @staticmethod
     def for_device(device: torch.device, autotune: bool = False) -> TritonRenderer:

@@ -19,13 +19,14 @@ NVIDIA_OPTIONS = ("enable_reflect_ftz", "maxnreg")
 """Launch options that Triton refuses on any other GPU."""
 
 HELPERS = {
+    "linear_steps": "return a * c, b * c + d",
     "nan_max": "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "nan_min": "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
     "product": "return a * b",
     "int_max": "return tl.maximum(a, b)",
     "int_min": "return tl.minimum(a, b)",
 }
-"""Functions of two arguments. Triton's own maximum and minimum drop NaN, where torch keeps it."""
+"""Of a and b, or of the pairs (a, b) and (c, d). Triton's own maximum and minimum drop NaN, where torch keeps it."""
 
 _ANY_FLOAT = {"abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil", "round": "libdevice.rint"}
 # Triton's default division and square root are approximate, which would show in floor(x / 3).
@@ -98,8 +99,11 @@ def reduction(kind: str, dtype: torch.dtype, text: str, axis: int | None) -> str
 
 
 def scan(kind: str, dtype: torch.dtype, text: str, axis: int) -> str:
-    if kind == "sum":
-        return f"tl.cumsum({text}, {axis})"
+    """A linear scan takes a pair and gives a pair."""
+    if kind in ("sum", "prod"):
+        return f"tl.cum{kind}({text}, {axis})"
+    if kind == "linear":
+        return f"tl.associative_scan(({text}), {axis}, linear_steps)"
     helper = f"{'nan' if dtype.is_floating_point else 'int'}_{kind}"
     return f"tl.associative_scan({text}, {axis}, {helper})"
 

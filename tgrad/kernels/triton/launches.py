@@ -100,7 +100,8 @@ class TritonLaunch:
 
 def module_source(functions: Sequence[str]) -> str:
     used = [name for name in expressions.HELPERS if any(name in function for function in functions)]
-    helpers = [f"@triton.jit\ndef {name}(a, b):\n    {expressions.HELPERS[name]}\n" for name in used]
+    parameters = {name: "a, b, c, d" if name == "linear_steps" else "a, b" for name in used}
+    helpers = [f"@triton.jit\ndef {name}({parameters[name]}):\n    {expressions.HELPERS[name]}\n" for name in used]
     return "\n\n".join([expressions.HEADER, *helpers, *functions])
 
 

@@ -14,7 +14,7 @@ from tgrad.ir.size import exact_quotient, hint
 from tgrad.kernels.index import Axis, Index, Lookup
 from tgrad.kernels.kernel import Access, Buffer, Expr, Store, looked_up, walk
 from tgrad.kernels.transforms import interleaved
-from tgrad.kernels.triton import expressions
+from tgrad.kernels.triton import expressions, rows
 from tgrad.kernels.triton.scalars import Scalars, type_name
 from tgrad.kernels.triton.tiling import Tiling
 
@@ -61,7 +61,9 @@ class TileWriter:
             if axis is self.kernel.axes[-1] or any(x.offset.moves_by(axis, 1, -1) for x in self.kernel.accesses)
         }
         # Triton's own reverse scans have been reported wrong on short rows, so such an axis is counted down instead.
-        self._descending = {x.attr.axis for x in self.kernel.values if x.op == "scan" and x.attr.reverse}
+        # A row that is needed whole is turned round for the scan.
+        reversed_scans = [x for x in self.kernel.values if x.op == "scan" and x.attr.reverse]
+        self.descending = set() if self.kernel.holds_rows else {x.attr.axis for x in reversed_scans}
         unmasked = {value.attr: value for value in self.kernel.values if value.op == "load" and not value.args}
         self._load_groups = {
             unmasked[access]: [unmasked[other] for other in group]
@@ -106,11 +108,11 @@ class TileWriter:
             self.emit(f"{name} = {self.as_offset(str(start))}")
         else:
             self.emit(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
-        if axis in self._descending:
+        if axis in self.descending:
             self.emit(f"{name} = {self.size(axis)} - 1 - {name}")
         if exact_quotient(axis.size, block) is None:
             self.masks[axis] = self.masks.get(axis) or self.names.new(f"{name}_ok")
-            bound = ">= 0" if axis in self._descending else f"< {self.size(axis)}"
+            bound = ">= 0" if axis in self.descending else f"< {self.size(axis)}"
             self.emit(f"{self.masks[axis]} = {name} {bound}")
 
     def size(self, axis: Axis) -> str:
@@ -182,7 +184,11 @@ class TileWriter:
         elif value.op == "reduce":
             text = self.reduced(value, self.masked_operand(value))
         elif value.op == "scan":
-            return self._scan(value, level)
+            return rows.scan(self, value, level)
+        elif value.op == "row":
+            text = self.broadcast(value.args[0], value.attr.axes)
+        elif value.op == "shuffle":
+            return rows.shuffle(self, value, level)
         elif value.op == "require":
             holds, mask = self.text(value.args[1]), self.mask(value.axes)
             condition = f"{holds} | ~({mask})" if mask else holds
@@ -191,25 +197,6 @@ class TileWriter:
         else:
             text = expressions.operation(value, self._operands(value))
         return text if text.isidentifier() else self.assign(text, level=level)
-
-    def _scan(self, value: Expr, level: int) -> str:
-        """In a row that is looped over, each block starts from the total of those before it."""
-        kind, axis, dtype = value.attr.kind, value.attr.axis, value.dtype
-        terms = self.broadcast(value.args[0], [axis])
-        if mask := self.mask([axis]):
-            terms = self.assign(f"tl.where({mask}, {terms}, {self.identity(value)})", "terms", level)
-        scanned = total = terms
-        if axis in self.dims:
-            scanned = expressions.scan(kind, dtype, terms, self.dims.index(axis))
-            total = expressions.reduction(kind, dtype, terms, self.dims.index(axis))
-        if axis is not self.tiling.row_loop:
-            return self.assign(scanned, level=level)
-        shape = [1 if dim is axis else size for dim, size in zip(self.dims, self.shape(value.axes), strict=False)]
-        start = f"tl.full({shape}, {self.identity(value)}, {type_name(dtype)})"
-        so_far = self.assign(start, f"running_{kind}", level - 1)
-        result = self.assign(expressions.combination(kind, dtype, so_far, scanned), level=level)
-        self.emit(f"{so_far} = {expressions.combination(kind, dtype, so_far, total)}", level)
-        return result
 
     def _load(self, value: Expr, level: int) -> str:
         self.count_issued(value.attr, value.axes, len(self._load_groups.get(value, [value])), level)

@@ -247,7 +247,9 @@ def _registers_per_value(kernel: Kernel) -> int:
 
 def _registers_per_element(kernel: Kernel) -> int:
     """The registers that are live for each element of a row: its loads, its column sums, and one temporary."""
-    held = [x for x in kernel.values if x.op in ("load", "reduce", "scan") and len(x.axes & kernel.inner) > 0]
+    held = [
+        x for x in kernel.values if x.op in ("load", "reduce", "scan", "shuffle") and len(x.axes & kernel.inner) > 0
+    ]
     return _registers_per_value(kernel) * (len(held) + 1)
 
 
@@ -261,12 +263,12 @@ def _tile_rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
         blocks[fast] = min(_power_of_two(fast.hint), 4 * vector)
     per_thread = max(vector, device.row_elements // _registers_per_value(kernel))
     row_loop, threads = _loop_or_hold(kernel, blocks, per_thread, device)
-    tile = threads * per_thread
+    tile = threads * (vector if kernel.holds_rows else per_thread)
     if row_loop:
         _fill_looped_tile(blocks, row_loop, threads * vector)
         tile = threads * vector if is_symbolic(row_loop.size) else 1  # a long row leaves no room for others
     _fill_tile(blocks, [*reduced[::-1], *outer[::-1]], tile)
-    threads = min(threads, max(math.prod(blocks.values()) // vector, device.warp_size))
+    threads = min(threads, max(math.prod(blocks.values()) // (1 if kernel.holds_rows else vector), device.warp_size))
     tiling = _with_programs(Tiling(kernel, blocks, {}, threads // device.warp_size, row_loop=row_loop), reduced, device)
     # With 16-bit data, the assembler may spill a few values to fit one more program on a processor. An explicit
     # register limit stops that.
@@ -280,6 +282,10 @@ def _tile_rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
 def _loop_or_hold(kernel: Kernel, blocks: dict[Axis, int], per_thread: int, device: Device) -> tuple[Axis | None, int]:
     """The axis of a row to loop over, if any, and the number of threads. Widens the blocks of other symbolic axes."""
     inner = [axis for axis in kernel.axes if axis in kernel.inner]
+    if kernel.holds_rows:
+        held = math.prod(blocks.values())
+        roomy = _threads_to_hold(held, per_thread, 2 * _registers_per_element(kernel), device)
+        return None, roomy or max(min(held // 2, 512), device.threads)
     symbolic = [axis for axis in inner if is_symbolic(axis.size)]
     row_loop = max(symbolic, key=lambda axis: (axis.is_late, axis.hint), default=None)
     blocks |= {axis: _power_of_two(_HEADROOM * max(axis.hint, concrete(axis.size))) for axis in symbolic}
