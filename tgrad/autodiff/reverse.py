@@ -89,7 +89,11 @@ def _joined(pads: Sequence[Node], axis: int) -> list[Node]:
     places = sorted(by_place, key=hint)
     like, size = pads[0], pads[0].shape[axis]
     if len(places) == 1 or not all(known(end, "<=", start) for (_, end), (start, _) in itertools.pairwise(places)):
-        return [pad(total(by_place[start, end]), axis, start, size - end) for start, end in places]
+        # Two slices that make up the axis between them, as those of a roll do, still need no zeros.
+        cuts = [end for start, end in places if known(start, "==", 0) and (end, size) in by_place]
+        pairs = [concat([total(by_place.pop((0, cut))), total(by_place.pop((cut, size)))], axis) for cut in cuts]
+        rest = [place for place in places if place in by_place]
+        return [*pairs, *(pad(total(by_place[start, end]), axis, start, size - end) for start, end in rest)]
     pieces, filled = [], 0
     for start, end in [*places, (size, size)]:
         if start > filled:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Sequence
+from collections import Counter
+from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from tgrad.ir import Kind, Node
 from tgrad.ir.conditions import known
@@ -37,12 +38,14 @@ def shifted_roots(nodes: Sequence[Node], roots: Collection[Node], policy: Policy
         return set()
     work, found = _work(nodes, roots, policy), set()
     shifts: dict[Node, _Shifts] = {}
+    readers = Counter(x for node in nodes for x in set(node.inputs))
     scans = (node for node in nodes if node.op.kind is Kind.SCAN and node.attrs.axis == node.ndim - 1)
     scanned = {node.shape for node in scans if known(node.shape[-1], "<=", policy.short_scan)}
     for node in reversed(nodes):
         own = shifts.pop(node, {})
         # The operands of any other concatenation are stored in its place, so that its readers are cut as it is.
         can_be_stored = node.op.kind is Kind.ELEMENTWISE or (node.op is CONCAT and has_slivers(node, policy))
+        can_be_stored = can_be_stored and not _scales_a_shared_value(node, readers)
         most = policy.shifted_work_in_scans if node.shape in scanned else policy.shifted_work
         if can_be_stored and node not in roots and (sum(own.values()) - 1) * work[node] > most:
             found.add(node)
@@ -54,6 +57,12 @@ def shifted_roots(nodes: Sequence[Node], roots: Collection[Node], policy: Policy
             if x not in roots:
                 shifts.setdefault(x, {}).update(_through(node, position, own))
     return found
+
+
+def _scales_a_shared_value(node: Node, readers: Mapping[Node, int]) -> bool:
+    """That value is then stored in its place, and serves its other readers too."""
+    operands = [x for x in node.inputs if x.op.kind is not Kind.SOURCE]
+    return node.op.name in ("mul", "neg") and len(operands) == 1 and readers[operands[0]] > 1
 
 
 def _through(reader: Node, position: int, shifts: _Shifts) -> _Shifts:

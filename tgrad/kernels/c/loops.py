@@ -15,6 +15,7 @@ from typing import NamedTuple
 import torch
 
 from tgrad.ir import HALVES
+from tgrad.ir.conditions import known
 from tgrad.ir.reductions import COMBINERS, identity
 from tgrad.ir.size import hint
 from tgrad.kernels.c.expressions import ExpressionWriter, InRow, ScratchArray, compute_type
@@ -35,6 +36,7 @@ from tgrad.kernels.kernel import Access, Expr, Kernel, Store, looked_up
 from tgrad.kernels.transforms import interleaved
 
 _SUM_BLOCK = 16  # iterations after which a running sum is moved into its outer sum
+_FIRST_CACHE_BYTES = 48 << 10  # a larger array is slower to read back
 _MOST_KEPT_BYTES = 1 << 20  # for one value; more would fall out of the cache
 
 
@@ -159,7 +161,7 @@ class LoopNest(ExpressionWriter):
         users, in_rows = [task for task in later if axis in task.axes], {x.roots[0] for x in tasks if x.row}
         kept = self._tasks_to_keep(self._ready_values(tasks, []), users, loops, in_rows)
         reducing_here = [task for task in tasks if task.reduction and axis in task.reduction.attr.axes]
-        opened = {task: self._start_reduction(task, rest) for task in reducing_here}
+        opened = {task: self._start_reduction(task, rest) for task in reducing_here if not self._adds_on(task, loops)}
         body = [*kept, *(replace(task, into=opened[task].running) if task in opened else task for task in tasks)]
         self._loop(body, loops, list(opened.values()))
         self._remember(kept)
@@ -172,6 +174,11 @@ class LoopNest(ExpressionWriter):
                 self.known[task.row] = task.into
                 if task.roots[0].axes >= task.row.attr.axes:
                     self.known.setdefault(task.roots[0], InRow(task.into.name, task.row.attr.position))
+
+    def _adds_on(self, task: _Task, loops: Sequence[Axis]) -> bool:
+        """Whether a short innermost loop goes on with the enclosing loop's accumulator, in place of one of its own."""
+        is_short = len(loops) == 1 and known(self.tiling.steps(loops[0]), "<=", _SUM_BLOCK // 2)
+        return is_short and task.into is not None and not task.into.axes
 
     def _loop(self, tasks: Sequence[_Task], loops: Sequence[Axis], accumulators: Sequence[_Accumulator]) -> None:
         axis, name = loops[0], self.variables[loops[0]]
@@ -205,8 +212,9 @@ class LoopNest(ExpressionWriter):
         if not sums:
             return
         # Terms that are sums themselves are few and large, so they are moved more often.
-        has_plain_terms = any(reduction.attr.axes.isdisjoint(loops[1:]) for reduction, _, _ in sums)
-        period = step * (_SUM_BLOCK if has_plain_terms and not self._is_finisher else 2)
+        within = [[axis for axis in loops[1:] if axis in reduction.attr.axes] for reduction, _, _ in sums]
+        terms = min(hint(math.prod(map(self.tiling.steps, axes))) for axes in within)
+        period = step * (2 if self._is_finisher else max(_SUM_BLOCK >> (max(terms, 1) - 1).bit_length(), 2))
         with self.block(f"if ({self.variables[loops[0]]} % {period} == {period - step})"):
             for reduction, running, outer_sum in sums:
                 operands = f"&{_current_element(outer_sum)}, &{_current_element(running)}"
@@ -298,8 +306,10 @@ class LoopNest(ExpressionWriter):
         roots, chosen = [root for task in users for root in task.roots], []
         for value in frontier(roots, set(available).__contains__, is_recomputed):
             axes = [axis for axis in loops if axis in value.axes]
-            costly = value not in in_rows and cost(self.missing([value]), self.vector) >= WORTH_KEEPING
-            if axes and costly and hint(self._bytes(value, axes)) <= _MOST_KEPT_BYTES:
+            nbytes = hint(self._bytes(value, axes))
+            least = WORTH_KEEPING * (3 if nbytes >= _FIRST_CACHE_BYTES else 1)
+            costly = value not in in_rows and cost(self.missing([value]), self.vector) >= least
+            if axes and costly and nbytes <= _MOST_KEPT_BYTES:
                 chosen.append(_Task(value.axes, [value], into=self._array("kept", value, loops)))
         return chosen
 

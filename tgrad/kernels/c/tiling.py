@@ -27,6 +27,7 @@ _COSTS |= dict.fromkeys(("asin", "acos", "atan", "atan2", "sinh", "cosh", "asinh
 _TILE_WORK = 1 << 17  # in cost times elements: about 10 us, which repays waking a thread
 _MOST_TILES = 128
 _ELEMENTS_PER_PARTIAL = 64
+_LIGHT_COST = 64
 _MOST_PRIVATE_COPIES = 16
 _SHORTEST_RUN = 256  # elements of a row that one tile takes
 _FIRST_CACHE = 16 << 10  # the bytes of L1, and of L2, that a tile may count on
@@ -206,17 +207,18 @@ def _invariants(kernel: Kernel, axis: Axis, vector: Axis) -> list[Expr]:
 
 def _shortest_tile(kernel: Kernel, loops: Sequence[Axis], axis: Axis, vector: Axis) -> int:
     """Below this length, a tile spends too much on partial results, on starting up, or on what it could reuse."""
-    lengths = [
-        _ceil_div(_ELEMENTS_PER_PARTIAL * axis.hint, extent_hint(axes)) for axes in kernel.reduced if axis in axes
-    ]
+    heaviness = max(cost(kernel.values, vector) // _LIGHT_COST, 1)  # more work for each element pays for them sooner
+    per_partial = _ceil_div(_ELEMENTS_PER_PARTIAL, heaviness)
+    lengths = [_ceil_div(per_partial * axis.hint, extent_hint(axes)) for axes in kernel.reduced if axis in axes]
     strides = (store.target.offset.terms.get(axis) for store in kernel.stores if store.combine)
     lengths += [_ceil_div(_SHORTEST_RUN, max(abs(hint(stride)), 1)) for stride in strides if stride is not None]
     if axis is loops[-1]:
         lengths.append(_SHORTEST_RUN)
     elif axis is not vector:
         tables = [load for load in kernel.loads if axis not in load.offset.axes and load.nbytes > _SECOND_CACHE]
-        if _invariants(kernel, axis, vector):
-            lengths.append(32)
+        if invariants := _invariants(kernel, axis, vector):
+            share = 8 * cost(walk(invariants), vector) / cost(kernel.values, vector)
+            lengths.append(math.ceil(32 * min(share, 1)))
         elif tables:
             lengths.append(16)
     return max(lengths, default=1)
