@@ -53,6 +53,28 @@ def test_full_size_plan_is_near_the_ideal_and_does_not_spill(name):
     assert [kernel.resources.spill_bytes for kernel in report.kernels] == [0] * len(report.kernels)
 
 
+@pytest.mark.parametrize(("name", "ideal"), [("interleaved_rope", 160), ("depthwise_gate", 96), ("stick_breaking", 60)])
+def test_general_plans_are_near_the_ideal_and_do_not_spill(name, ideal):
+    report = full_size_report(name)
+    assert not report.library_calls
+    assert sum(kernel.bytes for kernel in report.kernels) <= 1.05 * ideal * 2**20
+    assert [kernel.resources.spill_bytes for kernel in report.kernels] == [0] * len(report.kernels)
+
+
+def test_a_chain_of_stencils_takes_a_launch_for_each_step_of_each_pass():
+    assert len(full_size_report("reaction_diffusion").kernels) <= 24
+
+
+def test_a_kernel_sum_stores_nothing_for_each_pair():
+    _, (x, y, _) = full_size("kernel_sum_in_12_dimensions")
+    buffers = [b for stage in full_size_report("kernel_sum_in_12_dimensions").stages for b in _written(stage)]
+    assert max(buffer.elements for buffer in buffers) * 4 <= len(x) * len(y)
+
+
+def _written(stage):
+    return [store.target.buffer for launch in stage.schedule.launches for store in launch.kernel.stores]
+
+
 @pytest.mark.parametrize(("name", "backward"), [("swiglu", 1), ("rms_norm", 2), ("masked_softmax", 1)])
 def test_kernel_counts(name, backward):
     assert [kernel.phase for kernel in full_size_report(name).kernels] == ["forward"] + ["backward"] * backward

@@ -7,12 +7,13 @@ from collections.abc import Collection, Hashable, Mapping, Sequence
 
 from tgrad.ir import Kind, Node
 from tgrad.ir.conditions import known
-from tgrad.ir.movement import CONCAT, FLIP, NARROW, PAD
+from tgrad.ir.movement import BROADCAST, CONCAT, FLIP, NARROW, PAD
 from tgrad.ir.size import hint
 from tgrad.policy import Policy
 
 CHEAP_OPS = {"add", "sub", "mul", "neg", "abs", "maximum", "minimum", "where", "cast", "require", "floor", "ceil"}
 CHEAP_OPS |= {"trunc", "round", "eq", "ne", "lt", "le", "and", "or", "xor", "not", "shl", "shr", "copysign"}
+_SHIFTS = (NARROW, PAD, CONCAT, FLIP)
 _LOAD, _COSTLY_OP = 2, 8  # in cheap ops
 _MOST_SHIFTS = 64  # more are counted as one that reads as much
 
@@ -66,7 +67,7 @@ def _scales_a_shared_value(node: Node, readers: Mapping[Node, int]) -> bool:
 
 
 def _through(reader: Node, position: int, shifts: _Shifts) -> _Shifts:
-    if reader.op not in (NARROW, PAD, CONCAT, FLIP):
+    if reader.op not in _SHIFTS:
         return shifts
     share = reader.nbytes / max(reader.inputs[0].nbytes, 1) if reader.op is NARROW else 1.0
     step = (reader.op, reader.attrs, position)
@@ -79,17 +80,16 @@ def _work(nodes: Sequence[Node], roots: Collection[Node], policy: Policy) -> dic
     work: dict[Node, int] = {}
     for node in nodes:
         own: dict[Hashable, int] = {}
-        if node in roots:
+        if node in roots or node.op is BROADCAST:  # what is broadcast is small, and hoisted or stored
             own[node] = _LOAD
         elif node.op.kind is not Kind.SOURCE:
             for position, x in enumerate(node.inputs):
-                own |= {hash((node.serial, position, k)): v for k, v in parts[x].items()} if _moves(node) else parts[x]
+                if node.op in _SHIFTS:
+                    own |= {hash((node.serial, position, key)): cost for key, cost in parts[x].items()}
+                else:
+                    own |= parts[x]
             if node.op.kind is Kind.ELEMENTWISE or node.op in (PAD, CONCAT):
                 own[node] = _COSTLY_OP if node.op.kind is Kind.ELEMENTWISE and node.op.name not in CHEAP_OPS else 1
         work[node] = sum(own.values())
         parts[node] = own if work[node] <= 2 * policy.shifted_work else {node: 2 * policy.shifted_work + 1}
     return work
-
-
-def _moves(node: Node) -> bool:
-    return node.op in (NARROW, PAD, CONCAT, FLIP)

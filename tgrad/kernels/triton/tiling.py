@@ -194,7 +194,8 @@ def _widest_fast_block(kernel: Kernel, device: Device, vector: int, tile: int, t
     # Sums down columns: narrow tiles give more programs for each set of partial sums.
     columns = extent_hint(axis for axis in kernel.axes if axis not in kernel.reduced[0])
     wanted = _power_of_two(columns // device.processors)
-    narrowest = (8 if extent_hint(kernel.axes) > 2**21 else 2) * vector
+    leaves_row_sums = any(fast in axes for axes in kernel.reduced)  # a set of them for each tile across
+    narrowest = (8 if leaves_row_sums or extent_hint(kernel.axes) > 2**21 else 2) * vector
     widest = device.column_bytes * vector // _VECTOR_BYTES
     if extent_hint(kernel.axes) >= 2**23:
         return min(widest, tile)
@@ -263,7 +264,9 @@ def _tile_rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
         blocks[fast] = min(_power_of_two(fast.hint), 4 * vector)
     per_thread = max(vector, device.row_elements // _registers_per_value(kernel))
     row_loop, threads = _loop_or_hold(kernel, blocks, per_thread, device)
-    tile = threads * (vector if kernel.holds_rows else per_thread)
+    tile = threads * per_thread
+    if kernel.holds_rows:  # as many elements as leave room for all their neighbours
+        tile = threads * (vector if _registers_per_element(kernel) <= _MANY_VALUES // 2 else 1)
     if row_loop:
         _fill_looped_tile(blocks, row_loop, threads * vector)
         tile = threads * vector if is_symbolic(row_loop.size) else 1  # a long row leaves no room for others
