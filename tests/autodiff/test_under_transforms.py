@@ -302,7 +302,7 @@ def without_grad(x, w):
         ("vmap", lambda x, w: x.mul_(2) @ w, "writes to `x`"),
         ("jvp", lambda x, w: x * (2 if x.requires_grad else 3), "requires_grad"),
         ("grad_of_grad", lambda x, w: (x.data * x) @ w, "reads `.data`"),
-        ("jvp", lambda x, w: (x @ w).logcumsumexp(1), "logcumsumexp"),
+        ("jvp", lambda x, w: (x @ w).flatten().repeat(9000).logcumsumexp(0), "logcumsumexp"),
         ("jvp", lambda x, w: F.embedding(torch.arange(3), w, padding_idx=1) * x, "embedding"),
     ],
 )

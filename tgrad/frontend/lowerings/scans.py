@@ -32,20 +32,29 @@ def cumprod(site: Site, x: Node, dim: int, dtype: object = None) -> Lowered:
     return ir.scan(ir.cast(x, precise_dtype(x.dtype, x.device)) if x.dtype.is_floating_point else x, axis, "prod")
 
 
+def _running_sum_of_exp(x: Node, axis: int) -> tuple[Node, Node, Node]:
+    """The largest element so far, the factor that rescales the sum when that rises, and the sum relative to it."""
+    largest = ir.scan(x, axis, "max")
+
+    def relative(value: Node) -> Node:
+        are_equal_infinities = ir.eq(value, largest) & ir.eq(ir.absolute(largest), math.inf)
+        return ir.exp(ir.where(are_equal_infinities, 0, value - largest))
+
+    rescale = relative(ir.previous(largest, axis, -math.inf))
+    return largest, rescale, ir.recurrence(rescale, relative(x), axis)
+
+
 def _share_of_later_sums(g: Node, y: Node, x: Node, axis: int) -> Node:
-    decay = ir.exp(y - ir.previous(y, axis, math.inf, reverse=True))
-    return ir.exp(x - y) * ir.recurrence(decay, g, axis, reverse=True)
+    """Not from `y`, which has too few digits left where `x` is large."""
+    largest, rescale, total = _running_sum_of_exp(x, axis)
+    later = ir.recurrence(ir.previous(rescale, axis, 0, reverse=True), g / total, axis, reverse=True)
+    return ir.exp(x - largest) * later
 
 
 @ir.differentiated_by(_share_of_later_sums)
 def _log_of_running_sum(x: Node, axis: int) -> Node:
-    """The sum is kept relative to the largest element so far, and rescaled when that rises."""
-    largest = ir.scan(x, axis, "max")
-
-    def relative(value: Node) -> Node:
-        return ir.exp(ir.where(ir.eq(value, largest), 0, value - largest))  # equal infinities have no difference
-
-    return largest + ir.log(ir.recurrence(relative(ir.previous(largest, axis, -math.inf)), relative(x), axis))
+    largest, _, total = _running_sum_of_exp(x, axis)
+    return largest + ir.log(total)
 
 
 @lowers(aten.logcumsumexp.default, aten._logcumsumexp.default)
