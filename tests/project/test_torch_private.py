@@ -28,7 +28,7 @@ ON_INSTANCES = {
         leaf,
         ["_version", "_is_zerotensor", "_backward_hooks", "_post_accumulate_grad_hooks", "_make_wrapper_subclass"],
     ),
-    "sys": (lambda: sys, ["_current_frames"]),
+    "sys": (lambda: sys, ["_current_frames", "_getframe"]),
     "Generator": (torch.Generator, ["_cdata"]),
     "Module": (torch.nn.Module, ["_parameters", "_buffers", "_modules", "_call_impl", "_get_backward_hooks"]),
     "OpOverload": (lambda: torch.ops.aten.add.Tensor, ["_schema", "_op_dk"]),
