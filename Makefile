@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTHON314 ?= python3.14
 BIN := .venv/bin
 
-.PHONY: test demo lint test-targets test-oldest test-python314 test-install test-third-party test-sizes opinfo opinfo-sizes fuzz bench bench-jobs gpu
+.PHONY: test demo lint test-targets test-oldest test-python314 test-install test-third-party test-sizes opinfo opinfo-sizes fuzz bench bench-jobs bench-memory gpu
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 $(ARGS)
@@ -65,6 +65,10 @@ bench: .venv/installed
 # Whole training and decoding jobs, compilation included.
 bench-jobs: .venv/installed
 	$(BIN)/python -m benchmarks.jobs $(ARGS)
+
+# Time and peak memory of a transformer, under checkpoints and memory budgets.
+bench-memory: .venv/installed
+	$(BIN)/python -m benchmarks.memory $(ARGS)
 
 # Tests and races on this machine's GPU, with its own python3. Logs go to OUT (default: build/gpu).
 gpu:

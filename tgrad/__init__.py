@@ -4,7 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from tgrad._jit import Stats, jit, stats
-from tgrad.errors import EagerFallbackWarning, NotCompilable
+from tgrad.errors import EagerFallbackWarning, MemoryBudgetError, NotCompilable
 from tgrad.transforms import grad, grad_and_value, hessian, jacfwd, jacrev, jvp, vjp, vmap
 from tgrad.version import __version__
 
@@ -32,6 +32,7 @@ else:
 __all__ = [
     "EagerFallbackWarning",
     "GradcheckError",
+    "MemoryBudgetError",
     "NotCompilable",
     "Stats",
     "__version__",

@@ -29,6 +29,16 @@ def _is_disabled() -> bool:
     return os.environ.get("TGRAD_DISABLE", "0") not in ("", "0")
 
 
+def _check_budget(share: object) -> None:
+    if share is None:
+        return
+    expected = "memory_budget is a share from 0 to 1 of what would otherwise be saved, such as 0.3"
+    if isinstance(share, bool) or not isinstance(share, int | float):
+        raise TypeError(f"{expected}, not {share!r}")
+    if not 0 <= share <= 1:
+        raise ValueError(f"{expected}, not {share!r}")
+
+
 def jit_function_of(fn: Any) -> JitFunction | None:
     """The JitFunction behind a jitted function, method or module."""
     found = fn._tgrad_function if isinstance(fn, JitModule) else fn.forward if isinstance(fn, torch.nn.Module) else fn
@@ -55,6 +65,7 @@ def jit(
     save_inputs: bool = True,
     autotune: bool = False,
     dynamic: bool = True,
+    memory_budget: float | None = None,
 ) -> F: ...
 @overload
 def jit(
@@ -64,6 +75,7 @@ def jit(
     save_inputs: bool = True,
     autotune: bool = False,
     dynamic: bool = True,
+    memory_budget: float | None = None,
 ) -> Callable[[F], F]: ...
 @outside_dynamo
 def jit(
@@ -75,6 +87,7 @@ def jit(
     save_inputs: bool = True,
     autotune: bool = False,
     dynamic: bool = True,
+    memory_budget: float | None = None,
 ) -> Any:
     """Compiles a function, method or module, forward and backward, on its first call.
 
@@ -84,9 +97,11 @@ def jit(
         save_inputs: let the backward pass read the inputs. Pass False if they are changed in place before it runs.
         autotune: time each large GPU kernel under several launch settings when it is built. Results are kept on disk.
         dynamic: make sizes and numbers symbolic once they are seen to change. If False, each value gets its own trace.
+        memory_budget: save at most this share, from 0 to 1, of the usual bytes for backward, and recompute the rest.
     """
     check_backend(backend)
-    options = Options(backend, strict, save_inputs, autotune, dynamic)
+    _check_budget(memory_budget)
+    options = Options(backend, strict, save_inputs, autotune, dynamic, memory_budget)
     if fn is None:
         return functools.partial(jit, **options._asdict())
     if not callable(fn) or isinstance(fn, type):

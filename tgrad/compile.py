@@ -11,8 +11,12 @@ from typing import Any, NamedTuple, cast
 
 import torch
 
+from tgrad.autodiff.budget import Trade
 from tgrad.autodiff.differentiable import Backward, Differentiable, Forward, Layouts, Part, backward_pass, forward_pass
 from tgrad.autodiff.early_gradients import with_early_gradients
+from tgrad.autodiff.inner_passes import with_inner_recomputation
+from tgrad.autodiff.recomputation import has_checkpoints
+from tgrad.errors import MemoryBudgetError
 from tgrad.frontend.trace import Trace
 from tgrad.ir import Graph, Shape
 from tgrad.ir.verifier import verify
@@ -24,6 +28,7 @@ from tgrad.policy import Policy
 from tgrad.rewrites.chunking import in_chunks
 from tgrad.rewrites.fold_products import fold_products
 from tgrad.rewrites.in_place import order_reads_before_writes, write_in_place
+from tgrad.rewrites.late_recomputation import recompute_late
 from tgrad.rewrites.ordered_scatters import order_scatters
 from tgrad.rewrites.ownership import Request, separate
 from tgrad.rewrites.pair_sums import write_out_pair_sums
@@ -41,6 +46,7 @@ class Job(NamedTuple):
     requests: Sequence[Request]
     volatile_inputs: Collection[int] = ()  # nothing that is returned or saved may share their memory
     saves: bool = False  # then it leaves its inputs to be written by copying, as BatchNorm's statistics are
+    trades: Sequence[Trade] = ()  # for its own backward passes, and for the one that it saves for
 
     @property
     def phase(self) -> str:
@@ -75,16 +81,20 @@ def differentiable(trace: Trace, policy: Policy, *, save_inputs: bool = True) ->
         graph = Graph(graph.inputs, graph.outputs[:count], graph.effects)
     results = [result._replace(node=node) for result, node in zip(trace.results, graph.outputs, strict=True)]
     volatile, sources = trace.volatile_inputs(save_inputs), trace.gradient_sources
-    return Differentiable(graph, trace.input_strides, results, volatile, sources, cuts=cuts, has_hooks=trace.has_hooks)
+    source = Differentiable(
+        graph, trace.input_strides, results, volatile, sources, cuts=cuts, has_hooks=trace.has_hooks
+    )
+    return replace(source, activations=trace.activations)
 
 
 def without_saving(source: Differentiable, policy: Policy) -> Job:
-    return Job(source, _verified(source.graph, policy), source.requests)
+    return _within_budget(Job(source, _verified(source.graph, policy), source.requests), None, policy)
 
 
 def forward(source: Differentiable, policy: Policy) -> tuple[Forward, Job]:
     found = forward_pass(source, policy)
-    return found, Job(source, _verified(found.graph, policy), found.requests, source.volatile_inputs, bool(found.saved))
+    job = Job(source, _verified(found.graph, policy), found.requests, source.volatile_inputs, bool(found.saved))
+    return found, _within_budget(job, found.trade, policy)
 
 
 def backward(
@@ -92,6 +102,22 @@ def backward(
 ) -> tuple[Backward, Job]:
     found = backward_pass(part, layouts, create_graph, policy, unwanted)
     return found, Job(found.gradients, _verified(found.gradients.graph, policy), found.requests)
+
+
+def _within_budget(job: Job, saving: Trade | None, policy: Policy) -> Job:
+    """A derivative that is differentiated again comes as close to the budget as it can, since its function met it."""
+    if job.of.order or not policy.by_size:
+        return job
+    graph, trades = with_inner_recomputation(job.graph, job.of.activations, policy)
+    trades += [saving] if saving else []
+    if policy.insists_on_budget and (unmet := [trade for trade in trades if trade.is_over_budget]):
+        worst = max(unmet, key=lambda trade: trade.share)
+        raise MemoryBudgetError(
+            f"memory_budget={worst.budget} cannot be met: the least possible is {worst.share}. Of the {worst.usual:,} "
+            f"bytes that would be saved, {worst.held:,} are arguments, random draws or other values that cannot be "
+            "recomputed."
+        )
+    return job._replace(graph=_verified(graph, policy), trades=trades)
 
 
 # 2. Rewrite. The interpreter runs the graph that comes out.
@@ -111,7 +137,10 @@ def rewrite(job: Job, policy: Policy) -> Graph:
         graph = _verified(over_whole_axes(graph, policy), policy)
         graph = _verified(order_reads_before_writes(graph), policy)
     graph = _verified(chain_scatters(graph), policy)
-    return _verified(separate(graph, job.requests, job.volatile_inputs), policy)
+    graph = _verified(separate(graph, job.requests, job.volatile_inputs), policy)
+    if policy.by_size and (job.trades or job.of.order) and (policy.has_budget or has_checkpoints(job.graph)):
+        graph = _verified(recompute_late(graph, job.input_strides, job.of.saved_count), policy)
+    return graph
 
 
 # 3. Plan, 4. render and 5. schedule.

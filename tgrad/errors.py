@@ -7,6 +7,10 @@ class NotCompilable(RuntimeError):
     """tgrad cannot compile a call. Raised under `strict=True`; otherwise the call runs eagerly."""
 
 
+class MemoryBudgetError(ValueError):
+    """A `memory_budget` is below what cannot be recomputed. The message gives the least possible share."""
+
+
 class EagerFallbackWarning(UserWarning):
     """A jitted function ran eagerly, whole or in part, or on a slower back end. The message says where and why."""
 

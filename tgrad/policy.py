@@ -2,13 +2,23 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 
 @dataclass(frozen=True)
 class Policy:
     verify: bool = False  # check the graph after every pass; the tests and the fuzzer do
     by_size: bool = True  # False leaves out the choices that would give a plan other steps at another size
+
+    # A memory budget. Recomputation is weighed in bytes moved
+    memory_budget: float | None = None  # the option of `jit`
+    insists_on_budget: bool = True  # if not, it comes as close as it can
+    segments_in_a_budget: int = 4  # so what is recomputed at one time adds at most a quarter to the budget
+    budget_at_symbolic_sizes: float = 0.95  # leaves room for the share to drift before it is chosen again
+    late_recomputation_cost: float = 0.05  # added at the last layer, so that a rising price takes equal ones in turn
+    operations_per_byte: int = 32  # of a product; between a CPU's ratio and a GPU's
+    fused_ops_per_pass: int = 16  # elementwise ops in a kernel that take as long as one pass over their values
+    library_passes: int = 8  # over its operands and results, for a call whose operations are not known
 
     # Short reductions and constant sums
     unrolled_extent: int = 4  # points, boxes and complex pairs: written out, they fuse like elementwise work
@@ -82,6 +92,13 @@ class Policy:
     near_siblings: int = 6
     near_producers: int = 32
     longest_detour: int = 256
+
+    @property
+    def has_budget(self) -> bool:
+        return self.memory_budget is not None and self.memory_budget < 1
+
+    def with_budget(self, share: float | None, *, insists: bool = True) -> Policy:
+        return replace(self, memory_budget=share, insists_on_budget=insists)
 
 
 DEFAULT = Policy()

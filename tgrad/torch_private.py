@@ -506,6 +506,27 @@ def saved_tensor_hooks() -> list[tuple[Any, Any]]:
         return hooks
 
 
+def running_backward() -> int:
+    """A number for the backward pass that this thread is in, or 0."""
+    return int(_C._current_graph_task_id()) + 1
+
+
+DYNAMO = "torch._dynamo"
+
+
+def detach_in_place(tensor: torch.Tensor) -> None:
+    """Unlike `detach_`, it works on a view too."""
+    if is_view(tensor):
+        _C._swap_tensor_impl(tensor, tensor.detach())
+    else:
+        tensor.detach_()
+
+
+def starts_checkpoint(hooks: Any) -> bool:
+    """Whether these saved-tensor hooks are those of a non-reentrant checkpoint's first pass."""
+    return isinstance(hooks, torch.utils.checkpoint._checkpoint_hook)
+
+
 def stops_recomputation(error: Exception) -> bool:
     """Checkpointing raises this from a saved-tensor hook, once it has recomputed all that it needs."""
     return isinstance(error, torch.utils.checkpoint._StopRecomputationError)

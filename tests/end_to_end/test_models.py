@@ -158,9 +158,10 @@ def test_the_encoders_inference_path(mode):
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
-def test_checkpointing_inside():
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_inside(reentrant):
     model = gpt2(layers=2)
-    model.gradient_checkpointing_enable({"use_reentrant": False})
+    model.gradient_checkpointing_enable({"use_reentrant": reentrant})
     model.disable_input_require_grads()
     assert_trains_like_eager(model, text_loss)
 

@@ -231,13 +231,13 @@ def test_checkpoint_inside():
     assert_same_story(story)
 
 
-def test_reentrant_checkpoint_inside_runs_eagerly_and_accumulates_once():
+def test_reentrant_checkpoint_inside_accumulates_once():
     def story(jit):
         x, linear = data(3, 4), torch.nn.Linear(4, 4).double()
         jit(lambda x: checkpoint(linear, x.sin(), use_reentrant=True))(x).square().sum().backward()
         return x.grad, linear.weight.grad, linear.bias.grad
 
-    assert_same_story_eagerly(story, "runs eagerly")
+    assert_same_story(story)
 
 
 def test_hooks_inside_that_change_saved_values_run_eagerly():

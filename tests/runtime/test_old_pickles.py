@@ -28,7 +28,8 @@ def test_loads_whole(name, suffix):
     torch.testing.assert_close(got, expected)
     torch.testing.assert_close(*(torch.autograd.grad(y.sum(), x) for y in (got, expected)))
     assert tgrad.stats(loaded).compiled_calls == before + 1
-    assert jit_function_of(loaded[0] if name == "child" else loaded).options._asdict() == {**OPTIONS, "dynamic": True}
+    options = jit_function_of(loaded[0] if name == "child" else loaded).options
+    assert options._asdict() == {**OPTIONS, "dynamic": True, "memory_budget": None}
     if isinstance(plain, nn.Module):
         torch.testing.assert_close(loaded.state_dict(), plain.state_dict())
         assert len(list(loaded.parameters())) == len(list(plain.parameters()))  # tied weights stay tied

@@ -349,7 +349,7 @@ def a_checkpoint(jit):
     return stepping(jit(lambda x: checkpoint(net, x, use_reentrant=False).square().sum().backward()), net)
 
 
-@case(cause="CheckpointFunction")
+@case
 def a_reentrant_checkpoint(jit):
     net, w = network(), weight(3)
     return stepping(jit(lambda x: checkpoint(net, x * w, use_reentrant=True).square().sum().backward()), net, w)
@@ -367,7 +367,7 @@ def a_checkpoint_that_changes_state_again(jit):
     return lambda step: (fn(randn(3)), shown(w), box)
 
 
-@case(cause="its backward() writes to a tensor")
+@case(cause="a checkpoint in it writes to a tensor")
 def a_checkpoint_that_updates_statistics_again(jit):
     net = network(nn.BatchNorm1d(4))
     return stepping(jit(lambda x: checkpoint(net, x, use_reentrant=False).square().sum().backward()), net)

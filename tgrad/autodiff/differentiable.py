@@ -9,6 +9,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tgrad import ir
+from tgrad.autodiff.budget import Trade
 from tgrad.autodiff.custom_rules import in_grad_mode
 from tgrad.autodiff.partition import choose_saved
 from tgrad.autodiff.reverse import backpropagate, vjp
@@ -75,6 +76,8 @@ class Differentiable:
     chunked_products: frozenset[Shape] = frozenset()  # the dimensions of those that lower orders compute in chunks
     cuts: Sequence[Cut] = ()
     has_hooks: bool = False
+    activations: Collection[int] = ()  # the inputs that count against a memory budget if they are saved
+    saved_count: int = 0  # for a derivative, how many of its first inputs are saved values
 
     @property
     def needs_grad(self) -> bool:
@@ -105,6 +108,7 @@ class Forward:
     saved: Sequence[Node]
     places: Sequence[int]  # of each saved value among the inputs and then the graph's outputs
     groups: Mapping[frozenset[int], Sequence[int]]  # the results that require grad, by the inputs that they reach
+    trade: Trade | None
 
     @functools.cached_property
     def whole(self) -> Part:
@@ -124,7 +128,7 @@ class Part:
 
 def forward_pass(source: Differentiable, policy: Policy) -> Forward:
     graph, results = source.graph, source.results
-    saved = _saved_values(source, policy)
+    saved, trade = _saved_values(source, policy)
     inputs = [None if position in source.volatile_inputs else x for position, x in enumerate(graph.inputs)]
     at_hand = [*inputs, *(unnamed(result.node) if result.may_be_saved else None for result in results)]
     places = {node: position for position, node in enumerate(at_hand) if node is not None}
@@ -140,10 +144,11 @@ def forward_pass(source: Differentiable, policy: Policy) -> Forward:
         saved,
         [places[node] for node in saved],
         _groups(graph, results),
+        trade,
     )
 
 
-def _saved_values(source: Differentiable, policy: Policy) -> list[Node]:
+def _saved_values(source: Differentiable, policy: Policy) -> tuple[list[Node], Trade | None]:
     graph = source.graph
     outputs = [result.node for result in source.results if result.requires_grad]
     outputs += [cut.node for cut in source.cuts if cut.result is None]  # a hook may give any gradient
@@ -152,7 +157,8 @@ def _saved_values(source: Differentiable, policy: Policy) -> list[Node]:
     gradients = [flows[x] for x in (*graph.inputs, *(cut.node for cut in source.cuts)) if x in flows]
     changeable = [result.node for result in source.results if not result.may_be_saved]
     changeable += [graph.inputs[position] for position in source.volatile_inputs]
-    return choose_saved(graph, gradients, cotangents, flows, changeable, policy)
+    state = [x for position, x in enumerate(graph.inputs) if position not in source.activations]
+    return choose_saved(graph, gradients, cotangents, flows, changeable, policy, state)
 
 
 def _groups(graph: Graph, results: Sequence[Result]) -> dict[frozenset[int], list[int]]:
@@ -222,6 +228,7 @@ def backward_pass(
     strides = [layout for layout in layouts if layout is not None]
     products = source.repeated_products(policy)
     gradients = Differentiable(graph, strides, results, order=source.order + 1, chunked_products=products)
+    gradients = replace(gradients, saved_count=len(saved))
 
     numbers = [places.get(inputs[at], COTANGENT) for at in targets]  # a cut may be handed a cotangent as it is
     sources = [source.gradient_sources.get(number, number) for number in numbers]

@@ -8,17 +8,31 @@ from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
 import torch
 
 from tgrad import ir
+from tgrad.autodiff.budget import Trade, cost_of_recomputing, operations, segment_borders, total_bytes, within_budget
 from tgrad.autodiff.custom_rules import has_nonlinear_rule
 from tgrad.autodiff.min_cut import SINK, SOURCE, sink_side
+from tgrad.autodiff.recomputation import (
+    Checkpoints,
+    checkpoint_of,
+    choices,
+    compared_values,
+    has_checkpoints,
+    is_alias,
+    is_repeatable,
+    spellings,
+    unaliased,
+)
 from tgrad.ir import Graph, Kind, Node
 from tgrad.ir.calls import LIBRARY, RESULT, result
 from tgrad.ir.conditions import known
-from tgrad.ir.markers import CUSTOM, KEPT, NAMED, STOP
-from tgrad.ir.movement import VIEWS
+from tgrad.ir.markers import CUSTOM, KEPT, NAMED
+from tgrad.ir.size import hint
 from tgrad.policy import Policy
 from tgrad.rewrites.ownership import viewed_base
 from tgrad.rewrites.row_regions import loss_regions
 from tgrad.rewrites.simplify import is_unrolled
+
+_PRECISION = 1 << 10  # under a budget, costs are whole multiples of this part of a byte
 
 
 def choose_saved(
@@ -28,8 +42,12 @@ def choose_saved(
     differentiated: Collection[Node],
     needs_copy: Collection[Node],
     policy: Policy,
-) -> list[Node]:
-    """`differentiated` are the forward values that get a cotangent. `needs_copy` may change before the backward."""
+    state: Collection[Node] = (),
+) -> tuple[list[Node], Trade | None]:
+    """`differentiated` are the forward values that get a cotangent. `needs_copy` may change before the backward.
+
+    `state` are the inputs that take their memory whether they are saved or not, and so do not count against a budget.
+    """
     backward_only = set(cotangents)
     nodes = ir.ancestors(gradients)
     for node in nodes:
@@ -37,15 +55,80 @@ def choose_saved(
             backward_only.add(node)
     read = {x for node in backward_only for x in node.inputs} | set(gradients)
     costs = _Costs(forward, backward_only, differentiated, needs_copy, policy)
-    needed = read - backward_only
+    costs.lasting = set(state).difference(needs_copy)
+    return _choose(read - backward_only, costs, forward, gradients, policy)
+
+
+def choose_recomputed(
+    forward: Graph,
+    backward: set[Node],
+    needed: set[Node],
+    state: Collection[Node],
+    results: Collection[Node],
+    policy: Policy,
+) -> tuple[set[Node], Trade | None]:
+    """For a backward pass in the same program, which reads `needed`. The program's `results` are stored anyway."""
+    costs = _Costs(forward, backward, set(forward.nodes), (), policy)
+    costs.lasting, costs.kept = {*state, *results}, set(results)
+    saved, trade = _choose(needed, costs, forward, list(backward), policy)
+    # What no checkpoint or budget asks for is left to the planner's inlining.
+    wanted = needed if policy.has_budget else filter(costs.is_dropped, needed)
+    return set(ir.ancestors(wanted, stop_at=set(saved))).difference(saved), trade
+
+
+def _choose(
+    needed: set[Node], costs: _Costs, forward: Graph, gradients: Sequence[Node], policy: Policy
+) -> tuple[list[Node], Trade | None]:
+    saved = usual = _cut_with_whole_calls(needed, costs)
+    if not (policy.has_budget or has_checkpoints(forward)) or not costs.held(usual):
+        return saved, None
+    compared = list(compared_values(gradients))
+    costs.kept |= choices(forward)
+    if has_checkpoints(forward):
+        saved = _cut_at_checkpoints(needed, costs, Checkpoints(forward, compared), gradients)
+    if policy.has_budget and costs.held(saved):
+        usual = saved
+        costs.dropped = costs.dropped.union(*compared)
+        sizes = {x: x.nbytes or 1 for x in costs.held(usual)}
+
+        def cut_at(price: float, segments: int) -> list[Node]:
+            costs.price, costs.pinned = price, segment_borders(forward, sizes, segments)
+            return _cut_with_whole_calls(needed, costs)
+
+        saved = within_budget(cut_at, costs.held, usual, policy)
+    again = set(ir.ancestors(needed, stop_at=set(saved))).difference(saved).intersection(forward.nodes)
+    held, usual_bytes = (hint(total_bytes(costs.held(values))) for values in (saved, usual))
+    budget = policy.memory_budget if policy.has_budget else None
+    trade = Trade(budget, held, usual_bytes, sum(map(operations, again)), sum(map(operations, forward.nodes)))
+    return saved, trade if usual_bytes else None
+
+
+def _cut_at_checkpoints(
+    needed: set[Node], costs: _Costs, checkpoints: Checkpoints, gradients: Sequence[Node]
+) -> list[Node]:
+    costs.dropped, costs.pinned = checkpoints.inside | checkpoints.compared, set(checkpoints.borders)
+    saved = _cut_with_whole_calls(needed, costs)
+    unread = {x for x in map(unaliased, saved) if checkpoint_of(x) and is_repeatable(x)}
+    if not unread:
+        return saved
+    # A checkpoint's result is recomputed too, if only that checkpoint's own derivative reads it.
+    for node in set(ir.ancestors(gradients, stop_at=set(saved))).difference(saved):
+        if not is_alias(node):
+            unread -= {x for x in map(unaliased, node.inputs) if checkpoint_of(x) != checkpoint_of(node)}
+    costs.dropped |= unread
+    costs.pinned |= set(saved)
+    return _cut_with_whole_calls(needed, costs) if unread else saved
+
+
+def _cut_with_whole_calls(needed: set[Node], costs: _Costs) -> list[Node]:
     while True:
         saved = _cut(needed, costs)
         # A second-order gradient may reach a result that the first order only read, and then needs the whole call.
-        calls = {x.inputs[0] for x in saved if x.op is RESULT and x.tracked and x not in differentiated}
+        calls = {x.inputs[0] for x in saved if x.op is RESULT and x.tracked and x not in costs.differentiated}
         whole_calls = {x for call in calls for x in (*call.inputs, *_results(call))}
         if whole_calls <= needed:
             return saved
-        needed |= whole_calls
+        needed = needed | whole_calls
 
 
 def _results(call: Node) -> list[Node]:
@@ -66,7 +149,7 @@ class _Costs:
         policy: Policy,
     ) -> None:
         self._policy = policy
-        self._forward, self._differentiated = set(forward.nodes), differentiated
+        self._forward, self.differentiated = set(forward.nodes), differentiated
         self._needs_copy = {viewed_base(x) for x in needs_copy}
         self._in_memory = _operands_of_calls(forward.nodes) | {viewed_base(x) for x in forward.outputs}
         self._never_whole = {x for region in loss_regions(forward, policy) for x in region.rows if region.is_large(x)}
@@ -74,16 +157,44 @@ class _Costs:
         self._never_recomputed = {x for x in forward.nodes if has_nonlinear_rule(x) and x in differentiated}
         self._never_whole -= self._never_recomputed
         self._in_memory_twice = self._in_memory & _operands_of_calls(backward_only) - self._needs_copy
+        self.dropped: set[Node] = set()  # never saved, like the values inside a checkpoint
+        self.pinned: set[Node] = set()  # never recomputed, like those at a checkpoint's border
+        self.kept: set[Node] = set()  # not recomputed for a checkpoint or a budget
+        self.lasting: set[Node] = set()  # take their memory whether they are saved or not
+        self.price: float | None = None  # of a saved byte, under a budget
+        self._places = {node: position / len(forward.nodes) for position, node in enumerate(forward.nodes)}
+
+    def _memory(self, node: Node) -> Node:
+        """The value that saving this one keeps alive."""
+        *_, base = spellings(node)
+        return base if base in self._in_memory or base.op.kind in (Kind.INPUT, Kind.OPAQUE) else node
+
+    def held(self, saved: Iterable[Node]) -> set[Node]:
+        return set(map(self._memory, saved)) - self.lasting
+
+    def is_dropped(self, node: Node) -> bool:
+        is_own = node in self._forward or node.op.kind is Kind.INPUT
+        nodes = [node] if is_own else node.inputs
+        return any((x in self.dropped or unaliased(x) in self.dropped) and unaliased(x) not in self.kept for x in nodes)
+
+    def of_recomputing(self, node: Node) -> int:
+        """Under a budget. Early layers cost a little less, since most that was saved is free when their turn comes."""
+        if self.price is None or node not in self._forward:
+            return 0
+        lateness = 1 + self._policy.late_recomputation_cost * self._places[node]
+        return round(_PRECISION * lateness * cost_of_recomputing(node, node in self._in_memory, self._policy))
 
     def of_saving(self, node: Node) -> float:
         """Bytes moved: a read in the backward pass, and a write unless the forward pass has to store it anyway."""
         if node.op in (LIBRARY, CUSTOM, NAMED) or node.op.kind is Kind.SOURCE or node in self._never_whole:
             return math.inf
+        if self.dropped and self.is_dropped(node):
+            return math.inf
         if node.op is RESULT and node.inputs[0] not in self._forward:  # each derivation makes such calls anew
             return math.inf
         if node.op is not RESULT and node.op.kind is not Kind.INPUT:
             # A saved value is an output of the forward pass, so it must have a derivative that can be recomputed.
-            if node.tracked and node not in self._differentiated:
+            if node.tracked and node not in self.differentiated:
                 return math.inf
             if node not in self._forward and not self._is_one_step_from_forward(node):
                 return math.inf
@@ -91,10 +202,13 @@ class _Costs:
         passes = 1 if stored else 2
         if node in self._needs_copy:
             passes = 3  # the copy's read and write, and the backward pass's read
-        tie_break = 1 if node.op in VIEWS or node.op is STOP else 0  # prefer the value itself to an alias of it
+        tie_break = 1 if is_alias(node) else 0  # prefer the value itself to an alias of it
         if not stored and node.dtype == torch.int32:
             tie_break += 1  # and an int64 index to its narrowed copy, which could take a launch of its own
-        return passes * node.nbytes + tie_break
+        if self.price is None:
+            return passes * node.nbytes + tie_break
+        rent = self.price * sum(x.nbytes for x in self.held([node]))
+        return round(_PRECISION * (passes * node.nbytes + rent)) + tie_break
 
     def _is_one_step_from_forward(self, node: Node) -> bool:
         near = all(x in self._forward or x.op.kind is Kind.SOURCE for x in node.inputs)
@@ -102,12 +216,17 @@ class _Costs:
 
     def must_be_saved(self, node: Node) -> bool:
         """Whether recomputing would repeat a call, a reduction or a store."""
+        has_a_price = self.price is not None and node not in self.pinned and node not in self.kept
+        if (has_a_price or (self.dropped and self.is_dropped(node))) and is_repeatable(node):
+            return False
         if node.op is RESULT:
             return node.inputs[0] in self._forward
         if node.op.kind is Kind.INPUT or node.op is KEPT or node in self._never_recomputed:
             return True
         if node not in self._forward or math.isinf(self.of_saving(node)):
             return False
+        if node in self.pinned or node in self.kept:
+            return True
         if node.op.kind is Kind.REDUCE:
             return not is_unrolled(node, self._policy)
         if node.op.kind is Kind.SCAN and not known(node.shape[node.attrs.axis], "<=", self._policy.short_scan):
@@ -124,6 +243,8 @@ def _cut(needed: set[Node], costs: _Costs) -> list[Node]:
     def edges() -> Iterator[tuple[Hashable, Hashable, float]]:
         for node in candidates:
             yield ("made", node), node, costs.of_saving(node)
+            if work := costs.of_recomputing(node):
+                yield SOURCE, ("made", node), work
             for source in [SOURCE] if costs.must_be_saved(node) else node.inputs:
                 yield source, ("made", node), math.inf
             if node in needed:

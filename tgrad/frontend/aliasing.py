@@ -131,6 +131,15 @@ class Memory:
     def knows(self, tensor: torch.Tensor) -> bool:
         return tensor in self._aliases
 
+    @property
+    def newest(self) -> int:
+        """The serial of the last cell."""
+        return self._newest
+
+    def aliases(self) -> list[tuple[torch.Tensor, Alias]]:
+        """Of the tensors that are alive."""
+        return list(self._aliases.items())
+
     def forget(self, tensor: torch.Tensor) -> None:
         del self._aliases[tensor]
 

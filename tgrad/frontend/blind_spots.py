@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+import sys
 from collections import UserList, deque
 from collections.abc import Callable, Sequence
 from types import BuiltinFunctionType, FunctionType
@@ -38,8 +39,8 @@ def _hides_data(value: Any, *, in_list: bool = False) -> bool:
 class BlindSpots(TorchFunctionMode):
     """`torch.tensor([x[0]])` reaches the recorder as a literal. Here its arguments can still be seen."""
 
-    def __init__(self, recorder: Recorder) -> None:
-        self._recorder = recorder
+    def __init__(self, recorder: Recorder, before_getter: Callable[..., None] | None = None) -> None:
+        self._recorder, self._before_getter = recorder, before_getter
         self._hidden = False
         recorder.accepts_literals = False
 
@@ -48,6 +49,8 @@ class BlindSpots(TorchFunctionMode):
     ) -> Any:
         kwargs = kwargs or {}
         name = getattr(func, "__name__", "")
+        if name == "__get__" and self._before_getter and self._recorder.checkpoint:
+            self._before_getter(getattr(func.__self__, "__name__", ""), args[0], sys._getframe(1))  # type: ignore[attr-defined]
         second = args[1] if len(args) > 1 else None
         if (cause := composite_reads_values(name, args, kwargs)) is not None:
             self._recorder.fail(cause)

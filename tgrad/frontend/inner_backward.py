@@ -16,9 +16,11 @@ import torch
 
 from tgrad import ir, torch_private
 from tgrad.autodiff.custom_rules import in_grad_mode
+from tgrad.autodiff.inner_passes import mark_as_backward
 from tgrad.autodiff.reverse import vjp
 from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
+from tgrad.frontend.checkpoints import CheckpointTracer, is_reentrant_node
 from tgrad.frontend.custom_functions.backward import raising
 from tgrad.frontend.gradient_hooks import GradientHooks
 from tgrad.frontend.guards import Author, Watcher, file_author
@@ -50,8 +52,16 @@ def _is_raising(frame: FrameType) -> bool:
 
 
 class InnerBackward:
-    def __init__(self, recorder: Recorder, watcher: Watcher, undo: Undo, hooks: GradientHooks, since: int) -> None:
-        self._hooks = hooks
+    def __init__(
+        self,
+        recorder: Recorder,
+        watcher: Watcher,
+        undo: Undo,
+        hooks: GradientHooks,
+        checkpoints: CheckpointTracer,
+        since: int,
+    ) -> None:
+        self._hooks, self._checkpoints = hooks, checkpoints
         self._recorder, self._watcher, self._undo, self._since = recorder, watcher, undo, since
         self._frame: FrameType | None = None  # of the engine, while it runs
         self._derived: list[_Derived] | None = None
@@ -86,6 +96,7 @@ class InnerBackward:
         nodes = list(nodes_behind(call.roots, self._since))
         leaves = [node.variable for node in nodes if hasattr(node, "variable") and not node.next_functions]
         leaves += [x for x in call.roots if x.grad_fn is None]
+        leaves += self._checkpoints.leaves_inside(nodes)
         known = [x for x in (*leaves, *call.inputs) if self._watcher.knows(x)]
         if any(torch_private.sequence_number(node) < self._since for node in nodes):
             raise Unsupported("its backward() goes through history that was recorded before the call")
@@ -97,14 +108,19 @@ class InnerBackward:
         is_ordinary = len(known) == len(leaves) and not (call.inputs or call.create_graph or self._hooks.count)
         if is_ordinary and not any(map(torch_private.has_gradient_hooks, leaves)):
             self._derive(call, list({id(x): x for x in leaves}.values()))
+        elif any(map(is_reentrant_node, nodes)):
+            raise Unsupported("its backward() has hooks, options or leaves of its own, and a reentrant checkpoint")
 
     def _derive(self, call: torch_private.EngineCall, leaves: Sequence[torch.Tensor]) -> None:
         memory = self._recorder.memory
         roots = [memory.read(y, differentiable=True) for y in call.roots]
         seeds = (memory.read(g, differentiable=False) for g in call.gradients)
         cotangents = [ir.with_sizes(ir.cast(g, y.dtype), y.shape) for g, y in zip(seeds, roots, strict=True)]
+        start = ir.placeholder_like("start", roots[0], tracked=False)
         found = vjp(roots, cotangents, _owners(self._recorder, leaves))
-        gradients = iter(in_grad_mode([g for g in found if g is not None], enabled=False))
+        present = in_grad_mode([g for g in found if g is not None], enabled=False)
+        mark_as_backward(present, start)
+        gradients = iter(present)
         derived = [
             _Derived(x, x.grad, None if g is None else next(gradients)) for x, g in zip(leaves, found, strict=True)
         ]

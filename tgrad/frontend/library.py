@@ -73,6 +73,11 @@ class LibraryRoutine:
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.function(*tensors)
 
+    @property
+    def is_repeatable(self) -> bool:
+        """Whether a backward pass may run it again: one of torch's own, which neither draws nor finds a size."""
+        return self.record_formula is not None and not (self.random or self.binds)
+
     def samples(self) -> list[torch.Tensor]:
         """Operands to run on while the formula is recorded. Small index tensors are the ones seen in tracing."""
         known = self.known_operands

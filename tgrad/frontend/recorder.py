@@ -61,6 +61,8 @@ class Recorder(torch_private.DispatchMode):
         self.random = False
         self.draws = Draws()
         self.op_count = 0
+        self.checkpoint = 0  # the number of the one that is running, if any
+        self._outer_backward = torch_private.running_backward()
         self.has_stopped = False  # it has failed, and no longer looks at ops at all
         self._paused: Callable[..., None] | None = None
         self.data_dependent = False  # some shape came from values
@@ -112,6 +114,10 @@ class Recorder(torch_private.DispatchMode):
         for flag in caught_errors.unused_that_may_raise(self._made_in_handlers, used, known):
             with ir.coming_from(flag.origin):
                 self._check(flag, True)
+
+    def origin(self, name: str) -> ir.NodeOrigin:
+        backward = torch_private.running_backward()
+        return ir.NodeOrigin(name, user_line(), self.checkpoint, 0 if backward == self._outer_backward else backward)
 
     def attempt(self, action: Callable[..., None], *args: Any) -> None:
         if self.failure is None:
@@ -172,7 +178,7 @@ class Recorder(torch_private.DispatchMode):
         self.attempt(self._prepare, op, args, kwargs)
         if self.failure is not None:
             return op(*given, **kwargs)
-        origin = ir.NodeOrigin(schemas.name_of(op), user_line())
+        origin = self.origin(schemas.name_of(op))
         read_only = ReadOnlyArguments(op, args, kwargs)
         try:
             output = self._run(op, given, kwargs)

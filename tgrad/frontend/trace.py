@@ -57,6 +57,7 @@ class Trace:
     cuts: Sequence[Cut] = ()
     hooked: Sequence[int | None] = ()  # the results that only get a hook; `build` takes them last, in reverse
     has_hooks: bool = False
+    activations: Collection[int] = ()  # the inputs that saving keeps alive, unlike parameters and other state
     effects: Effects | None = None  # with those, `build` gives the return value and their operands
     facts: Facts | None = None  # if it has symbols. Their values are then the last of the externals
     symbols: Sequence[Symbol] = ()

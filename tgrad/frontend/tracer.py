@@ -14,11 +14,13 @@ import torch
 
 from tgrad import ir, torch_private
 from tgrad.autodiff.differentiable import Result
+from tgrad.autodiff.recomputation import checkpoint_of, unaliased
 from tgrad.errors import Unsupported
 from tgrad.frontend import history, schemas
 from tgrad.frontend.aliasing import Cell
 from tgrad.frontend.backward_state import BackwardState
 from tgrad.frontend.blind_spots import BlindSpots
+from tgrad.frontend.checkpoints import CheckpointTracer
 from tgrad.frontend.custom_functions.forward import CustomFunctionTracer
 from tgrad.frontend.cuts import CutFinder
 from tgrad.frontend.effects import Effects, NewObjects, to_completion
@@ -110,12 +112,15 @@ class Tracer:
         self._differentiated: list[torch.Tensor] = []
         self._arguments = list(schemas.tensors_in((args, kwargs)))
         self._constant_arguments = [x for x in self._arguments if not x.requires_grad]
-        self._blind_spots = self.blind_spots_type(self.recorder)
+        self._checkpoints = CheckpointTracer(self.recorder)
+        self._blind_spots = self.blind_spots_type(self.recorder, self._checkpoints.before_getter)
         self.hooks = GradientHooks(self.recorder, self.watcher, self.undo)
-        self._functions = CustomFunctionTracer(self.recorder, self.watcher, self.hooks)
+        self._functions = CustomFunctionTracer(self.recorder, self.watcher, self.hooks, self._checkpoints)
         self._first_autograd_node = torch_private.next_autograd_sequence_number()
         self._outer_autograd_node = torch_private.running_autograd_sequence_number()
-        self._backward = InnerBackward(self.recorder, self.watcher, self.undo, self.hooks, self._first_autograd_node)
+        self._backward = InnerBackward(
+            self.recorder, self.watcher, self.undo, self.hooks, self._checkpoints, self._first_autograd_node
+        )
 
     def _new_recorder(self) -> Recorder:
         return Recorder(self._bind_input, self._before_effect, record_formula)
@@ -269,6 +274,7 @@ class Tracer:
             self._differentiate_by(frame.f_locals["tensor"])
         elif frame.f_code is _ENTERS_HOOKS and event == "call" and not _only_moves_tensors(frame.f_locals["self"]):
             self.recorder.fail(Unsupported("it installs saved-tensor hooks, which may change what the backward sees"))
+        self._checkpoints.on_event(frame, event, argument)
         self._functions.on_event(frame, event, argument)
 
     def _differentiate_by(self, inputs: Any) -> None:
@@ -300,7 +306,8 @@ class Tracer:
             self._functions.before_detach(args[0])
         recorded = torch.is_grad_enabled() and any(x.requires_grad for x in schemas.tensors_in((args, kwargs)))
         for tensor, is_declared in schemas.written(op, args, kwargs):
-            if (source := self.recorder.memory.alias(tensor).cell.source) is not None:
+            self._checkpoints.check_write(cell := self.recorder.memory.alias(tensor).cell)
+            if (source := cell.source) is not None:
                 if recorded and is_declared and (tensor.is_floating_point() or tensor.is_complex()):
                     raise Unsupported(f"it changes `{self.watcher.name_of(source)}` in place, and with it its history")
                 now = torch_private.next_autograd_sequence_number()
@@ -310,7 +317,7 @@ class Tracer:
                 self.undo.before_write(plain(source), window and written_part(concrete(window), op, real_args))
         if schemas.is_random(op, args, kwargs):
             self.undo.before_draw(args, kwargs)
-            if self._functions.is_in_reentrant_checkpoint:  # if its replay ran eagerly, it would draw other numbers
+            if self._functions.is_in_checkpoint_without_grad:  # if its replay ran eagerly, it would draw other numbers
                 raise Unsupported("it draws random numbers inside a reentrant checkpoint")
             self._check_generators(x for x in (*args, *kwargs.values()) if isinstance(x, torch.Generator))
 
@@ -327,6 +334,9 @@ class Tracer:
         sources, outputs, since = self.inputs, self._outputs, self._first_autograd_node
         safe_to_save = history.saved_inputs(outputs, sources, since)
         safe_to_save |= {position for position, x in enumerate(sources) if id(x) in read_in_backward}
+        read_again = {unaliased(x) for node in computed["graph"].nodes if checkpoint_of(node) for x in node.inputs}
+        safe_to_save |= {position for position, node in enumerate(computed["graph"].inputs) if node in read_again}
+        arguments = {id(x) for x in self._arguments if not isinstance(x, torch.nn.Parameter)}
         trusted = {position for position, x in enumerate(sources) if history.is_trusted(x, self._arguments)}
         self.trace = Trace(
             **computed,
@@ -339,6 +349,7 @@ class Tracer:
             trusted=trusted - safe_to_save,
             gradient_sources=history.gradient_sources(outputs, sources, since),
             backward_states=states,
+            activations={at for at, x in enumerate(sources) if id(x) in arguments or x.grad_fn is not None},
         )
 
     def _computed(self, output: Any) -> dict[str, Any]:

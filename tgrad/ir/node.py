@@ -72,6 +72,8 @@ class NodeOrigin(NamedTuple):
 
     op: str
     line: str
+    checkpoint: int = 0  # the number of the one that the op ran in, if any
+    backward: int = 0  # the same for a backward pass that the traced function runs itself
 
 
 _origin: ContextVar[NodeOrigin | None] = ContextVar("origin", default=None)

@@ -75,6 +75,6 @@ class Renderer(Protocol[L]):
 def description(kernel: Kernel) -> list[str]:
     """Comment lines: the ops that a kernel fuses, by the user's line that they came from."""
     ops: dict[str, dict[str, None]] = {}
-    for op, line in kernel.origins:
+    for op, line, *_ in kernel.origins:
         ops.setdefault(line, {})[op] = None
     return [f"{short_line(line)}: {as_comment(', '.join(names))}" for line, names in ops.items()]

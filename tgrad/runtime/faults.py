@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from tgrad import torch_private
-from tgrad.errors import Bug, EagerFallbackWarning, NotCompilable, as_unsupported
+from tgrad.errors import Bug, EagerFallbackWarning, MemoryBudgetError, NotCompilable, as_unsupported
 from tgrad.frontend.out_of_memory import is_out_of_memory
 from tgrad.frontend.transcript import Transcript
 from tgrad.ir.printer import as_comment
@@ -39,7 +39,7 @@ _COMPARISON = "torch.testing.assert_close(*results, equal_nan=True, rtol=1e-2, a
 
 def is_for_the_caller(error: Exception) -> bool:
     """Whether an exception is no fault of tgrad's. A warning is raised when the user's filters make it an error."""
-    is_expected = isinstance(error, NotCompilable | Warning | MemoryError)
+    is_expected = isinstance(error, NotCompilable | MemoryBudgetError | Warning | MemoryError)
     return is_expected or is_out_of_memory(error) or torch_private.stops_recomputation(error)
 
 

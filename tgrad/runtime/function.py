@@ -68,6 +68,7 @@ class Options(NamedTuple):
     save_inputs: bool = True
     autotune: bool = False
     dynamic: bool = True
+    memory_budget: float | None = None
 
 
 class _Miss(NamedTuple):
@@ -111,6 +112,7 @@ class JitFunction(FunctionLike):
         functools.update_wrapper(self, fn, updated=())
         self.options, self.stats = options, Stats()
         self.compiler = Compiler(name_of(fn), options.backend, options.strict, options.autotune)
+        self.compiler.policy = self.compiler.policy.with_budget(options.memory_budget)
         self._traces, self._profile, self._patience = TraceCache(), Profile(), Patience()
         self._failures = Failures(self._profile, strict=options.strict)
         self._draws: dict[Hashable, Any] | None = {}  # the log that CallDraws keeps
@@ -448,6 +450,8 @@ def _jit_part(options: Options, forward: Callable[..., Any]) -> JitFunction:
     """The Python around a part may change its inputs in place."""
     function = JitFunction(forward, options._replace(save_inputs=False))
     function._draws = None
+    # A part may be a single layer, which cannot save less than its argument.
+    function.compiler.policy = function.compiler.policy.with_budget(options.memory_budget, insists=False)
     return function
 
 

@@ -25,6 +25,7 @@ class Application:
     frame: FrameType | None = None
     context: Any = None
     materializes: bool = True
+    is_checkpoint: bool = False  # a reentrant one, whose ops are recorded with their own derivatives
     operands: Operands = field(default_factory=dict)
     returned: Sequence[Any] = ()
     saved: list[tuple[torch.Tensor, Alias, int]] = field(default_factory=list)  # each with its place in `cell.detached`

@@ -12,10 +12,11 @@ from torch.utils.checkpoint import CheckpointFunction
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
+from tgrad.frontend.checkpoints import CheckpointTracer, with_zeros_for_unused
 from tgrad.frontend.custom_functions.application import Application
 from tgrad.frontend.custom_functions.backward import BackwardRecorder
 from tgrad.frontend.gradient_hooks import GradientHooks
-from tgrad.frontend.guards import Watcher, user_line
+from tgrad.frontend.guards import Watcher
 from tgrad.frontend.recorder import Recorder
 
 _MARKS_DIRTY = FunctionCtx.mark_dirty.__code__
@@ -35,8 +36,10 @@ def _arguments(frame: FrameType) -> list[Any]:
 class CustomFunctionTracer:
     """Listens to profile events: `apply` is, or makes, a C call, and inside that `forward` has a frame."""
 
-    def __init__(self, recorder: Recorder, watcher: Watcher, hooks: GradientHooks) -> None:
-        self._recorder, self._watcher, self._hooks = recorder, watcher, hooks
+    def __init__(
+        self, recorder: Recorder, watcher: Watcher, hooks: GradientHooks, checkpoints: CheckpointTracer
+    ) -> None:
+        self._recorder, self._watcher, self._hooks, self._checkpoints = recorder, watcher, hooks, checkpoints
         self._stack: list[Application] = []
         self.backwards = BackwardRecorder(recorder, watcher)
 
@@ -48,19 +51,26 @@ class CustomFunctionTracer:
         elif event == "return":
             if current and current.frame is frame and current.operands:
                 current.returned = argument if isinstance(argument, tuple) else (argument,)
-                self._recorder.new_views = []
+                if current.is_checkpoint:
+                    self._recorder.attempt(self._checkpoints.check_reentrant, current.returned)
+                else:
+                    self._recorder.new_views = []
         elif _is_apply(argument):
             if event == "c_call":
                 first_node = torch_private.next_autograd_sequence_number()
                 self._stack.append(Application(argument.__self__, torch.is_grad_enabled(), first_node))
             else:
                 finished = self._stack.pop()
-                if finished.operands and event == "c_return" and self._watcher.problem is None:
+                if finished.is_checkpoint:
+                    if event == "c_return":
+                        self._recorder.attempt(self._join_outputs, finished)
+                    self._checkpoints.leave_reentrant()
+                elif finished.operands and event == "c_return" and self._watcher.problem is None:
                     self._recorder.attempt(self._leave, finished)
 
     @property
-    def is_in_reentrant_checkpoint(self) -> bool:
-        return any(application.function is CheckpointFunction for application in self._stack)
+    def is_in_checkpoint_without_grad(self) -> bool:
+        return any(each.function is CheckpointFunction and not each.is_checkpoint for each in self._stack)
 
     def before_detach(self, tensor: torch.Tensor) -> None:
         """Autograd saves an output by detaching it, after `forward` has returned."""
@@ -100,7 +110,11 @@ class CustomFunctionTracer:
                 raise Unsupported("it applies a custom Function under a checkpoint")
             if getattr(application.function, "clear_saved_tensors_on_access", False):
                 raise Unsupported("it applies a custom Function whose saved tensors can be read only once")
-            self._watcher.reach(application.function)
+            if application.function is CheckpointFunction:
+                application.is_checkpoint = True
+                self._checkpoints.enter_reentrant(frame)
+            else:
+                self._watcher.reach(application.function)
 
     def _outputs(self, application: Application) -> dict[int, torch.Tensor]:
         """The differentiable outputs by position. An argument that was passed through comes back as a new view."""
@@ -113,12 +127,21 @@ class CustomFunctionTracer:
             return {}
         return {y.output_nr: y for y in tensors if y.grad_fn is context}
 
+    def _join_outputs(self, application: Application) -> None:
+        """Of a reentrant checkpoint."""
+        memory, outputs = self._recorder.memory, list(self._outputs(application).values())
+        if len(outputs) > 1:
+            with ir.coming_from(self._recorder.origin("checkpoint")):
+                values = with_zeros_for_unused([memory.read(y, differentiable=True) for y in outputs])
+            for y, value in zip(outputs, values, strict=True):
+                application.rebind(memory, y, value)
+
     def _leave(self, application: Application) -> None:
         outputs = self._outputs(application)
         if not outputs:
             return
         values = [self._recorder.memory.read(y, differentiable=False) for y in outputs.values()]
-        with ir.coming_from(ir.NodeOrigin(f"{application.function.__name__}.apply", user_line())):
+        with ir.coming_from(self._recorder.origin(f"{application.function.__name__}.apply")):
             if application.function is torch_private.MODULE_JUNCTION:
                 operands = {at: node for at, (node, _) in application.operands.items()}
                 results = self._hooks.add_junction(application.context, application.returned, operands)

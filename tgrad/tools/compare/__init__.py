@@ -38,6 +38,7 @@ def compare(
     if any(x.is_meta for x in (*call.tensors, *externals) if isinstance(x, Tensor)):
         raise ValueError("compare needs values, and meta tensors have none")
     compiler = Compiler(call.name, options.backend, strict=options.backend != "auto", autotune=options.autotune)
+    compiler.policy = compiler.policy.with_budget(options.memory_budget)
     compiled = CompiledCall(trace, compiler, save_inputs=options.save_inputs)
     return compare_runs(call, trace, externals, lambda: compiled(externals))
 

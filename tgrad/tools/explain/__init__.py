@@ -45,7 +45,13 @@ def explain(
     with sizes.present(keeps_conditions=True):
         decide_ranges(trace.graph)
         stages = plan_stages(
-            trace, call.name, renderer, order, policy.DEFAULT, save_inputs=options.save_inputs, apart=True
+            trace,
+            call.name,
+            renderer,
+            order,
+            policy.DEFAULT.with_budget(options.memory_budget),
+            save_inputs=options.save_inputs,
+            apart=True,
         )
     with sizes.present():
         return Report(call.name, target, stages, sizes, trace.effects.names if trace.effects else ())

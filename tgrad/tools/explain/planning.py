@@ -25,6 +25,7 @@ class Stage(NamedTuple):
     conditions: Sequence[Condition]  # that the schedule assumes, beyond those of its job
     forward: Forward | None  # if it saves values for the next stage
     gradient_of: Sequence[int]  # for each output, its input in the stage before
+    policy: Policy
 
     @property
     def order(self) -> int:
@@ -80,11 +81,11 @@ def plan_stages(
     gradient_of: Sequence[int] = ()
     while source.order < order and source.needs_grad:
         forward, job = compile.forward(source, policy)
-        stages.append(Stage(*planned(job), forward, gradient_of))
+        stages.append(Stage(*planned(job), forward, gradient_of, policy))
         strides = [*source.input_strides, *(output.strides for output in stages[-1].schedule.outputs)]
         cotangents = [result.strides if result.requires_grad else None for result in source.results]
         hidden = [None] * (forward.output_count - len(cotangents))
         layouts = (*(strides[place] for place in forward.places), *cotangents, *hidden)
         backward, last_job = compile.backward(forward.whole, layouts, source.order + 1 < order, policy)
         source, gradient_of = backward.gradients, backward.targets
-    return [*stages, Stage(*planned(last_job), None, gradient_of)]
+    return [*stages, Stage(*planned(last_job), None, gradient_of, policy)]

@@ -8,13 +8,13 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from tgrad import compile, policy
+from tgrad import compile
 from tgrad.ir.printer import UniqueNames, format_graph
 from tgrad.tools.display import Displayed, code, counted, show, size_text, table, text
 from tgrad.tools.explain.page import Page, Section
 from tgrad.tools.explain.picture import picture
 from tgrad.tools.explain.planning import Stage
-from tgrad.tools.explain.saved import recomputed_lines, saved_values
+from tgrad.tools.explain.saved import recomputed_lines, saved_values, trade_text
 from tgrad.tools.explain.steps import KernelStep, ReportStep, steps_of
 from tgrad.tools.explain.symbols import Sizes
 
@@ -45,6 +45,7 @@ class Report(Displayed):
         forward = stages[0].forward
         self.saved = saved_values(forward) if forward else []
         self.saved_bytes = sum(value.bytes for value in self.saved)
+        self.trades = stages[0].job.trades  # what checkpoints or a budget make of each backward pass
 
     @cached_property
     def recomputed(self) -> list[str]:
@@ -57,9 +58,9 @@ class Report(Displayed):
     def graphs(self) -> list[str]:
         """The graph of each order, as Python."""
         names, graphs = UniqueNames(), []
-        for job in (stage.job for stage in self.stages):
+        for job, policy in ((stage.job, stage.policy) for stage in self.stages):
             with self._sizes.present():
-                graphs.append(format_graph(compile.rewrite(job, policy.DEFAULT), names.new(f"{self.name}_{job.phase}")))
+                graphs.append(format_graph(compile.rewrite(job, policy), names.new(f"{self.name}_{job.phase}")))
         return graphs
 
     @property
@@ -92,6 +93,8 @@ class Report(Displayed):
             rows = ([x.name, x.type, size_text(x.bytes), "an input" if x.is_input else ""] for x in self.saved)
             yield table(["saved for backward", "", f">{size_text(self.saved_bytes)}", ""], rows)
             yield from (text(f" recomputed: {line}") for line in self.recomputed)
+        if self.trades:
+            yield from (text(""), *(text(f" {trade_text(trade)}") for trade in self.trades))
 
     def show(self, *, graphs: bool = False, sources: bool = False, resources: bool = False) -> None:
         """Prints the summary, and more on request. `resources` compiles each kernel for a GPU target."""
@@ -113,6 +116,7 @@ class Report(Displayed):
             self.saved,
             self.saved_bytes,
             self.recomputed,
+            list(map(trade_text, self.trades)),
             self.symbols,
             self.conditions,
         )

@@ -5,11 +5,13 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tgrad import ir
+from tgrad.autodiff.budget import Trade
 from tgrad.autodiff.differentiable import Forward
 from tgrad.autodiff.reverse import vjp
 from tgrad.ir import Kind, Node
 from tgrad.ir.printer import DTYPE_NAMES, short_line
 from tgrad.ir.size import concrete
+from tgrad.tools.display import size_text
 
 _WORK = (Kind.ELEMENTWISE, Kind.REDUCE, Kind.SCAN, Kind.SCATTER, Kind.OPAQUE)
 
@@ -40,3 +42,12 @@ def recomputed_lines(forward: Forward) -> list[str]:
         if node in again and node.origin and node.op.kind in _WORK:
             ops.setdefault(short_line(node.origin.line), {})[node.origin.op] = None
     return [f"{line}: {', '.join(names)}" for line, names in ops.items()]
+
+
+def trade_text(trade: Trade) -> str:
+    cause = "checkpoints keep" if trade.budget is None else f"memory_budget={trade.budget} keeps"
+    kept = f"{cause} {size_text(trade.held)} of {size_text(trade.usual)} ({trade.held / trade.usual:.0%})"
+    if not trade.repeated_operations:
+        return f"{kept}, parameters aside; no product is repeated"
+    repeated = trade.repeated_operations / trade.operations
+    return f"{kept}, parameters aside; {repeated:.0%} of the forward pass's products are repeated, by operations"

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any, ClassVar
 
 import torch
 
+from tgrad.ir.barriers import Barrier
 from tgrad.ir.calls import LIBRARY, MATMUL, matmul_function
 from tgrad.ir.printer import short_line
 from tgrad.ir.size import concrete
@@ -105,6 +106,8 @@ def _call_step(call: LibraryCall, place: Mapping[str, Any]) -> ReportStep:
         operands = call.operands[1 : len(routine.operands)]
         copied = 0 if routine.into_input or call.donated is not None else 2 * _view_bytes(call.operands[0])
         moved = sum(map(_view_bytes, operands)) + routine.write.elements * writes[0].dtype.itemsize + copied
+    if node.op is LIBRARY and isinstance(routine, Barrier):
+        moved = 2 * _view_bytes(call.operands[0]) if routine.copies else 0
     lines = [short_line(node.origin.line)] if node.origin else []
     reads = [view.buffer for view in call.operands]
     name = node.attrs.routine.name if node.op is LIBRARY else name
