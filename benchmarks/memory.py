@@ -88,5 +88,5 @@ if __name__ == "__main__":
     keep_freed_memory()
     torch.manual_seed(0)
     with torch.device(options.device):
-        model, tokens = Transformer(layers=12, width=128, heads=4, vocabulary=256), torch.randint(256, (8, 257))
+        model, tokens = Transformer(layers=12, width=128, heads=4, vocabulary=256), torch.randint(256, (4, 257))
     print("\n".join(table(model, tokens, options.budgets, options.rounds)))
