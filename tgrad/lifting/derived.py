@@ -142,7 +142,7 @@ def _saved_values(source: Differentiable, wanted: Flags, volatile: Collection[No
     # The two passes may get different batches, and so could not cut a huge product alike. It is saved whole.
     whole = replace(policy, chunk_bytes=sys.maxsize)
     found = [g for g in gradients if g is not None]
-    return choose_saved(graph, found, cotangents, flows, [*graph.outputs, *volatile], whole)
+    return choose_saved(graph, found, cotangents, flows, [*graph.outputs, *volatile], whole)[0]
 
 
 def gradients(after: Saving, present: Flags, create_graph: bool) -> tuple[Differentiable, list[int]]:
