@@ -9,6 +9,8 @@ from tgrad import policy
 from tgrad.kernels.triton import backend as triton_backend
 
 HAS_GPU = torch.cuda.is_available()
+# Compiling takes most of a Triton test's time. In these folders only `make test-targets` does it.
+NOT_ABOUT_KERNELS = ("autodiff", "end_to_end", "guards", "runtime")
 
 
 def pytest_addoption(parser):
@@ -39,11 +41,14 @@ def _leaves_no_hooks():
 def launches(request, monkeypatch):
     """Compiles each emulated Triton launch to machine code too, and checks its bounds and races. Lists its traffic."""
     emulate, traffic = triton_backend.emulate, []
+    targets = request.config.getoption("--targets").split(",")
+    if len(targets) == 1 and request.path.parent.name in NOT_ABOUT_KERNELS:
+        targets = []
 
     def checked(run, *args, **options):
         from tgrad.kernels.triton.without_gpu import audit, offline
 
-        for target in request.config.getoption("--targets").split(","):
+        for target in targets:
             with offline.compiling(target):
                 run(*args, **options)
         with audit.auditing() as records:
