@@ -222,3 +222,24 @@ MISUSES = {
 def test_misuse_is_named(message):
     with pytest.raises(RuntimeError, match=message):
         MISUSES[message](data(3))
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [lambda x: x.logcumsumexp(1), lambda w: torch.nn.functional.embedding(torch.arange(3), w, padding_idx=1)],
+)
+def test_jvp_runs_eagerly_where_a_gradient_does_not_transpose(fn):
+    x, tangent = torch.randn(2, 3, 4)
+    with pytest.warns(tgrad.EagerFallbackWarning, match="transposing|embedding"):
+        got = tgrad.jvp(fn, (x,), (tangent,))
+    torch.testing.assert_close(got, torch.func.jvp(fn, (x,), (tangent,)))
+
+
+def test_jvp_of_a_norm_that_later_is_zero():
+    def fn(x):
+        return x.norm(dim=1)
+
+    x, tangent = torch.randn(2, 3, 4)
+    for scale in (1, 0):
+        args = (x * torch.tensor([[scale], [1], [1]]),), (tangent,)
+        torch.testing.assert_close(tgrad.jvp(fn, *args, backend="interpreter", strict=True), torch.func.jvp(fn, *args))

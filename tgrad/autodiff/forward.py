@@ -13,18 +13,12 @@ from tgrad.ir.node import Node
 from tgrad.ir.sources import constant_of, full_like, placeholder_like
 
 
-def jvp(
-    outputs: Sequence[Node], tangents: Sequence[Node], inputs: Sequence[Node], *, masks_factors: bool = False
-) -> list[Node | None]:
+def jvp(outputs: Sequence[Node], tangents: Sequence[Node], inputs: Sequence[Node]) -> list[Node | None]:
     """The tangent of each output, or None where it depends on no input."""
     slots = [placeholder_like("cotangent", y, tracked=True) for y in outputs]
     pulled = [(g, tangent) for g, tangent in zip(vjp(outputs, slots, inputs), tangents, strict=True) if g is not None]
     gradients = [g for g, _ in pulled]
-    pushed = vjp(
-        _with_masked_factors(gradients, slots) if masks_factors else gradients,
-        [tangent for _, tangent in pulled],
-        slots,
-    )
+    pushed = vjp(_with_masked_factors(gradients, slots), [tangent for _, tangent in pulled], slots)
     # The gradients are linear in the slots, so their derivative is the same wherever it is taken.
     built = iter(rebuild([t for t in pushed if t is not None], {slot: full_like(slot, 0) for slot in slots}))
     return [None if t is None else next(built) for t in pushed]
@@ -57,7 +51,7 @@ def _with_masked_factors(gradients: Sequence[Node], slots: Sequence[Node]) -> li
 
 
 def first_not_transposable(outputs: Sequence[Node], inputs: Sequence[Node]) -> str | None:
-    """The name of a library call whose gradient is not plainly linear. That of logcumsumexp takes a logarithm."""
+    """The name of a library call whose gradient is not plainly linear. One may take a logarithm of its cotangent."""
     flows = backpropagate(outputs, [placeholder_like("cotangent", y, tracked=True) for y in outputs], inputs)
     for result in (x for x in flows if x.op is RESULT and x.inputs[0].op is LIBRARY):
         call, slot = result.inputs[0], placeholder_like("cotangent", result, tracked=True)

@@ -24,6 +24,7 @@ from tgrad.frontend.history import nodes_behind
 from tgrad.frontend.tracer import active_tracer
 from tgrad.frontend.values import packed_type
 from tgrad.ir import Node
+from tgrad.ir.markers import CUSTOM
 
 Tensors = Sequence[torch.Tensor]
 
@@ -81,8 +82,18 @@ class Linearization:
             slots = [torch.zeros_like(y, requires_grad=y.requires_grad) for y in self._outputs]
             _spent_leaves.update(dict.fromkeys(slots))
             pushed = self._results(self._transposed(slots, seeds), self._outputs, create_graph)
+            self._check_transposed(pushed, seeds)
             self._attempt(self._bind, pushed, forward.jvp, seeds, True)
             return torch_private.tree_unflatten(pushed, self._output_tree)
+
+    def _check_transposed(self, pushed: Tensors, tangents: Tensors) -> None:
+        """A transposed gradient is the tangent only if it is linear, and is the true derivative."""
+        nodes = ir.ancestors(self._nodes, self._variables)
+        if any(x.op is CUSTOM and x.origin is not None and x.origin.op == "embedding" for x in nodes):
+            raise NotTransposable("it uses an embedding whose gradient is not its derivative, in forward mode")
+        are_finite = all(x.isfinite().all() for x in (*self._primals, *self._outputs, *tangents) if not x.is_meta)
+        if are_finite and any(x.isnan().any() for x in pushed if not x.is_meta):
+            raise NotTransposable("transposing torch's own backward gives NaN here")
 
     def _transposed(self, slots: Tensors, tangents: Tensors) -> Sequence[torch.Tensor | None]:
         tracer = self._tracer

@@ -91,7 +91,7 @@ def with_tangents(source: Differentiable, is_dual: Flags) -> tuple[Differentiabl
     tangents = [ir.placeholder_like(f"tangent_{x.attrs.name}", x, tracked=True) for x in primals]
     pushed = [
         ir.full_like(y, 0) if t is None else t
-        for y, t in zip(outputs, forward.jvp(outputs, tangents, primals, masks_factors=True), strict=True)
+        for y, t in zip(outputs, forward.jvp(outputs, tangents, primals), strict=True)
     ]
     added = [
         Result(t, result.strides, requires_grad=True, name=result.name)
