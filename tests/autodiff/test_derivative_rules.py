@@ -11,7 +11,7 @@ import tgrad
 from tgrad import ir
 from tgrad.autodiff.differentiable import Differentiable, Result
 from tgrad.frontend.library import LibraryRoutine
-from tgrad.ir.markers import copy
+from tgrad.ir.markers import copy, named
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.strides import dense_strides
 from tgrad.ir.updates import update
@@ -79,6 +79,7 @@ PRIMITIVE_USES = {
     "matmul": lambda a, b: ir.matmul(a, ir.permute(b, (1, 0)), ir.narrow(ir.narrow(a, 0, 0, 1), 1, 0, 2)),
     "library": library_call,
     "custom": lambda a, b: ir.differentiated_by(lambda g, y, x: g * y)(ir.exp)(a),
+    "named": lambda a, b: named(a, "tag") * b,
 }  # fmt: skip
 
 

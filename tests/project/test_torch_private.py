@@ -1,6 +1,6 @@
-"""Each private name that tgrad/torch_private.py uses still exists in the installed torch.
+"""Each private name that tgrad/torch_private/ uses still exists in the installed torch.
 
-The names are read from that module's source, so a new use is checked without being listed here.
+The names are read from that package's source, so a new use is checked without being listed here.
 """
 
 import ast
@@ -11,7 +11,8 @@ from pathlib import Path
 import pytest
 import torch
 
-SOURCE = ast.parse((Path(__file__).parents[2] / "tgrad" / "torch_private.py").read_text(encoding="utf-8"))
+FILES = sorted((Path(__file__).parents[2] / "tgrad" / "torch_private").glob("*.py"))
+SOURCE = ast.parse("".join(path.read_text(encoding="utf-8") for path in FILES))
 
 
 def leaf():
@@ -80,7 +81,7 @@ def test_torch_has_every_private_name_that_tgrad_uses():
     for owner, (example, names) in ON_INSTANCES.items():
         missing += [f"{owner}.{name}" for name in names if not hasattr(example(), name)]
     if missing:
-        pytest.fail(f"torch {torch.__version__} lacks {', '.join(missing)}, which tgrad/torch_private.py uses")
+        pytest.fail(f"torch {torch.__version__} lacks {', '.join(missing)}, which tgrad/torch_private/ uses")
 
 
 def test_no_private_name_goes_unchecked():

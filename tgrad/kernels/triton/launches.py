@@ -17,6 +17,7 @@ from tgrad.kernels.transforms import split
 from tgrad.kernels.triton import expressions
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.loops import LoopWriter
+from tgrad.kernels.triton.rows import RowWriter
 from tgrad.kernels.triton.scalars import literal
 from tgrad.kernels.triton.tiles import TileWriter
 from tgrad.kernels.triton.tiling import Device, Tiling, choose_tiling
@@ -37,7 +38,7 @@ class TritonLaunch:
         return self.tiling.grid
 
     def _tiles(self, buffer_names: Sequence[str]) -> TileWriter:
-        tiles = TileWriter(self.tiling, buffer_names)
+        tiles = RowWriter(self.tiling, buffer_names)
         LoopWriter(tiles).write()
         return tiles
 

@@ -14,7 +14,7 @@ from tgrad.ir.size import exact_quotient, hint
 from tgrad.kernels.index import Axis, Index, Lookup
 from tgrad.kernels.kernel import Access, Buffer, Expr, Store, looked_up, walk
 from tgrad.kernels.transforms import interleaved
-from tgrad.kernels.triton import expressions, rows
+from tgrad.kernels.triton import expressions
 from tgrad.kernels.triton.scalars import Scalars, type_name
 from tgrad.kernels.triton.tiling import Tiling
 
@@ -63,7 +63,7 @@ class TileWriter:
         # Triton's own reverse scans have been reported wrong on short rows, so such an axis is counted down instead.
         # A row that is needed whole is turned round for the scan.
         reversed_scans = [x for x in self.kernel.values if x.op == "scan" and x.attr.reverse]
-        self.descending = set() if self.kernel.holds_rows else {x.attr.axis for x in reversed_scans}
+        self._descending = set() if self.kernel.holds_rows else {x.attr.axis for x in reversed_scans}
         unmasked = {value.attr: value for value in self.kernel.values if value.op == "load" and not value.args}
         self._load_groups = {
             unmasked[access]: [unmasked[other] for other in group]
@@ -108,11 +108,11 @@ class TileWriter:
             self.emit(f"{name} = {self.as_offset(str(start))}")
         else:
             self.emit(f"{name} = {start} + {lanes}" if start else f"{name} = {lanes}")
-        if axis in self.descending:
+        if axis in self._descending:
             self.emit(f"{name} = {self.size(axis)} - 1 - {name}")
         if exact_quotient(axis.size, block) is None:
             self.masks[axis] = self.masks.get(axis) or self.names.new(f"{name}_ok")
-            bound = ">= 0" if axis in self.descending else f"< {self.size(axis)}"
+            bound = ">= 0" if axis in self._descending else f"< {self.size(axis)}"
             self.emit(f"{self.masks[axis]} = {name} {bound}")
 
     def size(self, axis: Axis) -> str:
@@ -183,12 +183,6 @@ class TileWriter:
                 text = f"tl.cast({text}, {type_name(value.dtype)})"
         elif value.op == "reduce":
             text = self.reduced(value, self.masked_operand(value))
-        elif value.op == "scan":
-            return rows.scan(self, value, level)
-        elif value.op == "row":
-            text = self.broadcast(value.args[0], value.attr.axes)
-        elif value.op == "shuffle":
-            return rows.shuffle(self, value, level)
         elif value.op == "require":
             holds, mask = self.text(value.args[1]), self.mask(value.axes)
             condition = f"{holds} | ~({mask})" if mask else holds
