@@ -54,6 +54,29 @@ def test_the_bits_do_not_depend_on_the_threads(size, threads):
     assert torch.equal(multiply(a, b), alone)
 
 
+@pytest.mark.parametrize(
+    ("processor", "slow_from"),
+    [
+        ("Intel(R) Architecture processors", 32),
+        ("Intel(R) Streaming SIMD Extensions 4.2 (Intel(R) SSE4.2) enabled processors", 32),
+        ("Intel(R) Advanced Vector Extensions 2 (Intel(R) AVX2) enabled processors", 64),
+        ("Intel(R) Advanced Vector Extensions 512 (Intel(R) AVX-512) enabled processors", 128),
+        ("an instruction set of the future", 128),
+        (None, 128),
+    ],
+)
+def test_the_library_is_slow_where_its_vectors_are_narrower_than_the_cpus(processor, slow_from, monkeypatch):
+    monkeypatch.setattr(products, "mkl_processor", lambda: processor)
+    for nbytes in (16, 32, 64):
+        monkeypatch.setattr(toolchain, "vector_bytes", lambda nbytes=nbytes: nbytes)
+        assert products.library_is_slow.__wrapped__() == (nbytes >= slow_from)
+
+
+@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="this build of torch has no MKL")
+def test_mkl_says_which_kernels_it_runs():
+    assert "Intel(R)" in products.mkl_processor()
+
+
 @pytest.mark.parametrize("is_slow", [False, True])
 def test_only_large_products_leave_a_slow_library(is_slow, monkeypatch):
     taken, multiply = [], products._multiply

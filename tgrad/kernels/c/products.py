@@ -1,13 +1,16 @@
 """Large matrix products, on CPUs where torch's own are slow.
 
-Torch's x86 builds multiply with MKL, which uses its best kernels only on Intel's processors.
+Torch's x86 builds multiply with MKL, which does not use the best instruction set of every CPU.
 """
 
 from __future__ import annotations
 
+import contextlib
+import ctypes
 import functools
 import math
 from collections.abc import Callable, Sequence
+from pathlib import Path
 
 import torch
 
@@ -26,11 +29,34 @@ _DEPTH, _ROWS = 256, 6  # as in products.h
 _TILES_PER_THREAD = 4
 _SMALL_RESULT = 1 << 16  # too few elements to share out among threads, so the depth is cut instead
 _MOST_PARTS = 32
+# The first is MKL's name for a CPU that it has no tuned kernels for.
+_MKL_VECTOR_BYTES = {"Intel(R) Architecture processors": 16, "SSE": 16, "AVX)": 32, "AVX2)": 32, "AVX-512)": 64}
+
+
+class _MKLVersion(ctypes.Structure):
+    _fields_ = [("numbers", ctypes.c_int * 4), *((x, ctypes.c_char_p) for x in ("status", "build", "processor", "os"))]
+
+
+def mkl_processor() -> str | None:
+    """MKL's words for the processors whose kernels it runs here. None if torch has no MKL, or does not export it."""
+    for path in Path(torch.__file__).parent.glob("lib/libtorch_cpu.*") if torch.backends.mkl.is_available() else ():
+        for name in ("MKL_Get_Version", "mkl_serv_get_version"):  # as a shared library, and as linked into torch
+            with contextlib.suppress(AttributeError, OSError):
+                ctypes.CDLL(str(path))[name](ctypes.byref(version := _MKLVersion()))
+                return bytes(version.processor or b"").decode(errors="replace")
+    return None
 
 
 @functools.cache
 def library_is_slow() -> bool:
-    return torch.backends.mkl.is_available() and toolchain.vector_bytes() >= 32 and "AuthenticAMD" in toolchain.cpu()
+    """Whether MKL says that its kernels are for narrower vectors than this CPU has.
+
+    Nothing is timed, so every run chooses alike and gets the same bits. An answer that is not understood leaves
+    products to the library.
+    """
+    processor = mkl_processor() or ""
+    widths = [nbytes for words, nbytes in _MKL_VECTOR_BYTES.items() if words in processor]
+    return bool(widths) and max(widths) < toolchain.vector_bytes()
 
 
 def product_for(node: Node) -> Product | None:
