@@ -19,7 +19,6 @@ WARN = {
     "fresh_generator_on_each_call": "Generator that it makes itself",
     "inputs_that_share_a_numpy_array": "shares memory with another",
     "cond_inside": "torch.cond",
-    "checkpoint_replays_after_many_values": "values that keep changing",
 }
 NEVER_CALLED = {
     "torch_export_of_a_jitted_module",

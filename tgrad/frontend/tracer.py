@@ -189,12 +189,11 @@ class Tracer:
         inputs = dict(zip((*self._inputs, *self.recorder.constants), self.trace.graph.inputs, strict=True))
         return ir.rebuild([self.recorder.memory.read(x, differentiable=True) for x in tensors], inputs, unnamed)
 
-    def refuse(self, objection: Callable[[list[torch.Tensor]], str | None]) -> None:
-        """After a run that could be compiled: its eager result stands if `objection` to its outputs gives a cause."""
-        if self.failure is None and (cause := objection(self._outputs)) is not None:
-            self.failure, self.may_replay, self.had_side_effect = Unsupported(cause), False, bool(self._changes)
-            if self.recorder.out_of_memory is not None:
-                raise self.recorder.out_of_memory
+    def refuse(self, cause: str) -> None:
+        """After a run that could be compiled: its eager result stands."""
+        self.failure, self.may_replay, self.had_side_effect = Unsupported(cause), False, bool(self._changes)
+        if self.recorder.out_of_memory is not None:
+            raise self.recorder.out_of_memory
 
     def _find_changes(self) -> list[Change]:
         """`x.requires_grad_()` on an argument does not count: the compiled call repeats it."""

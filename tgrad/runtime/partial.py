@@ -21,7 +21,6 @@ import torch
 from torch import nn
 
 from tgrad import torch_private
-from tgrad.frontend import history
 from tgrad.frontend.guards import Author, file_author
 from tgrad.frontend.tracer import Tracer
 from tgrad.frontend.undo import fingerprint
@@ -208,39 +207,16 @@ class Part:
     @contextlib.contextmanager
     def tracing(self, tracer: Tracer) -> Iterator[None]:
         tracer.recorder.draws.in_kernels = False
-        since = torch_private.next_autograd_sequence_number()
         with self._whole.learning_from(tracer):
             yield
-        tracer.refuse(functools.partial(self._objection, tracer, since))
-
-    def _objection(self, tracer: Tracer, since: int, outputs: Sequence[torch.Tensor]) -> str | None:
-        if tracer.recorder.op_count < _FEWEST_OPS:
+        if tracer.failure is None and tracer.recorder.op_count < _FEWEST_OPS:
             if not torch_private.has_submodules(module := tracer.args[0]):
                 self._whole.leave_out(module)
-            return "it is too small to gain from fusion"
-        if _one_node_would_show(outputs, since):
-            return "one of its results feeds another, or has a backward pass of its own"
-        return None
+            tracer.refuse("it is too small to gain from fusion")
 
     def run(self, fn: Forward, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         call = _running.call
         return call_with(call.forward_of if call else None, fn, *args, **kwargs)
-
-
-def _one_node_would_show(results: Iterable[torch.Tensor], since: int) -> bool:
-    """Whether one result feeds another, or two could each have a backward pass that frees nothing of the other's."""
-    made = [y for y in results if y.grad_fn is not None and torch_private.sequence_number(y.grad_fn) >= since]
-    by_node: dict[Any, torch.Tensor] = {y.grad_fn: y for y in made}
-    if len(by_node) < 2:
-        return False
-    shared: set[Any] | None = None
-    for node, y in by_node.items():
-        behind = set(history.nodes_behind([y], since))
-        if not (behind - {node}).isdisjoint(by_node):
-            return True
-        shared = behind if shared is None else shared & behind
-    own = (node for node in shared or () if torch_private.sequence_number(node) >= since)
-    return not any(list(torch_private.saved_by(node)) for node in own)
 
 
 def _may_pay(module: nn.Module) -> bool:
