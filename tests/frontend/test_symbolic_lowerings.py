@@ -140,3 +140,18 @@ def test_random_tensors_take_the_sizes_of_each_call():
         assert all(y.shape == (size, 40) and y.std() > 0.1 for y in floats)
         assert integers.unique().tolist() == list(range(size))
     assert_traced_twice(jitted, 4)
+
+
+def test_a_changing_exponent_of_zero_passes_no_nan_to_the_second_derivative():
+    def fn(x, exponent):
+        return (x.abs() + 1) ** exponent
+
+    def second(function, exponent):
+        x = torch.tensor([0.5, torch.nan], requires_grad=True)
+        (slope,) = torch.autograd.grad(function(x, exponent).sum(), x, create_graph=True)
+        return torch.autograd.grad(slope.sum(), x, materialize_grads=True)
+
+    jitted = tgrad.jit(fn, backend="interpreter", strict=True)
+    for exponent in (0.3, 0.4, 0.0, 1.0):
+        torch.testing.assert_close(second(jitted, exponent), second(fn, exponent), equal_nan=True)
+    assert tgrad.stats(jitted).compiled_calls == 4

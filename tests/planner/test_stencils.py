@@ -48,6 +48,13 @@ CASES = {
     "across_rows": lambda: (across_rows, (wide(5, 12),)),
     "reflected": lambda: (lambda x: F.pad(x.sin(), (2, 1, 1, 2), "reflect").square(), (wide(2, 17, 19),)),
     "mirrored": lambda: (lambda x: (y := x.softmax(-1)) * y.flip(-1).cumsum(-1), (wide(5, 21),)),
+    "shifted_flags": lambda: (
+        lambda x: x * (x.cumsum(1).sin() > 0).roll(1, 1) * (x.cumsum(1).sin() > 0),
+        (wide(3, 20),),
+    ),
+    "exclusive_sum": lambda: (lambda x: x * F.pad(x[:, :-1].exp().cumsum(1), (1, 0)), (wide(3, 20),)),
+    "sums_at_shifts": lambda: (lambda x: (x.diff(dim=0).square().sum(), x.diff().abs().amax(0)), (wide(17, 20),)),
+    "windows": lambda: (lambda x: F.unfold(x, (2, 3), (2, 1), 1, (1, 2)).sin(), (wide(1, 2, 6, 9),)),
     "normed_rotation": lambda: (normed_rotation, (wide(3, 5, 24), wide(24), wide(5, 12), wide(5, 12))),
 }
 
@@ -98,3 +105,13 @@ def test_explain_names_the_values_between_which_fusion_stops():
     kernels = tgrad.explain(lambda x: x.softmax(0).softmax(1), torch.randn(300, 400)).kernels
     (why,) = kernels[-1].stops
     assert why.startswith("between _softmax: f32[") and "test_stencils.py:" in why and "a loop over 300 x 400" in why
+
+
+def test_small_matrices_at_many_points_fuse():
+    def fn(a, b):
+        rows = (a @ b).unbind(-1)
+        return (torch.linalg.cross(rows[0], rows[1]) * rows[2]).sum(-1) + a.square().sum((1, 2))
+
+    args = leaf(70_000, 3, 3), leaf(70_000, 3, 3)
+    assert [kernel.phase for kernel in tgrad.explain(fn, args).kernels].count("forward") == 1
+    assert_like_eager(fn, args, "c", rtol=1e-4, atol=1e-3)

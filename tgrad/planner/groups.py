@@ -166,7 +166,7 @@ def _inner_axes(domain: frozenset[Axis], members: Sequence[Member], limits: Limi
         raise CannotFuse("it needs finished reductions, scans or shifts over two different sets of axes")
     axes = inner.pop() if inner else frozenset()
     if shuffled or len({reverse for _, reverse in scans}) > 1:
-        _check_held(axes, domain, limits, policy)
+        _check_held(axes, domain, members, limits, policy)
     return axes
 
 
@@ -196,8 +196,12 @@ def _shuffled_axes(
     raise CannotFuse(_OTHER_PLACES)
 
 
-def _check_held(row: frozenset[Axis], domain: frozenset[Axis], limits: Limits, policy: Policy) -> None:
-    if any(type(axis.size) is not int for axis in row) or extent_hint(row) > limits.longest_held_row:
+def _check_held(
+    row: frozenset[Axis], domain: frozenset[Axis], members: Sequence[Member], limits: Limits, policy: Policy
+) -> None:
+    is_contiguous = any(member.target.offset.moves_by(axis, 1) for member in members for axis in row)
+    held = extent_hint(row) * (1 if is_contiguous else policy.adjacent_rows)
+    if any(type(axis.size) is not int for axis in row) or held > limits.longest_held_row:
         raise CannotFuse("a row that is read at other positions, or scanned both ways, would not fit on chip")
     if extent_hint(domain - row) < limits.enough_rows and extent_hint(domain) > policy.launch_elements:
         raise CannotFuse("there are too few rows to keep the device busy")

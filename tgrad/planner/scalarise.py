@@ -128,7 +128,8 @@ class Scalariser:
 
     def _load(self, buffer: Buffer, at: Coordinates) -> Expr:
         offset = weighted(at, buffer.strides)
-        corner = tuple(index.constant for index in at) if all(index.is_affine for index in at) else None
+        is_plain = all(index.is_affine for index in at) and sum(len(index.terms) for index in at) == len(offset.terms)
+        corner = tuple(index.constant for index in at) if is_plain else None  # each axis moves along one dimension
         if not same(self.corners.setdefault((buffer, offset.constant), corner), corner):
             self.corners[buffer, offset.constant] = None
         if is_dense(buffer.shape, buffer.strides):
