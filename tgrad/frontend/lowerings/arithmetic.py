@@ -42,8 +42,8 @@ def mul(a: Node, b: Operand) -> Node:
 
 @pointwise(aten.div.Tensor, aten.div.Scalar, rounded=Scalars.AS_IN_PRODUCTS)
 def div(a: Node, b: Operand) -> Node:
-    if a.device.type == "cuda" and not isinstance(b, Node):
-        return a * (1 / ir.full_like(a, b, ()))  # as eager does on a GPU
+    if a.device.type in ("cuda", "meta") and not isinstance(b, Node):
+        return a * (1 / ir.full_like(a, b, ()))  # as eager does on a GPU, which meta tensors stand for
     return a / b
 
 

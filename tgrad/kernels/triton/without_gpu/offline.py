@@ -155,10 +155,24 @@ def _cubin_usage(cubin: bytes, ptx: str, arch: int) -> tuple[int, int, int]:
     if not stack:
         return registers, 0, 0
     # Only the assembler knows how much of the stack is spills, and Triton discards its report.
+    report = _run_tool([*_assembler(arch), "-v"], "kernel.ptx", ptx.encode())
+    return registers, stack, _number(r"(\d+) bytes spill stores", report)
+
+
+def sass(ptx: str, target: str) -> str:
+    """NVIDIA's machine code, with the source line of each instruction. Loops are not unrolled, so trips can be counted."""
+    rolled = re.sub(r"\.address_size \d+", r'\g<0>\n.pragma "nounroll";', ptx, count=1)
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder, "kernel.cubin")
+        command = [*_assembler(int(ARCHITECTURES[target].arch)), "-lineinfo", "--fmad=false", "-o", str(cubin)]
+        _run_tool(command, "kernel.ptx", rolled.encode())
+        return _run_tool([triton.knobs.nvidia.nvdisasm.path, "-c", "-g"], cubin.name, cubin.read_bytes())
+
+
+def _assembler(arch: int) -> list[str]:
     from triton.backends.nvidia.compiler import get_ptxas, sm_arch_from_capability
 
-    command = [get_ptxas(arch).path, "-v", f"--gpu-name={sm_arch_from_capability(arch)}"]
-    return registers, stack, _number(r"(\d+) bytes spill stores", _run_tool(command, "kernel.ptx", ptx.encode()))
+    return [get_ptxas(arch).path, f"--gpu-name={sm_arch_from_capability(arch)}"]
 
 
 def _run_tool(command: list[str], filename: str, content: bytes) -> str:
