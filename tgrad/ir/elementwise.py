@@ -162,8 +162,9 @@ hypot = _declare("hypot", torch.hypot, lambda g, y, a, b: g * (a / y), lambda g,
 
 neg = _declare("neg", torch.neg, lambda g, *_: -g, shortcut=_undoing("neg"))
 absolute = _declare("abs", torch.abs, lambda g, y, x: g * sign(x))
-sqrt = _declare("sqrt", torch.sqrt, lambda g, y, x: g / (2 * y))
-rsqrt = _declare("rsqrt", torch.rsqrt, lambda g, y, x: -0.5 * g * (y * y * y))
+# A GPU has an instruction for rsqrt. An exact root and an exact division by it take ten each.
+sqrt = _declare("sqrt", torch.sqrt, lambda g, y, x: g * (0.5 * rsqrt(x)))
+rsqrt: Build = _declare("rsqrt", torch.rsqrt, lambda g, y, x: -0.5 * g * (y * y * y))
 exp = _declare("exp", torch.exp, lambda g, y, x: g * y)
 expm1 = _declare("expm1", torch.expm1, lambda g, y, x: g * (y + 1))
 log: Build = _declare("log", torch.log, lambda g, y, x: g / x)
