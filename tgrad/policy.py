@@ -31,6 +31,10 @@ class Policy:
     thin_side: int = 4  # a product with a side this short is bound by memory, so it gains from fusing
     thin_multiplications: int = 1 << 17  # below this, a library call is quicker to start than a kernel is to build
     chunk_bytes: int = 16 << 20  # of a huge product, at a time: about what the last cache holds
+    gpu_processors: int = 132  # an H100's. It is fixed, because chunks decide how a product is rounded
+    gpu_tile: int = 128  # the side of the tile of a product that one of them computes, in the libraries' usual kernels
+    gpu_chunk_rows: int = 256  # at least: a kernel over long rows has a program for each, and two fit on a processor
+    meta_is_gpu: bool = True  # meta tensors stand for a GPU's, unless a plan for the CPU was asked for
     fewest_chunks: int = 4  # fewer would save too little memory to pay for reading the weight again
     most_chunks: int = 32  # each is written out in the graph, and costs its launches
     chunked_widening: int = 6  # a feed-forward layer widens less than this, and its result is worth keeping

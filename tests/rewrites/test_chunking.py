@@ -12,14 +12,16 @@ import torch.nn.functional as F
 import tgrad
 from benchmarks.workloads import WORKLOADS
 from tests.support import assert_like_eager, leaf
-from tgrad import policy
+from tgrad import ir, policy
+from tgrad.rewrites.row_regions import _is_huge_product, rows_per_chunk
 
 ROWS, WIDTH, CLASSES = 70, 4, 96
 
 
 @pytest.fixture
 def small_chunks(monkeypatch):
-    monkeypatch.setattr(policy, "DEFAULT", dataclasses.replace(policy.DEFAULT, chunk_bytes=16 * CLASSES * 8))
+    small = {"chunk_bytes": 16 * CLASSES * 8, "gpu_tile": 16, "gpu_chunk_rows": 16}
+    monkeypatch.setattr(policy, "DEFAULT", dataclasses.replace(policy.DEFAULT, **small))
 
 
 def arguments():
@@ -93,12 +95,27 @@ def test_logits_that_are_needed_whole_are_left_whole(small_chunks):
     assert len(report.library_calls) == 3
 
 
-def test_linear_cross_entropy_saves_little_and_multiplies_no_more_than_eager():
+@pytest.mark.parametrize(("target", "chunks"), [("cpu", 16), ("sm_90", 4)])
+def test_linear_cross_entropy_saves_little_and_multiplies_no_more_than_eager(target, chunks):
     with torch.device("meta"):
         fn, args = WORKLOADS["linear_cross_entropy"](1)
-    report = tgrad.explain(fn, args, target="sm_90")
+    report = tgrad.explain(fn, args, target=target)
     assert report.saved_bytes < 40 * 2**20
-    assert [call.phase for call in report.library_calls] == ["forward"] * 3 * 16
+    assert [call.phase for call in report.library_calls] == ["forward"] * 3 * chunks
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("count", "width", "depth"), [(3000, 50257, 768), (16384, 128256, 4096), (8192, 50257, 768)])
+def test_a_gpus_chunks_are_whole_tiles_and_are_not_cut_again(count, width, depth, dtype):
+    def chunk_of(rows):
+        a, b = (ir.full(1, shape, dtype, torch.device("meta")) for shape in ((rows, depth), (depth, width)))
+        product = ir.matmul(a, b)
+        return rows_per_chunk(product, policy.DEFAULT), _is_huge_product(product, policy.DEFAULT)
+
+    rows, is_chunked = chunk_of(count)
+    assert is_chunked
+    assert rows % 128 == 0 and 256 <= rows <= count / 4
+    assert not chunk_of(rows)[1]
 
 
 def test_sums_fold_into_products(backend, device):

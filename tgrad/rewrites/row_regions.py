@@ -15,6 +15,8 @@ from tgrad.ir.size import hint
 from tgrad.ir.updates import UPDATE
 from tgrad.policy import Policy
 
+_IDLE_ALLOWANCE = 1.1  # times the waves of the best chunk, which may take twice the memory
+
 
 @dataclass
 class RowRegion:
@@ -41,8 +43,26 @@ def rows_per_chunk(product: Node, policy: Policy) -> int:
     row_bytes = width * product.dtype.itemsize
     fitting = policy.chunk_bytes // row_bytes // 16 * 16  # rounded down to a multiple of 16
     rows = max(fitting, depth // 2, math.ceil(count / policy.most_chunks), 1)
-    # Small products leave much of a GPU idle.
-    return 2 * rows if product.device.type == "cuda" and count >= 4 * policy.fewest_chunks * rows else rows
+    is_gpu = product.device.type == "cuda" or (product.device.type == "meta" and policy.meta_is_gpu)
+    return _rows_that_fill_a_gpu(max(rows, policy.gpu_chunk_rows), count, width, depth, policy) if is_gpu else rows
+
+
+def _rows_that_fill_a_gpu(least: int, count: int, width: int, depth: int, policy: Policy) -> int:
+    """Up to twice the least, in whole tiles: the fewest that fill the waves of the product and its input's gradient."""
+    tile = policy.gpu_tile
+
+    def waves(rows: int, columns: int) -> int:
+        return math.ceil(math.ceil(rows / tile) * math.ceil(columns / tile) / policy.gpu_processors)
+
+    def cost(rows: int) -> int:
+        chunks = [min(rows, count - start) for start in range(0, count, rows)]
+        return sum(waves(chunk, width) * depth + waves(chunk, depth) * width for chunk in chunks)
+
+    least = math.ceil(least / tile) * tile
+    most = max(min(count // policy.fewest_chunks, 2 * least), least)
+    costs = {rows: cost(rows) for rows in range(least, most + 1, tile)}
+    affordable = _IDLE_ALLOWANCE * min(costs.values())
+    return next(rows for rows in costs if costs[rows] <= affordable)
 
 
 def _is_huge_product(node: Node, policy: Policy) -> bool:

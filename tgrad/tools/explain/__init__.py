@@ -5,10 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from tgrad import policy
 from tgrad.runtime.variants import decide_ranges
 from tgrad.tools.calling import Invocation, check_count, options_of
-from tgrad.tools.explain.planning import check_target, default_target, plan_stages, renderer_for
+from tgrad.tools.explain.planning import check_target, default_target, plan_stages, policy_for, renderer_for
 from tgrad.tools.explain.report import Report
 from tgrad.tools.explain.symbols import Sizes, cached_trace, trace_with
 from tgrad.tools.free_axes import Free
@@ -49,7 +48,7 @@ def explain(
             call.name,
             renderer,
             order,
-            policy.DEFAULT.with_budget(options.memory_budget),
+            policy_for(target).with_budget(options.memory_budget),
             save_inputs=options.save_inputs,
             apart=True,
         )

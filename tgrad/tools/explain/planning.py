@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 
 from tgrad import compile
+from tgrad import policy as policies
 from tgrad.autodiff.differentiable import Forward
 from tgrad.frontend.trace import Trace
 from tgrad.ir.conditions import Condition, Facts, current_facts
@@ -45,6 +47,10 @@ def default_target(device: torch.device, backend: str) -> str:
         return "gfx942"
     major, _ = torch.cuda.get_device_capability(device)
     return "sm_80" if major < 9 else "sm_90" if major == 9 else "sm_100"
+
+
+def policy_for(target: str) -> Policy:
+    return replace(policies.DEFAULT, meta_is_gpu=target != "cpu")
 
 
 def renderer_for(target: str) -> Renderer[Any]:
