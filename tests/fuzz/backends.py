@@ -40,6 +40,7 @@ SETTINGS = {
     "kernels.c.lookahead._SMALLEST_TABLE": [0],
     "short_axes": [1],  # the C back end joins a short innermost axis to the next, whatever the size
     "kernels.triton.tiling._UNSPLIT_STEPS": [0, 2],
+    "kernels.triton.stencils._FEWEST_POINTS": [1],
     "own_products": [1],  # the C back end multiplies matrices itself, whatever their size and the CPU
     "chunk_bytes": [64, 512],
     "longest_lone_row": [8, 64],
@@ -76,6 +77,7 @@ def _policy(settings):
     changes = {name: value for name, value in settings.items() if hasattr(policy.Policy, name)}
     if "chunk_bytes" in settings:
         changes |= {"fewest_chunks": 2, "most_chunks": 3, "chunked_widening": 1, "small_share": 2}
+        changes |= {"gpu_processors": 2, "gpu_tile": 2, "gpu_chunk_rows": 1}
     if "in_place_chain" in settings:
         changes |= {"in_place_bytes": 1, "in_place_share": 0}
     return policy.Policy(verify=True, **changes)

@@ -18,19 +18,10 @@ HEADER = "import triton\nimport triton.language as tl\nfrom triton.language.extr
 NVIDIA_OPTIONS = ("enable_reflect_ftz", "maxnreg")
 """Launch options that Triton refuses on any other GPU."""
 
-HELPERS = {
-    "linear_steps": "return a * c, b * c + d",
-    "nan_max": "return tl.maximum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "nan_min": "return tl.minimum(a, b, propagate_nan=tl.PropagateNan.ALL)",
-    "product": "return a * b",
-    "int_max": "return tl.maximum(a, b)",
-    "int_min": "return tl.minimum(a, b)",
-}
-"""Of a and b, or of the pairs (a, b) and (c, d). Triton's own maximum and minimum drop NaN, where torch keeps it."""
-
 _ANY_FLOAT = {"abs": "tl.abs", "floor": "tl.floor", "ceil": "tl.ceil", "round": "libdevice.rint"}
 # Triton's default division and square root are approximate, which would show in floor(x / 3).
-_FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt", "sigmoid": "tl.sigmoid"}
+_FLOAT32 = {"div": "tl.div_rn", "sqrt": "tl.sqrt_rn", "rsqrt": "tl.rsqrt"}
+_FLOAT32 |= {"sigmoid": "sigmoid_f32", "tanh": "tanh_f32", "log1p": "log1p_f32", "round_to_bf16": "round_to_bf16"}
 _INTEGER = {"neg": "-{}", "abs": "tl.abs({})", "not": "~{}"}
 _INTEGER |= {"maximum": "tl.maximum({}, {})", "minimum": "tl.minimum({}, {})"}
 # `-x` is `0 - x` in Triton 3.6, which loses the sign of a zero.
@@ -114,6 +105,22 @@ def combination(kind: str, dtype: torch.dtype, a: str, b: str) -> str:
     return f"nan_{kind}({a}, {b})" if dtype.is_floating_point else f"tl.{kind}imum({a}, {b})"
 
 
+def splitting(whole: str, parts: Sequence[str], shape: Sequence[int], new_name: Callable[[str], str]) -> list[str]:
+    """The statements that split the last dimension of `whole` into a power of two of tiles of this shape."""
+    if len(parts) == 2:
+        return [f"{', '.join(parts)} = tl.split({whole})"]
+    even, odd = new_name("even"), new_name("odd")
+    halving = f"{even}, {odd} = tl.split(tl.reshape({whole}, {[*shape, len(parts) // 2, 2]}))"
+    return [halving, *splitting(even, parts[::2], shape, new_name), *splitting(odd, parts[1::2], shape, new_name)]
+
+
+def joined(parts: Sequence[str], shape: Sequence[int]) -> str:
+    """The inverse of `splitting`."""
+    if len(parts) == 2:
+        return f"tl.join({', '.join(parts)})"
+    return f"tl.reshape(tl.join({joined(parts[::2], shape)}, {joined(parts[1::2], shape)}), {[*shape, len(parts)]})"
+
+
 def index_text(index: Index, name_of: Callable[[Axis | Lookup], str], scalars: Scalars) -> str:
     def atom_text(atom: Atom) -> str:
         if isinstance(atom, Axis | Lookup):
@@ -137,4 +144,4 @@ def index_text(index: Index, name_of: Callable[[Axis | Lookup], str], scalars: S
 
 def exponential(dtype: torch.dtype) -> str:
     """For the terms of a softmax's sum. The quick one loses digits only far below 0, where a term hardly counts."""
-    return "tl.exp" if dtype == torch.float32 else "libdevice.exp"
+    return "quick_exp_f32" if dtype == torch.float32 else "libdevice.exp"

@@ -15,8 +15,10 @@ from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import description
 from tgrad.kernels.transforms import split
 from tgrad.kernels.triton import expressions
+from tgrad.kernels.triton.helpers import HELPERS, PTX_IMPORT, helpers_for
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.loops import LoopWriter
+from tgrad.kernels.triton.roundings import with_direct_roundings
 from tgrad.kernels.triton.rows import RowWriter
 from tgrad.kernels.triton.scalars import literal
 from tgrad.kernels.triton.tiles import TileWriter
@@ -100,15 +102,15 @@ class TritonLaunch:
 
 
 def module_source(functions: Sequence[str]) -> str:
-    used = [name for name in expressions.HELPERS if any(name in function for function in functions)]
-    parameters = {name: "a, b, c, d" if name == "linear_steps" else "a, b" for name in used}
-    helpers = [f"@triton.jit\ndef {name}({parameters[name]}):\n    {expressions.HELPERS[name]}\n" for name in used]
-    return "\n\n".join([expressions.HEADER, *helpers, *functions])
+    helpers = helpers_for("".join(functions))
+    header = expressions.HEADER + (PTX_IMPORT if HELPERS["ptx_f32"] in helpers else "")
+    return "\n\n".join([header, *helpers, *functions])
 
 
 def launches_of(kernel: Kernel, model: Device, name: str = "kernel", *, may_split: bool = True) -> list[TritonLaunch]:
     tiling = choose_tiling(kernel, model, may_split=may_split)
     main, finishers = split(tiling.kernel, tiling.programs)
+    main = with_direct_roundings(main)
     launches = [TritonLaunch(name, tiling.after_split(main), model.is_nvidia)] if main.stores else []
     for position, finisher in enumerate(finishers):
         suffix = f"_finish{position + 1}" if position else "_finish"

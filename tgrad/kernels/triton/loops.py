@@ -205,9 +205,11 @@ class LoopWriter:
             # Each lane keeps its sum relative to its own maximum, and rescales it when that rises.
             total = self._accumulators[self._softmax_sums[reduction]]
             value = tiles.assign(value, "term")
-            gap = f"tl.where({value} == {running}, 0.0, -tl.abs({value} - {running}))"
-            scale = tiles.assign(f"{expressions.exponential(reduction.dtype)}({gap})", "scale")
-            tiles.emit(f"{total} = tl.where({value} > {running}, {total} * {scale} + 1, {total} + {scale})")
+            # The gap is NaN between equal infinities, and then nothing is added.
+            gap = tiles.assign(f"{value} - {running}", "gap")
+            scale = tiles.assign(f"{expressions.exponential(reduction.dtype)}(tl.abs({gap}) * -1.0)", "scale")
+            added = f"tl.where({gap} <= 0, {total} + {scale}, {total})"
+            tiles.emit(f"{total} = tl.where({gap} > 0, tl.fma({total}, {scale}, 1.0), {added})")
         if reduction in self._welford_state:
             # Welford's update, in each lane.
             count, mean, squares = self._welford_state[reduction]

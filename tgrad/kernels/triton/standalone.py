@@ -32,6 +32,11 @@ def range(start, stop, step, num_stages=None):
         yield tl.full((), start, tl.int32 if stop < 2**31 else tl.int64)
         start += step
 '''
+_NO_PTX = '''\
+def cuda_capability_geq(major):
+    """The interpreter runs no PTX, even on a machine with a GPU."""
+    return False
+'''
 _NVIDIA_ONLY = '''\
 def _nvidia_only(**options):
     """Triton refuses these launch options on AMD's GPUs."""
@@ -49,13 +54,13 @@ def portable_options(launch: TritonLaunch) -> str:
 
 def standalone_source(functions: Sequence[str]) -> tuple[str, str, str]:
     """The imports, the stand-ins that these kernels need in the interpreter, and the kernels with their helpers."""
-    kernels = (
-        module_source(functions).removeprefix(expressions.HEADER).strip("\n").replace("tl.range(", "staged_range(")
-    )
-    imports = f"import os\n\nimport torch\n{expressions.HEADER}"
+    header, kernels = f"{module_source(functions)}\n\n".split("\n\n", 1)
+    kernels = kernels.strip("\n").replace("tl.range(", "staged_range(")
+    imports = f"import os\n\nimport torch\n{header.strip()}\n"
     if "libdevice." not in kernels:
         imports = "".join(line for line in imports.splitlines(keepends=True) if "libdevice" not in line)
-    stand_ins = [text for use, text in [("libdevice.", _LIBDEVICE), ("range(", _RANGE)] if use in kernels]
+    uses = {"libdevice.": _LIBDEVICE, "range(": _RANGE, "cuda_capability_geq(": _NO_PTX}
+    stand_ins = [text for use, text in uses.items() if use in kernels]
     if "staged_range(" in kernels:
         imports += "from triton.language import range as staged_range\n"
         stand_ins.append("staged_range = range\n")

@@ -13,13 +13,12 @@ from tgrad.ir.reductions import identity
 from tgrad.ir.size import exact_quotient, hint
 from tgrad.kernels.index import Axis, Index, Lookup
 from tgrad.kernels.kernel import Access, Buffer, Expr, Store, looked_up, walk
-from tgrad.kernels.transforms import interleaved
 from tgrad.kernels.triton import expressions
+from tgrad.kernels.triton.helpers import HELPERS
 from tgrad.kernels.triton.scalars import Scalars, type_name
-from tgrad.kernels.triton.tiling import Tiling
+from tgrad.kernels.triton.tiling import Tiling, immediate, vector_groups
 
-_RESERVED = ["tl", "triton", "libdevice", "range", "float", *expressions.HELPERS]
-_INTERLEAVED_WIDTHS = (2, 4)
+_RESERVED = ["tl", "triton", "libdevice", "range", "float", "cuda_capability_geq", *HELPERS]
 
 
 @dataclass
@@ -64,10 +63,13 @@ class TileWriter:
         # A row that is needed whole is turned round for the scan.
         reversed_scans = [x for x in self.kernel.values if x.op == "scan" and x.attr.reverse]
         self._descending = set() if self.kernel.holds_rows else {x.attr.axis for x in reversed_scans}
-        unmasked = {value.attr: value for value in self.kernel.values if value.op == "load" and not value.args}
+        by_mask: dict[tuple[Expr, ...], dict[Access, Expr]] = {}
+        for value in (value for value in self.kernel.values if value.op == "load"):
+            by_mask.setdefault(value.args, {})[value.attr] = value
         self._load_groups = {
-            unmasked[access]: [unmasked[other] for other in group]
-            for group in self.interleaved_groups(unmasked)
+            loads[access]: [loads[other] for other in group]
+            for loads in by_mask.values()
+            for group in self.interleaved_groups(loads)
             for access in group
         }
 
@@ -75,7 +77,7 @@ class TileWriter:
         """Accesses that are made together as one tile with an extra dimension, so that they are vectorised."""
         if not self.kernel.axes or self.kernel.axes[-1] not in self.dims:
             return []
-        return interleaved(accesses, self.kernel.axes[-1], _INTERLEAVED_WIDTHS)
+        return vector_groups(accesses, self.kernel.axes[-1])
 
     def as_offset(self, text: str) -> str:
         """An integer, widened to the type of this kernel's offsets."""
@@ -138,12 +140,12 @@ class TileWriter:
         return expressions.index_text(index, name_of, self.scalars)
 
     def address(self, access: Access) -> str:
-        offset = self.index(access.offset)
-        if offset == "0":
-            return self.pointers[access.buffer]
-        if " + " in offset or "- " in offset:
-            offset = f"({offset})"
-        return f"{self.pointers[access.buffer]} + {offset}"
+        """A small constant is added last, so that neighbours share one address and differ in an immediate."""
+        shift = immediate(access.offset)
+        address, offset = self.pointers[access.buffer], self.index(access.offset + -shift)
+        if offset != "0":
+            address += f" + ({offset})" if " + " in offset or "- " in offset else f" + {offset}"
+        return f"{address} + {'-' if shift < 0 else ''}{self.scalars.offset(abs(shift))}" if shift else address
 
     def _level_of(self, value: Expr) -> int | None:
         return next((level for level, scope in enumerate(self.scopes) if value in scope.known), None)
@@ -204,13 +206,8 @@ class TileWriter:
         other = ", other=0" if mask else ""
         whole = self.assign(f"tl.load({address}{masking}{other}{hint})", stem, level)
         names = [self.names.new(f"{stem}{position}") for position in range(len(group))]
-        if len(names) == 2:
-            self.emit(f"{', '.join(names)} = tl.split({whole})", level)
-        else:
-            even, odd = self.names.new("even"), self.names.new("odd")
-            self.emit(f"{even}, {odd} = tl.split(tl.reshape({whole}, {[*self.shape(value.axes), 2, 2]}))", level)
-            self.emit(f"{names[0]}, {names[2]} = tl.split({even})", level)
-            self.emit(f"{names[1]}, {names[3]} = tl.split({odd})", level)
+        for line in expressions.splitting(whole, names, self.shape(value.axes), self.names.new):
+            self.emit(line, level)
         self.scopes[level].known.update(zip(group, names, strict=True))
         return names[group.index(value)]
 
@@ -262,10 +259,7 @@ class TileWriter:
         self.count_issued(first.target, first.axes, len(stores))
         if len(stores) > 1:
             parts = [self.broadcast(store.value, first.axes) for store in stores]
-            tile = f"tl.join({parts[0]}, {parts[1]})"
-            if len(parts) == 4:
-                pairs = f"tl.join(tl.join({parts[0]}, {parts[2]}), tl.join({parts[1]}, {parts[3]}))"
-                tile = f"tl.reshape({pairs}, {[*self.shape(first.axes), 4]})"
+            tile = expressions.joined(parts, self.shape(first.axes))
             address, masking = self._group_address(first.target, len(parts), mask)
             self.emit(f"tl.store({address}, {tile}{masking})")
             return

@@ -15,13 +15,15 @@ symbolic reduced axis is the reduction loop, with a limit on its programs, or el
 from __future__ import annotations
 
 import math
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 
 from tgrad.ir.conditions import decide
-from tgrad.ir.size import at_most, concrete, hint, is_symbolic, same
-from tgrad.kernels.index import Axis
-from tgrad.kernels.kernel import Kernel, extent_hint
+from tgrad.ir.size import at_most, concrete, hint, is_symbolic, same, terms_of
+from tgrad.kernels.index import Axis, Index
+from tgrad.kernels.kernel import Access, Kernel, extent_hint
 from tgrad.kernels.transforms import coalesced, flattened, interleaved
+from tgrad.kernels.triton.stencils import unrolled_stencil
 
 
 @dataclass(frozen=True)
@@ -72,7 +74,8 @@ class Tiling:
 
     def after_split(self, kernel: Kernel) -> Tiling:
         """Settles the width of offsets. A 32-bit coordinate that overflowed would be negative, and pass its mask."""
-        is_wide = kernel.overflows(self.overrun) or kernel.needs_wide_offsets
+        shift = max((abs(immediate(access.offset)) for access in kernel.accesses), default=0)
+        is_wide = kernel.overflows(self.overrun + shift) or kernel.needs_wide_offsets
         return replace(self, kernel=kernel, has_wide_offsets=is_wide)
 
 
@@ -81,6 +84,8 @@ _OTHER_REGISTERS = 40  # addresses, masks and temporaries
 _MANY_VALUES = 48  # beyond this, a kernel is short of registers
 _FEW_PARTIAL_BYTES = 3 << 20  # this many bytes of partial results are affordable in any kernel
 _UNSPLIT_STEPS = 16  # a loop this short is quicker than a second launch
+_LONG_RUN = 16  # elements per thread, over which a long prologue is spread
+_WAVES = 16  # programs per processor that must remain
 _HEADROOM = 4  # how many times its hint a symbolic size may grow before its block is too small
 
 
@@ -103,13 +108,25 @@ def _efficient_block(axis: Axis, most: int, least: int) -> int | None:
     return block if block >= least else None
 
 
+def immediate(offset: Index) -> int:
+    """The constant of an offset, if it is small enough to be part of a load or store instruction, or else 0."""
+    constant = terms_of(offset.constant).get((), 0)
+    return constant if abs(constant) < 1 << 20 else 0
+
+
+def vector_groups(accesses: Collection[Access], axis: Axis) -> list[list[Access]]:
+    """The interleaved accesses that one thread can make together."""
+    groups = interleaved(accesses, axis, (2, 4, 8))
+    return [group for group in groups if len(group) <= max(4, _VECTOR_BYTES // group[0].buffer.dtype.itemsize)]
+
+
 def _vector_length(kernel: Kernel) -> int:
     """Elements of the fastest axis in one 16-byte access to the narrowest of the large buffers."""
     most = max(access.elements for access in kernel.accesses)
     large = [access for access in kernel.accesses if 4 * access.elements >= most]
-    groups = interleaved(large, kernel.axes[-1], (2, 4)) if kernel.axes else []
-    widths = {access: len(group) for group in groups for access in group}
-    sizes = [max(access.buffer.dtype.itemsize, 2) * widths.get(access, 1) for access in large]
+    groups = vector_groups(large, kernel.axes[-1]) if kernel.axes else []
+    widths = {group[0].buffer: len(group) for group in groups}  # a stencil's lone neighbours count as in their group
+    sizes = [max(access.buffer.dtype.itemsize, 2) * widths.get(access.buffer, 1) for access in large]
     return max(_VECTOR_BYTES // min(sizes), 1)
 
 
@@ -161,6 +178,7 @@ def _fill_tile(blocks: dict[Axis, int], axes: list[Axis], tile: int) -> None:
 
 def choose_tiling(kernel: Kernel, device: Device, *, may_split: bool = True) -> Tiling:
     kernel, transposed = _flatten_by_role(kernel, device.threads * 8 * _UNSPLIT_STEPS, may_split)
+    kernel = kernel if transposed else unrolled_stencil(kernel)
     vector = _vector_length(kernel)
     if kernel.inner:
         return _tile_rows(kernel, device, vector)
@@ -169,6 +187,8 @@ def choose_tiling(kernel: Kernel, device: Device, *, may_split: bool = True) -> 
     is_heavy = len(kernel.values) > many_values or len(kernel.accesses) > 8 or has_16_bit_data
     tile = device.threads * vector * (device.heavy_vectors if is_heavy else device.vectors)
     threads = device.threads
+    if _has_long_prologue(kernel) and extent_hint(kernel.axes) >= _WAVES * device.processors * threads * _LONG_RUN:
+        tile = max(tile, min(threads * min(_LONG_RUN, 4 * vector), _power_of_two(kernel.axes[-1].hint)))
     if not may_split:  # few programs, so each takes more at a time
         threads = 512
         tile = threads * vector * 2
@@ -183,6 +203,14 @@ def choose_tiling(kernel: Kernel, device: Device, *, may_split: bool = True) -> 
     busy_threads = min(math.prod(blocks.values()) // vector, threads)
     warps = max(busy_threads // device.warp_size, 1)
     return _with_programs(Tiling(kernel, blocks, {}, warps), reduced, device, may_split)
+
+
+def _has_long_prologue(kernel: Kernel) -> bool:
+    """Whether a pointwise kernel has about as many values that each thread computes once as values for each element."""
+    if not kernel.axes or kernel.reduced or sum(kernel.axes[-1] in x.offset.axes for x in kernel.accesses) > 4:
+        return False  # with more accesses, a longer run would take too many registers
+    varies = [kernel.axes[-1] in value.axes for value in kernel.values if value.op != "const"]
+    return varies.count(False) >= max(varies.count(True) // 2, _MANY_VALUES // 2)
 
 
 def _widest_fast_block(kernel: Kernel, device: Device, vector: int, tile: int, transposed: Axis | None) -> int:

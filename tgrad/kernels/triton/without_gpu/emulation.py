@@ -2,7 +2,7 @@
 
 Triton's own interpreter supplies the NumPy version of each instruction. It departs from the compiler in ways that
 change results (bfloat16, NaN, scalar arguments, loop counters) and it has no libdevice, so this module corrects its
-builder and drives it. Approximate instructions and fused multiply-adds are not reproduced.
+builder and drives it. Approximate instructions are rounded correctly, and products are never contracted into sums.
 """
 
 import ast
@@ -93,6 +93,18 @@ _LIBDEVICE: dict[str, Callable[..., Array]] = {
 }
 
 
+def _flushed(values: Array) -> Array:
+    return np.where(np.abs(values) < 2.0**-126, np.copysign(0, values), values)
+
+
+_PTX: dict[str, Callable[[Array], Array]] = {
+    "ex2.approx.ftz.f32": lambda x: _flushed(np.exp2(_flushed(x))),
+    "lg2.approx.ftz.f32": lambda x: np.log2(_flushed(x)),
+    "rcp.approx.ftz.f32": lambda x: _flushed(1 / _flushed(x)),
+    "cvt.rn.bf16x2.f32": lambda x: _values(_rounded(x, tl.bfloat16)),  # above a zero
+}
+
+
 class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
     """Triton's NumPy instructions, corrected where they differ from the compiled ones."""
 
@@ -143,6 +155,13 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         if function is None:
             raise NotImplementedError(f"libdevice's {name} is not emulated")
         return _rounded(function(*(arg.data.astype(np.float64) for arg in args)), dtype.scalar)
+
+    def create_inline_asm(self, code: str, constraints: str, operands: list[Any], *_: Any) -> Any:
+        instruction = code.split()[0]
+        if instruction not in _PTX:
+            raise NotImplementedError(f"the instruction {instruction} is not emulated")
+        result = _rounded(_PTX[instruction](operands[0].data.astype(np.float64)), tl.float32)
+        return SimpleNamespace(get_result=lambda position: result)
 
     def create_assert(self, condition: Any, message: str) -> None:
         if not condition.data.all():
@@ -305,6 +324,7 @@ def _python_function(kernel: Any) -> Any:
         ast.increment_lineno(tree, kernel.starting_line_number + decorator_lines - 1)
         helpers = {"_tgrad" + helper.__name__: helper for helper in (_assigned, _and, _or, _not, _truth)}
         scope = {"range": _range, "min": _min, "max": _max, **kernel.get_capture_scope(), **helpers}
+        scope["cuda_capability_geq"] = lambda major: major <= 9  # as on an H100, whatever this machine has
         exec(compile(tree, kernel.fn.__code__.co_filename, "exec", dont_inherit=True), scope)
         kernel._tgrad_emulated = scope[tree.body[0].name]
     return kernel._tgrad_emulated

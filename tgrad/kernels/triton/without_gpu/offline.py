@@ -160,7 +160,7 @@ def _cubin_usage(cubin: bytes, ptx: str, arch: int) -> tuple[int, int, int]:
 
 
 def sass(ptx: str, target: str) -> str:
-    """NVIDIA's machine code, with the source line of each instruction. Loops are not unrolled, so trips can be counted."""
+    """NVIDIA's machine code, with the source line of each instruction. Loops stay rolled, so trips can be counted."""
     rolled = re.sub(r"\.address_size \d+", r'\g<0>\n.pragma "nounroll";', ptx, count=1)
     with tempfile.TemporaryDirectory() as folder:
         cubin = Path(folder, "kernel.cubin")
