@@ -243,7 +243,7 @@ class Subclass(torch.Tensor):
         (lambda x: nn.Parameter(x + 1, requires_grad=False), "a new Parameter"),
         (lambda x: (x + 1).as_subclass(Subclass), "a new Subclass"),
         (with_a_gradient, r"\.grad"),
-        (lambda x: tagged(x + 1, types.SimpleNamespace()), "a new SimpleNamespace"),
+        (lambda x: tagged(x + 1, bytearray(2)), "a new bytearray"),
         (weakly_referenced, "weak reference|it changes"),
     ],
 )
@@ -252,3 +252,9 @@ def test_what_cannot_be_rebuilt_is_named(fn, cause):
     with pytest.raises(tgrad.NotCompilable, match=cause):
         for _ in range(2):  # the first may pass for set-up
             jitted(torch.ones(2))
+
+
+def test_an_object_on_a_result_is_new_on_each_call():
+    jitted = jit(lambda x: tagged(x + 1, types.SimpleNamespace(doubled=x * 2)))
+    tags = [next(iter(vars(jitted(torch.full((2,), n))).values())) for n in (1.0, 2.0, 3.0)]
+    assert [tag.doubled[0].item() for tag in tags] == [2, 4, 6] and tgrad.stats(jitted).compiled_calls >= 2

@@ -208,7 +208,7 @@ CAPTURED, TABLE = torch.ones(4), {32: 3.0}
         (lambda x: x[:, ::2], "returns one of its inputs, or a view"),
         (lambda x: x * x.detach().numpy().sum(), "cannot be compiled because"),
         (lambda x: (x * 2, len(x)), "returns a Python value that depends"),
-        (lambda x: x * torch.tensor([len(x), 1, 2, 3]), "depends on n == 5"),
+        (lambda x: x * sum(range(len(x))), "depends on n == 5"),
         (lambda x: x * TABLE.get(len(x), 2.0), "depends on n == 5"),
         (lambda x: x.view(20) * 2, r"depends on n == 5, where n is x.shape\[0\]; free=\(\)"),
     ],

@@ -112,7 +112,9 @@ constant_power = ir.differentiated_by(_power_vjp)(_power_of)
 
 def _changing_power_vjp(g: Node, y: Node, x: Node, exponent: Scalar, dtype: torch.dtype) -> Node:
     factor = ir.full_like(x, exponent, ())
-    return ir.where(ir.eq(factor, 0), 0, g * (factor * _changing_power(x, exponent - 1, dtype)))
+    is_flat = ir.eq(factor, 0)  # the operands are masked too, so that no NaN reaches the next derivative
+    slope = factor * _changing_power(ir.where(is_flat, 1, x), exponent - 1, dtype)
+    return ir.where(is_flat, 0, ir.where(is_flat, 0, g) * slope)
 
 
 @ir.differentiated_by(_changing_power_vjp)
@@ -128,8 +130,6 @@ def power(site: Site, x: Node, exponent: Operand) -> Lowered:
         return ir.power(x, exponent) if x.dtype.is_floating_point else NotImplemented
     if not x.dtype.is_floating_point and (is_symbolic(exponent) or exponent not in (0, 1, 2, 3)):
         return NotImplemented
-    if is_symbolic(exponent) and exponent in (0, 1):  # eager's graph of a derivative ends here, so no NaN passes
-        exponent = int(exponent == 1)
     return (_changing_power if is_symbolic(exponent) else constant_power)(x, exponent, site.dtype)
 
 
