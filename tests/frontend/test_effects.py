@@ -407,7 +407,7 @@ def a_new_key_on_each_call(jit):
     return stepping(fn, table)
 
 
-@case(cause="generator")
+@case(cause="an iterator")
 def a_generator_that_goes_on(jit):
     numbers = (n * n for n in range(100))
     return stepping(jit(lambda x: x * next(numbers)))

@@ -59,7 +59,9 @@ def to_completion(action: Callable[..., None], *args: Any) -> None:
 def _young_objects() -> list[Any]:
     """Without tuples, and with no bytecode in between: another thread may be filling one that nobody else may hold."""
     young = itertools.chain.from_iterable(map(gc.get_objects, [0]))
-    return list(itertools.filterfalse(tuple.__instancecheck__, young))
+    found = list(itertools.filterfalse(tuple.__instancecheck__, young))
+    kept, found[:] = found.copy(), []  # that list is young too, and by holding itself would keep them all alive
+    return kept
 
 
 class NewObjects:
