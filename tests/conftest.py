@@ -1,5 +1,6 @@
 """Where the tests run, and the checks that every generated Triton kernel gets along the way."""
 
+import gc
 import sys
 
 import pytest
@@ -32,9 +33,9 @@ def _seeded():
 
 @pytest.fixture(autouse=True)
 def _leaves_no_hooks():
-    before = sys.gettrace(), sys.getprofile()
+    before = sys.gettrace(), sys.getprofile(), gc.isenabled()
     yield
-    assert (sys.gettrace(), sys.getprofile()) == before
+    assert (sys.gettrace(), sys.getprofile(), gc.isenabled()) == before
 
 
 @pytest.fixture(autouse=True)

@@ -14,6 +14,8 @@ from torch.utils.checkpoint import checkpoint
 
 import tgrad
 from tests.stepping import cases, check, interrupted, randn
+from tgrad.errors import Unsupported
+from tgrad.frontend.new_objects import NewObjects
 
 CASES, case = cases()
 Box = types.SimpleNamespace
@@ -672,3 +674,16 @@ def test_traces_keep_no_stored_tensor_or_owner_alive():
     finally:
         gc.enable()
     assert tgrad.stats(fn).compiled_calls == 5
+
+
+def test_new_objects_outlast_another_trace_and_notice_a_collection():
+    first, second = NewObjects(), NewObjects()
+    first.start()
+    second.start()
+    first.stop()
+    assert not gc.isenabled()
+    gc.collect()
+    with pytest.raises(Unsupported, match="garbage collection"):
+        assert [] in second
+    second.stop()
+    assert gc.isenabled()

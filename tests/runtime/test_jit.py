@@ -316,7 +316,7 @@ def test_a_function_compiles_again_once_its_side_effect_is_switched_off():
     with pytest.warns(tgrad.EagerFallbackWarning):
         same([jitted(x) for _ in range(3)], [x + 1] * 3)
     assert log == 3
-    settings["debug"] = False
+    settings["debug"], log[0] = False, 0
     jitted(x)
     assert counts(jitted)[1:] == (2, 3)
 
@@ -498,11 +498,11 @@ def test_a_function_that_never_compiles_is_not_traced_without_end():
 
 
 @pytest.mark.parametrize("vary", [lambda n: (leaf(n + 1), 0.5), lambda n: (leaf(3), n / 7)], ids=["shape", "number"])
-@pytest.mark.filterwarnings("ignore:.*is traced again on most calls")
 def test_a_trace_is_found_by_the_signature_of_its_call(vary):
     jitted, checks = jit(lambda x, gain: x * gain, dynamic=False), []
-    for n in range(40):
-        jitted(*vary(n))
+    with pytest.warns(tgrad.EagerFallbackWarning, match="is traced again on most calls"):
+        for n in range(40):
+            jitted(*vary(n))
     for entry in jitted._traces.entries:
         entry.guard.check = lambda *args, check=entry.guard.check: checks.append(None) or check(*args)
     for n in range(40):

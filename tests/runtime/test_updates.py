@@ -1,5 +1,6 @@
 """Optimizers' steps: equal to eager's, in place, in few launches, and never half made."""
 
+import dataclasses
 import signal
 import sys
 
@@ -10,7 +11,7 @@ from torch import nn
 import tgrad
 from tests.spying import spy_on_calls
 from tests.support import assert_like_eager, gradients, leaf, moved
-from tgrad import compile
+from tgrad import compile, policy
 from tgrad._jit import jit_function_of
 from tgrad.kernels.triton import backend as triton_backend
 from tgrad.planner.schedule import Allocate
@@ -170,13 +171,25 @@ HAZARDS = [
 
 @pytest.mark.parametrize("backend", ["c", "triton"])
 @pytest.mark.parametrize(("fn", "in_place"), HAZARDS)
-def test_no_read_sees_the_wrong_value(fn, in_place, backend, device, schedules):
+def test_no_read_sees_the_wrong_value(fn, in_place, backend, device, schedules, monkeypatch):
+    # Shuffles would keep these small tensors on chip, where no hazard arises.
+    monkeypatch.setattr(policy, "DEFAULT", dataclasses.replace(policy.DEFAULT, shortest_shuffled_axis=64))
     jitted, args = tgrad.jit(fn, backend=backend, strict=True), (torch.randn(40, 40), torch.randn(40, 40))
     own, eager = moved(args, device), moved(args, device)
     for _ in range(2):
         torch.testing.assert_close((jitted(*own), own), (fn(*eager), eager), rtol=1e-4, atol=1e-3)
     assert tgrad.stats(jitted).compiled_calls == 2
     assert len(updated(schedules[-1])) == in_place
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("fn", [read_old_and_new, lambda a, b: (a.sin_(), b.add_(a.flip(0)))])
+def test_a_shuffle_stays_out_of_the_last_phase(fn, backend, device):
+    jitted, args = tgrad.jit(fn, backend=backend, strict=True), (torch.randn(40, 40), torch.randn(40, 40))
+    own, eager = moved(args, device), moved(args, device)
+    for _ in range(2):
+        torch.testing.assert_close((jitted(*own), own), (fn(*eager), eager))
+    assert tgrad.stats(jitted).compiled_calls == 2
 
 
 def test_a_reduction_is_finished_before_the_update_that_reads_it(schedules):

@@ -129,7 +129,7 @@ def test_export(run, tmp_path):
         ("explain absent.py:f 4", "there is no Python file absent.py"),
         ("explain model.py:absent 4", "model.py defines no `absent`"),
         ("explain model.py:scaled 4y8", "cannot read the input '4y8'"),
-        ("explain model.py:scaled 4", "missing 1 required positional argument"),
+        ("explain model.py:scaled 4", "missing a required argument: 'weight'"),
         ("explain model.py:scaled 4 5", "model.py:4: RuntimeError: The size of tensor a"),
         ("explain model.py:broken 4", "model.py:7: AttributeError"),
         ("explain model.py:scaled 4 4 --target cpu --html absent/p.html", "No such file"),

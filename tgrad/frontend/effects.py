@@ -6,7 +6,6 @@ leave the same difference between the state before and after, and that differenc
 
 from __future__ import annotations
 
-import gc
 import itertools
 import operator
 from collections.abc import Callable, Iterator, Sequence
@@ -54,30 +53,3 @@ def to_completion(action: Callable[..., None], *args: Any) -> None:
         if not isinstance(error, Exception):
             action(*args)
         raise
-
-
-def _young_objects() -> list[Any]:
-    """Without tuples, and with no bytecode in between: another thread may be filling one that nobody else may hold."""
-    young = itertools.chain.from_iterable(map(gc.get_objects, [0]))
-    found = list(itertools.filterfalse(tuple.__instancecheck__, young))
-    kept, found[:] = found.copy(), []  # that list is young too, and by holding itself would keep them all alive
-    return kept
-
-
-class NewObjects:
-    """Tells the objects made since `start`, as long as the collector is off: they are its youngest generation."""
-
-    def __init__(self) -> None:
-        self.forget()
-
-    def start(self) -> None:
-        self._earlier = _young_objects()  # held, so that no new object takes the address of one
-
-    def forget(self) -> None:
-        self._earlier = []
-        self._ids: set[int] | None = None
-
-    def __contains__(self, obj: object) -> bool:
-        if self._ids is None:
-            self._ids = set(map(id, _young_objects())).difference(map(id, self._earlier))
-        return id(obj) in self._ids

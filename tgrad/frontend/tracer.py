@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import gc
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
@@ -23,12 +22,13 @@ from tgrad.frontend.blind_spots import BlindSpots
 from tgrad.frontend.checkpoints import CheckpointTracer
 from tgrad.frontend.custom_functions.forward import CustomFunctionTracer
 from tgrad.frontend.cuts import CutFinder
-from tgrad.frontend.effects import Effects, NewObjects, to_completion
+from tgrad.frontend.effects import Effects, to_completion
 from tgrad.frontend.formulas import record_formula
 from tgrad.frontend.gradient_hooks import GradientHooks
 from tgrad.frontend.guards import Watcher
 from tgrad.frontend.guards.changes import Change
 from tgrad.frontend.inner_backward import InnerBackward
+from tgrad.frontend.new_objects import NewObjects
 from tgrad.frontend.outputs import plan_outputs
 from tgrad.frontend.partial_writes import Part, written_part
 from tgrad.frontend.recorder import Recorder
@@ -65,18 +65,6 @@ Expected = torch.Tensor | WrittenParts | None
 def _only_moves_tensors(hooks: Any) -> bool:
     """Torch's own hooks, those of `checkpoint` and `save_on_cpu`, give back the values that they were given."""
     return str(getattr(hooks.pack_hook, "__module__", "")).startswith("torch.")
-
-
-@contextlib.contextmanager
-def _without_collection() -> Iterator[None]:
-    """Finalizers and callbacks that the collector runs would be taken for the function's own code."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 class Tracer:
@@ -131,16 +119,15 @@ class Tracer:
     def run(self) -> Any:
         token = active_tracer.set(self)
         try:
-            with _without_collection():
-                self._new_objects.start()
-                output = self._watched_call()
-                self._conclude(output)
+            self._new_objects.start()
+            output = self._watched_call()
+            self._conclude(output)
         finally:
+            to_completion(self._new_objects.stop)
             active_tracer.reset(token)
             # These make cycles, which would keep the call's tensors alive until the next garbage collection.
             self.recorder.detach()
             self.watcher.on_frame = None
-            self._new_objects.forget()
             self.hooks.forget()
             self._functions.backwards.readers.clear()
         if self.failure is not None and self.recorder.out_of_memory is not None:

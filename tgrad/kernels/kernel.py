@@ -117,6 +117,9 @@ class Expr:
         return found
 
 
+ALONG_ROWS = ("reduce", "scan", "row")
+"""The ops that need their operand at other points than their own."""
+
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Expr] = weakref.WeakValueDictionary()
 
 

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tgrad.ir.size import hint, same
 from tgrad.ir.strides import dense_strides, is_dense, same_layout
 from tgrad.kernels.index import Index, weighted
-from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, expr, walk
+from tgrad.kernels.kernel import ALONG_ROWS, Access, Buffer, Expr, Kernel, Store, expr, walk
 from tgrad.planner.plan import LibraryCall, Plan, View
 from tgrad.policy import Policy
 from tgrad.rewrites.ownership import Request
@@ -79,7 +79,7 @@ def _as_update(store: Store, kernel: Kernel, new_values: Collection[Buffer]) -> 
         store = store.rewritten({}, lambda value: in_memory.get(value, value))
     values = walk(store.roots)
     # A back end may keep a value that varies along only some axes in scratch memory, which it can fail to allocate.
-    is_pointwise = all(x.op not in ("reduce", "scan", "require") and x.axes in (store.axes, set()) for x in values)
+    is_pointwise = all(x.op not in (*ALONG_ROWS, "require") and x.axes in (store.axes, set()) for x in values)
     if store.combine or not is_pointwise or not store.target.offset.is_affine:
         return None
     return _Update(kernel, store, reductions, [value.attr for value in values if value.op == "load"])
@@ -170,7 +170,7 @@ def _narrowed(kernel: Kernel, stores: Iterable[Store]) -> Kernel:
     kernel = kernel.with_stores(stores)
     used = {axis for store in kernel.stores for axis in store.axes}
     used.update(axis for value in kernel.values if value.op == "reduce" for axis in value.attr.axes)
-    has_row = any(value.op in ("reduce", "scan") for value in kernel.values) and kernel.inner <= used
+    has_row = any(value.op in ALONG_ROWS for value in kernel.values) and kernel.inner <= used
     axes = tuple(axis for axis in kernel.axes if axis in used)
     return dataclasses.replace(kernel, axes=axes, inner=kernel.inner if has_row else frozenset())
 

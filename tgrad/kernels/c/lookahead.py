@@ -7,9 +7,9 @@ from collections.abc import Iterable
 
 from tgrad.ir.size import hint
 from tgrad.kernels.c.expressions import ExpressionWriter
-from tgrad.kernels.c.tiling import REDUCING_OPS, Tiling, cost
+from tgrad.kernels.c.tiling import Tiling, cost
 from tgrad.kernels.index import Axis
-from tgrad.kernels.kernel import Access, Expr, Store, constant, looked_up, walk
+from tgrad.kernels.kernel import ALONG_ROWS, Access, Expr, Store, constant, looked_up, walk
 
 _ROWS_AHEAD = 8
 _SMALLEST_TABLE = 512 << 10  # bytes; a smaller one stays in the second cache
@@ -55,7 +55,7 @@ def _picks_row(access: Access, axis: Axis, tiling: Tiling) -> bool:
         and tiling.loops.index(axis) < tiling.loops.index(tiling.vector)
         and access.offset.moves_by(tiling.vector, 1)
         and access.buffer.elements * access.buffer.dtype.itemsize >= _SMALLEST_TABLE
-        and not any(value.op in REDUCING_OPS for value in values)
+        and not any(value.op in ALONG_ROWS for value in values)
         and cost(values, tiling.vector) <= _MOST_COST
     )
 

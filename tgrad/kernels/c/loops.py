@@ -22,7 +22,6 @@ from tgrad.kernels.c.expressions import ExpressionWriter, InRow, ScratchArray, c
 from tgrad.kernels.c.lookahead import prefetch_rows
 from tgrad.kernels.c.tiling import (
     RECORD_WIDTHS,
-    REDUCING_OPS,
     WORTH_KEEPING,
     Tiling,
     cost,
@@ -32,7 +31,7 @@ from tgrad.kernels.c.tiling import (
     prefetches,
 )
 from tgrad.kernels.index import Axis, weighted
-from tgrad.kernels.kernel import Access, Expr, Kernel, Store, looked_up
+from tgrad.kernels.kernel import ALONG_ROWS, Access, Expr, Kernel, Store, looked_up
 from tgrad.kernels.transforms import interleaved
 
 _SUM_BLOCK = 16  # iterations after which a running sum is moved into its outer sum
@@ -114,7 +113,7 @@ class LoopNest(ExpressionWriter):
                 self._write_task(task)
             return
         axis, rest = loops[0], loops[1:]
-        starting = [x for x in self._needs(tasks) if x.op in REDUCING_OPS and self._first_loop(x) is axis]
+        starting = [x for x in self._needs(tasks) if x.op in ALONG_ROWS and self._first_loop(x) is axis]
         pending = [*(self._reducing_task(x, loops) for x in starting), *tasks]
         while pending:
             self._hoist(pending, loops)
@@ -143,7 +142,7 @@ class LoopNest(ExpressionWriter):
         needs = self._needs(tasks)
         for value in needs:
             is_excluded = not value.axes.isdisjoint(excluded)
-            if value.op in REDUCING_OPS or is_excluded or not blocked.isdisjoint(value.children):
+            if value.op in ALONG_ROWS or is_excluded or not blocked.isdisjoint(value.children):
                 blocked.add(value)
         return [value for value in needs if value not in blocked]
 
@@ -301,7 +300,7 @@ class LoopNest(ExpressionWriter):
         """Tasks that put in scratch memory the available values that the users would pay most to compute."""
 
         def is_recomputed(value: Expr) -> bool:
-            return value not in self.known and value.op not in REDUCING_OPS
+            return value not in self.known and value.op not in ALONG_ROWS
 
         roots, chosen = [root for task in users for root in task.roots], []
         for value in frontier(roots, set(available).__contains__, is_recomputed):

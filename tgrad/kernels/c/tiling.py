@@ -13,11 +13,10 @@ from typing import NamedTuple
 
 from tgrad.ir.size import exact_quotient, hint, is_symbolic, same
 from tgrad.kernels.index import Axis, Index
-from tgrad.kernels.kernel import Access, Buffer, Expr, Kernel, Store, extent_hint, looked_up, walk
+from tgrad.kernels.kernel import ALONG_ROWS, Access, Buffer, Expr, Kernel, Store, extent_hint, looked_up, walk
 from tgrad.kernels.transforms import interleaved
 
 RECORD_WIDTHS = (2, 3, 4)
-REDUCING_OPS = ("reduce", "scan", "row")  # each takes a pass of its own
 WORTH_KEEPING = 3  # the cost above which a value is read back from scratch memory instead of being computed again
 LONG_REUSE = 64  # steps of an outer loop, over which the cost of an invariant no longer counts
 
@@ -200,8 +199,8 @@ def _with_private_copies(kernel: Kernel, tiling: Tiling, work: int) -> Tiling:
 def _invariants(kernel: Kernel, axis: Axis, vector: Axis) -> list[Expr]:
     """Costly vectors that stay the same along an outer axis, which a tile computes only once."""
     roots = [root for store in kernel.stores if axis in store.axes for root in store.roots]
-    roots += [x for value in kernel.values if value.op in REDUCING_OPS for x in value.args]
-    found = frontier(roots, lambda value: axis not in value.axes and value.op not in REDUCING_OPS, lambda _: True)
+    roots += [x for value in kernel.values if value.op in ALONG_ROWS for x in value.args]
+    found = frontier(roots, lambda value: axis not in value.axes and value.op not in ALONG_ROWS, lambda _: True)
     return [value for value in found if vector in value.axes and cost(walk([value]), vector) >= WORTH_KEEPING]
 
 
