@@ -83,3 +83,9 @@ def test_kernel_counts(name, backward):
 @pytest.mark.parametrize("name", ["complex_rope", "phase_retrieval", "force_matching"])
 def test_no_library_calls(name):
     assert not full_size_report(name).library_calls
+
+
+def test_a_phase_factor_takes_no_real_exponential():
+    assert not any(
+        "exp(" in kernel.source.split("\n    #")[-1] for kernel in full_size_report("phase_retrieval").kernels
+    )

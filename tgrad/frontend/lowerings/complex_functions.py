@@ -12,6 +12,8 @@ from collections.abc import Callable, Sequence
 from tgrad import ir
 from tgrad.frontend.values import Complex
 from tgrad.ir import Node
+from tgrad.ir.markers import NAMED
+from tgrad.ir.movement import VIEWS
 
 Function = Callable[..., Complex]
 
@@ -118,8 +120,16 @@ def _exp(z: Complex) -> Complex:
 _general_exp = holomorphic(lambda g, y, z: g * y)(_exp)
 
 
+def _as_computed(part: Node) -> Node:
+    """What computed a part, seen through the tensor that holds both."""
+    if part.op is NAMED:
+        return _as_computed(part.inputs[0])
+    return part.with_inputs([_as_computed(part.inputs[0])]) if part.op in VIEWS else part
+
+
 def exp(z: Complex) -> Complex:
-    if z.re.op.name == "mul" and any(ir.constant_of(x) == 0 for x in z.re.inputs):
+    real = _as_computed(z.re)
+    if real.op.name == "mul" and any(ir.constant_of(x) == 0 for x in real.inputs):
         size = z.re + 1  # in exp(1j * x) the real part is 0 or NaN
         return Complex(size * ir.cos(z.im), size * ir.sin(z.im))
     return _general_exp(z)
