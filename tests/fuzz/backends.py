@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import importlib
+import os
 from unittest import mock
 
 import torch
@@ -63,6 +64,8 @@ def owner_of(name):
 
 def _constants(settings):
     constants = {name: value for name, value in settings.items() if "." in name}
+    if "ASAN_OPTIONS" in os.environ:  # it sees an overrun only between allocations
+        constants["runtime.workspace._LARGEST_BUFFER"] = -1
     if "register_bytes" in settings:
         constants["kernels.c.backend.vector_bytes"] = lambda: settings["register_bytes"]
     if "short_axes" in settings:

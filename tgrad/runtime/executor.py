@@ -24,6 +24,7 @@ from tgrad.kernels.renderer import BuiltKernel, Launch, Product
 from tgrad.planner.plan import LibraryCall, View
 from tgrad.planner.schedule import Allocate, Free, Schedule
 from tgrad.runtime.interpreter import as_operand, at_present_sizes, conformed, left_conditions
+from tgrad.runtime.workspace import workspace_of
 from tgrad.runtime.writes import LastPhase
 
 logger = logging.getLogger("tgrad")
@@ -147,6 +148,18 @@ class _ProgramWriter(ScheduleWriter):
         self._numbers: dict[int, str] = {}  # the variable for each symbolic number so far, by its id
         self._symbols: set[Symbol] = set()  # those that are variables so far
         self._has_values = False
+        self._offsets, self._workspace_bytes = workspace_of(schedule, kernels)
+
+    def _allocate(self, step: Allocate) -> None:
+        reused = None if step.reused in self._offsets else step.reused
+        if step.view.buffer not in self._offsets:
+            return super()._allocate(step._replace(reused=reused))
+        self._names[step.view.buffer] = f"workspace + {self._offsets[step.view.buffer]}"
+        return self.free([reused] if reused else [])
+
+    def free(self, buffers: Sequence[Buffer]) -> None:
+        if tensors := [buffer for buffer in buffers if buffer not in self._offsets]:
+            super().free(tensors)
 
     def bind(self, value: object) -> str:
         if id(value) not in self._bound:
@@ -188,7 +201,7 @@ class _ProgramWriter(ScheduleWriter):
             )
 
     def _arguments(self, built: BuiltKernel, tensors: Sequence[str]) -> str:
-        arguments = [f"{tensor}.data_ptr()" for tensor in tensors] if built.is_native else list(tensors)
+        arguments = [f"{x}.data_ptr()" if built.is_native and x.isidentifier() else x for x in tensors]
         if built.is_native:
             arguments.insert(0, f"{self.bind(torch.get_num_threads)}()" if built.is_parallel else "1")
         return ", ".join([*arguments, *map(self.spell, built.scalars)])
@@ -205,7 +218,7 @@ class _ProgramWriter(ScheduleWriter):
             tensors = [self._names[buffer] for buffer in launch.kernel.buffers]
             run = torch.profiler.record_function(launch.name)(kernel.function) if self._labelled else kernel.function
             calls.append(f"({self.bind(run)}, {self._arguments(kernel, tensors)})")
-            operands |= dict.fromkeys(tensors)
+            operands |= dict.fromkeys(x if x.isidentifier() else "workspace_tensor" for x in tensors)
         self.lines.append(f"{phase}.submit([{', '.join(calls)}], [{', '.join(operands)}], {self._labelled})")
         return targets
 
@@ -293,6 +306,10 @@ class _ProgramWriter(ScheduleWriter):
 
     def program(self, name: str) -> Program:
         self.lines += [f"[{', '.join(map(self.define, self.schedule.inputs))}] = inputs", "inputs.clear()"]
+        if self._offsets:
+            options = f"dtype={self.bind(torch.uint8)}, device={self.bind(torch.device('cpu'))}"
+            memory = f"{self.bind(torch.empty_strided)}(({self._workspace_bytes},), (1,), {options})"
+            self.lines.append(f"workspace = (workspace_tensor := {memory}).data_ptr()")
         outputs = self.write()
         source = "\n    ".join(["def program(inputs):", *self.lines, f"return [{', '.join(outputs)}]"])
         logger.debug("%s runs as\n%s", name, source)

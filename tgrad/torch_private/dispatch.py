@@ -134,6 +134,7 @@ def expand_composite(op: Any, *args: Any, **kwargs: Any) -> Any:
 is_view = torch.Tensor._is_view
 copy_all = torch._foreach_copy_
 increment_versions = _C._increment_version
+real_storage_id: Callable[[torch.Tensor], int] = _C._storage_id  # for a tensor that is not being traced
 _has_storage = _C._has_storage
 
 
