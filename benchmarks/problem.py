@@ -68,7 +68,10 @@ class Problem:
             if not arg.is_floating_point():
                 return True
             spoiled = torch.full_like(arg, math.nan, requires_grad=arg.requires_grad)
-            others = self._gradients([spoiled if other is arg else other for other in self.args])
+            try:
+                others = self._gradients([spoiled if other is arg else other for other in self.args])
+            except (IndexError, RuntimeError):  # an index is computed from it
+                return True
             return not all(map(torch.equal, gradients, others))
 
         distinct = [new for i, new in enumerate(gradients) if not any(_equal(new, old) for old in gradients[:i])]

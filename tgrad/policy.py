@@ -91,6 +91,7 @@ class Policy:
     small_kernel_bytes: int = 1 << 18  # so small a kernel joins any other that touches one of its buffers
     shared_share: int = 64  # a larger one must share this part of its bytes, or one loop order would suit neither
     widely_shared: int = 16  # pieces that each touch one element of a buffer; joining them all makes slow builds
+    large_result_bytes: int = 1 << 20  # under a memory budget, one such result at a time is worth a second read
     held_bytes: int = 6 << 20  # that a join may keep alive across a library call without saving as much
     # These three keep the search linear when many kernels touch one buffer.
     near_siblings: int = 6

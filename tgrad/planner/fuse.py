@@ -96,6 +96,8 @@ class Fuser:
         for other in self._partners(task):
             if self._holds_memory(task, other):
                 task.refusals[other] = "a large buffer would have to be kept across a library call"
+            elif self._raises_the_peak(task, other):
+                task.refusals[other] = "under a memory budget, two large results are not made at once"
             elif not self._has_detour(task, other):
                 assert isinstance(task.work, Group) and isinstance(other.work, Group)
                 try:
@@ -138,6 +140,14 @@ class Fuser:
         held = sum(hint(b.span) * b.dtype.itemsize for b in read - shared if b in self._writers)
         saved = sum(late.work.traffic[buffer] for buffer in shared)
         return held > max(self._policy.held_bytes, saved // 2)
+
+    def _raises_the_peak(self, first: Task, second: Task) -> bool:
+        """Whether they only share operands. Apart, one's result can be used and freed before the other's is made."""
+        if not self._policy.has_budget or first in second.before or second in first.before:
+            return False
+        groups = [task.work for task in (first, second) if isinstance(task.work, Group)]
+        results = (max(member.target.nbytes for member in group.members) for group in groups)
+        return min(results) >= self._policy.large_result_bytes
 
     def _has_detour(self, first: Task, second: Task) -> bool:
         """Whether one may depend on the other through a third, so that joining them would make a cycle."""
