@@ -11,7 +11,7 @@ from tgrad.ir import DTYPES, Graph, Kind, Node, Shape, TensorType
 from tgrad.ir.calls import LIBRARY, MATMUL, RESULT
 from tgrad.ir.conditions import known
 from tgrad.ir.markers import COPY, copy
-from tgrad.ir.movement import BROADCAST, NARROW, PERMUTE, RESHAPE, VIEWS, inverse_order
+from tgrad.ir.movement import BROADCAST, NARROW, PERMUTE, VIEWS, inverse_order, strides_of_view
 from tgrad.ir.size import symbols_in
 from tgrad.ir.strides import dense_strides, may_overlap, reshaped_strides, same_layout
 from tgrad.rewrites.ownership import Request, is_written_input
@@ -71,7 +71,7 @@ class Layout:
         if node.op.kind is Kind.SOURCE:
             return (0,) * node.ndim
         if node.op in VIEWS:
-            return _strides_of_view(node, self._natural[node.inputs[0]]) or dense_strides(node.shape)
+            return strides_of_view(node, self._natural[node.inputs[0]]) or dense_strides(node.shape)
         if self.is_call(node):
             return dense_strides(node.shape)
         least_broadcast = max(node.inputs, key=self._varying_axes)
@@ -159,24 +159,12 @@ def _storable(shape: Shape, strides: Shape) -> Shape:
     return dense_strides(shape, strides) if may_overlap(shape, strides) or may_be_unbound(strides, shape) else strides
 
 
-def _strides_of_view(view: Node, strides: Shape) -> Shape | None:
-    source = view.inputs[0]
-    if view.op is RESHAPE:
-        return reshaped_strides(source.shape, strides, view.shape)
-    if view.op is PERMUTE:
-        return tuple(strides[axis] for axis in view.attrs.order)
-    if view.op is BROADCAST:
-        axes = zip(strides, source.shape, view.shape, strict=True)
-        return tuple(stride if old == new else 0 for stride, old, new in axes)
-    return strides
-
-
 def _viewed(base: Node, strides: Shape, chain: Sequence[Node]) -> Placement | None:
     offset = 0
     for view in chain:
         if view.op is NARROW:
             offset += view.attrs.start * strides[view.attrs.axis]
-        if (found := _strides_of_view(view, strides)) is None:
+        if (found := strides_of_view(view, strides)) is None:
             return None
         strides = found
     return Placement(base, (chain[-1] if chain else base).shape, strides, offset)
@@ -190,7 +178,7 @@ def _strides_for_base(chain: Sequence[Node], strides: Shape) -> Shape | None:
             strides = tuple(strides[axis] for axis in inverse_order(view.attrs.order))
         elif view.op is BROADCAST:
             # Strides that already repeat each new element say how the source itself is wanted, gaps included.
-            is_expanded = _strides_of_view(view, strides) == strides
+            is_expanded = strides_of_view(view, strides) == strides
             strides = strides if is_expanded else dense_strides(source.shape, strides)
         elif view.op is NARROW or (found := reshaped_strides(view.shape, strides, source.shape)) is None:
             return None
