@@ -6,7 +6,7 @@ BIN := .venv/bin
 .PHONY: test demo lint test-targets test-oldest test-python314 test-install test-third-party test-sizes opinfo opinfo-sizes fuzz bench bench-jobs bench-memory gpu
 
 test: .venv/installed
-	$(BIN)/python -m pytest -n 2 $(ARGS)
+	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
 
 demo: .venv/installed
 	$(BIN)/python -m tgrad demo

@@ -1,6 +1,7 @@
 """Runs a job that keeps state, once eagerly and once jitted, and compares all that each of its steps can show."""
 
 import collections
+import contextvars
 import dataclasses
 import sys
 import types
@@ -113,7 +114,7 @@ def interrupted(fn, countdown):
     outer = sys.gettrace()
     sys.settrace(on_event)
     try:
-        fn()
+        contextvars.copy_context().run(fn)  # an interrupt can skip the reset of a variable
     except KeyboardInterrupt:
         return True
     finally:

@@ -44,6 +44,9 @@ _COMPARED_BY_PARTS = (
     *(tuple, slice, weakref.ref, property, staticmethod, classmethod),
     *(MethodType, BuiltinFunctionType, MethodWrapperType),
 )
+# From `sys.modules`, for one, a path leads to most of the process.
+_MOST_OBJECTS = 200_000
+_MOST_UNGUARDED_OBJECTS = 10_000  # once the call is known to run in Python, where only its modules matter
 _TENSOR_METADATA = "(@.shape, @.stride(), @.dtype, @.requires_grad)"
 
 
@@ -173,6 +176,9 @@ class Reach:
         while self._found or self._queue:
             if self._found:
                 self.add(*self._found.popleft())
+            elif len(self.objects) > (_MOST_UNGUARDED_OBJECTS if self.problems else _MOST_OBJECTS):
+                self.problems[:] = self.problems or [f"it can reach more than {_MOST_OBJECTS:,} objects"]
+                self._queue.clear()
             else:
                 self._look_inside(self._queue.popleft())
 

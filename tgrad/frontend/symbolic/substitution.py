@@ -61,7 +61,15 @@ class Substitution(contextlib.ExitStack):
             items[key] = value
             return self.replace(holder, tuple.__new__(type(holder), items))
         read, write = _accessors(holder, key)
-        self.callback(write, read())
+        original = read()
+
+        def restore() -> None:
+            """What the run itself assigned is undone with its other effects. Another thread's value has to stay."""
+            with contextlib.suppress(LookupError, AttributeError, ValueError):  # it has been removed
+                if read() is value:
+                    write(original)
+
+        self.callback(restore)
         write(value)
 
 
