@@ -54,9 +54,9 @@ def _truth(value: Expr) -> bool | None:
 
 def _simplified(value: Expr, width: int) -> Expr:
     if value.op == "lt" and value.args[0].op == "index":
-        return _bound_test(value, *value.args, width)
+        return _bound_test(value, value.args[0], value.args[1], width)
     if value.op == "le" and value.args[1].op == "index":
-        return _bound_test(value, *value.args[::-1], width)
+        return _bound_test(value, value.args[1], value.args[0], width)
     if value.op == "and" and value.dtype == torch.bool and any(map(_truth, value.args)):
         return value.args[1] if _truth(value.args[0]) else value.args[0]
     if value.op == "where" and _truth(value.args[0]) and value.args[1].axes == value.axes:
