@@ -26,6 +26,7 @@ from tgrad.planner.schedule import Schedule, make_schedule, render, render_in_ba
 from tgrad.planner.updates import with_updates_in_place
 from tgrad.policy import Policy
 from tgrad.rewrites.chunking import in_chunks
+from tgrad.rewrites.contractions import contract_products
 from tgrad.rewrites.fold_products import fold_products
 from tgrad.rewrites.in_place import order_reads_before_writes, write_in_place
 from tgrad.rewrites.late_recomputation import recompute_late
@@ -128,6 +129,7 @@ def rewrite(job: Job, policy: Policy) -> Graph:
     if policy.by_size:
         graph = _verified(write_in_place(graph, job.requests, policy), policy)
     graph = _verified(simplify(graph, policy), policy)
+    graph = _verified(contract_products(graph, policy), policy)
     if torch.are_deterministic_algorithms_enabled():
         graph = _verified(order_scatters(graph), policy)
     if policy.by_size:

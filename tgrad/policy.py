@@ -41,6 +41,14 @@ class Policy:
     small_share: int = 16  # a value that is this many times smaller than a chunked product may be held whole
     loss_candidates: int = 32  # scalars tried as the loss for early gradients; each try walks the graph
 
+    # Implicit matrices, which kernels compute a block at a time
+    implicit_depth: int = 256  # the inner dimension of a product that makes one, and the width of one that consumes it
+    implicit_side: int = 128  # fewer rows or columns make too few blocks
+    implicit_elements: int = 1 << 18  # a smaller matrix stays in the cache, and the library needs no build
+    implicit_widening: int = 6  # each side over that depth or width. A feed-forward layer has less
+    batched_implicit_widening: int = 2  # the same in a batch, whose members share no weights
+    accumulated_width: int = 512  # of all the products that consume one, in a GPU kernel
+
     # Writes into part of a tensor
     in_place_bytes: int = 1 << 18  # a smaller tensor is rewritten by a fused kernel in the time of one launch
     in_place_share: int = 4  # a write of more than a quarter costs about as much as a whole new tensor

@@ -28,6 +28,7 @@ from tgrad.ir.conditions import known
 from tgrad.ir.markers import CUSTOM, KEPT, NAMED
 from tgrad.ir.size import hint
 from tgrad.policy import Policy
+from tgrad.rewrites.implicit_matrices import implicit_matrices
 from tgrad.rewrites.ownership import viewed_base
 from tgrad.rewrites.row_regions import loss_regions
 from tgrad.rewrites.simplify import is_unrolled
@@ -79,6 +80,7 @@ def choose_recomputed(
 def _choose(
     needed: set[Node], costs: _Costs, forward: Graph, gradients: Sequence[Node], policy: Policy
 ) -> tuple[list[Node], Trade | None]:
+    costs.recompute_extremes_of_implicit_matrices(gradients)
     saved = usual = _cut_with_whole_calls(needed, costs)
     if not (policy.has_budget or has_checkpoints(forward)) or not costs.held(usual):
         return saved, None
@@ -153,6 +155,8 @@ class _Costs:
         self._needs_copy = {viewed_base(x) for x in needs_copy}
         self._in_memory = _operands_of_calls(forward.nodes) | {viewed_base(x) for x in forward.outputs}
         self._never_whole = {x for region in loss_regions(forward, policy) for x in region.rows if region.is_large(x)}
+        self._implicit = set(implicit_matrices(forward, policy))
+        self._never_whole |= self._implicit
         # Recomputed, these would be differentiated by the next order for a part of their cotangent.
         self._never_recomputed = {x for x in forward.nodes if has_nonlinear_rule(x) and x in differentiated}
         self._never_whole -= self._never_recomputed
@@ -163,6 +167,12 @@ class _Costs:
         self.lasting: set[Node] = set()  # take their memory whether they are saved or not
         self.price: float | None = None  # of a saved byte, under a budget
         self._places = {node: position / len(forward.nodes) for position, node in enumerate(forward.nodes)}
+
+    def recompute_extremes_of_implicit_matrices(self, gradients: Sequence[Node]) -> None:
+        """Those that the gradients compare with the matrix, which another program's kernels may round differently."""
+        for between in compared_values(gradients) if self._implicit else ():
+            if any(not self._implicit.isdisjoint(x.inputs) for x in between):
+                self._never_whole |= between
 
     def _memory(self, node: Node) -> Node:
         """The value that saving this one keeps alive."""

@@ -33,6 +33,7 @@ class Kind(enum.Enum):
     REDUCE = enum.auto()
     SCAN = enum.auto()
     SCATTER = enum.auto()
+    CONTRACT = enum.auto()  # a matrix product inside a kernel
     OPAQUE = enum.auto()  # runs as a call into torch
     MARKER = enum.auto()  # steers differentiation and computes nothing
 

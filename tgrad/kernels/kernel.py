@@ -87,6 +87,8 @@ class Expr:
     "load"    none or a mask  an Access. With a mask it may point outside its buffer, but only where the mask is
                               false, and there the value is never used.
     "reduce"  the operand     a Reduction. The operand need not vary along all the reduced axes.
+    "product" two factors     whether it is exact (see ir/contractions.py). Their product in a dtype that may be wider.
+                              It is only ever summed, and that sum is a matrix product.
     "scan"    the operand     a Scan, whose axis is the kernel's only inner one. A linear one has two operands, a and b,
                               and gives h = a * (the h before) + b.
     "row"     the operand     a Row. All the operand's values along the inner axes, which only a shuffle can use.
@@ -228,6 +230,10 @@ class Kernel:
 
     Any other reduction can be split among programs or threads, each of which reduces only its own part. `parts` then
     maps each split axis to a new axis that numbers the parts.
+
+    A blockwise kernel computes an implicit matrix, whose rows and columns are the axes in `matrix`. Its products each
+    have a private axis, which is not among `axes`: the depth of one that makes the matrix, or the width of one that
+    consumes it. See blockwise.py.
     """
 
     axes: tuple[Axis, ...]
@@ -235,6 +241,7 @@ class Kernel:
     inner: frozenset[Axis] = frozenset()
     origins: tuple[NodeOrigin, ...] = ()
     parts: Mapping[Axis, Axis] = field(default_factory=dict)
+    matrix: tuple[Axis, Axis] | None = None
 
     @cached_property
     def values(self) -> list[Expr]:
@@ -252,6 +259,11 @@ class Kernel:
     def buffers(self) -> list[Buffer]:
         """Those read, then those written."""
         return list(dict.fromkeys(access.buffer for access in self.accesses))
+
+    @cached_property
+    def private_axes(self) -> list[Axis]:
+        found = (axis for value in self.values if value.op == "reduce" for axis in value.attr.axes | value.axes)
+        return sorted({*found}.difference(self.axes), key=lambda axis: axis.size)
 
     @cached_property
     def reduced(self) -> list[frozenset[Axis]]:

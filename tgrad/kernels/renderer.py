@@ -23,6 +23,7 @@ class Limits(NamedTuple):
     longest_held_row: int  # that fits on chip whole, to be read at other positions or scanned in both directions
     small_kernel_ops: int = 1 << 30  # in a kernel of few points, if one more launch costs less than building more
     longest_column: int | None = None
+    reduces_both_ways: bool = False  # a blockwise kernel may have results for its rows and for its columns
 
 
 class Launch(Protocol):

@@ -79,7 +79,8 @@ def in_two_steps(kernel: Kernel, stores: Sequence[Store], parts: Sequence[Axis])
     for value in walk((store.value for store in stores), enter=lambda value: value.op != "reduce"):
         if value.op == "reduce":
             buffer = Buffer("partial", shape, dense_strides(shape), value.dtype, stores[0].target.buffer.device)
-            partials.append(Store(Access(buffer, offset), value, frozenset(layout)))
+            own_part = expr("reduce", value.args, value.dtype, value.attr._replace(axes=value.attr.axes - {*parts}))
+            partials.append(Store(Access(buffer, offset), own_part, frozenset(layout)))
             loaded = expr("load", (), value.dtype, Access(buffer, offset))
             totals[value] = expr("reduce", [loaded], value.dtype, Reduction(value.attr.kind, frozenset(parts)))
     finished = tuple(store.rewritten({}, lambda value: totals.get(value, value)) for store in stores)

@@ -65,7 +65,7 @@ def _in_batches(launches: Sequence[Launch], batch: Batch, inputs: Collection[Buf
     for launch in launches:
         kernel = launch.kernel
         is_plain = not (any(x.combine for x in kernel.stores) or any(x.op == "require" for x in kernel.values))
-        can_wait = is_plain and kernel.nbytes <= policy.batched_bytes
+        can_wait = is_plain and not kernel.matrix and kernel.nbytes <= policy.batched_bytes
         if waiting.new_bytes > policy.held_bytes or (not can_wait and waiting.level_for(launch)):
             done += waiting.launches(batch, policy)
             waiting = _Waiting()

@@ -51,7 +51,7 @@ class _Neighbours:
                     self._by_component.add((buffer, width, width * points))
 
     def parts_of(self, piece: Piece) -> list[Piece]:
-        for axis in () if piece.store.combine else piece.axes:
+        for axis in () if piece.store.combine or piece.matrix else piece.axes:
             is_only_reduced_axis = {*piece.axes} - piece.store.axes == {axis}
             if type(axis.size) is not int or is_only_reduced_axis or not piece.may_divide(axis):
                 continue

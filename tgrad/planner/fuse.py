@@ -13,6 +13,7 @@ from tgrad.ir.calls import EXPECT, bindings
 from tgrad.ir.size import hint
 from tgrad.kernels.kernel import Buffer
 from tgrad.kernels.renderer import Limits
+from tgrad.planner.blockwise_groups import joined_blockwise
 from tgrad.planner.groups import CannotFuse, Group, joined
 from tgrad.planner.pieces import Piece
 from tgrad.policy import Policy
@@ -100,8 +101,9 @@ class Fuser:
                 task.refusals[other] = "under a memory budget, two large results are not made at once"
             elif not self._has_detour(task, other):
                 assert isinstance(task.work, Group) and isinstance(other.work, Group)
+                join = joined_blockwise if task.work.matrix or other.work.matrix else joined
                 try:
-                    group = joined(other.work, task.work, self._limits, self._policy)
+                    group = join(other.work, task.work, self._limits, self._policy)
                 except CannotFuse as refusal:
                     task.refusals[other] = str(refusal)
                 else:

@@ -45,7 +45,7 @@ class Member:
     @cached_property
     def kept(self) -> frozenset[Axis]:
         """The axes that it does not reduce over."""
-        return frozenset(self.names[axis] for axis in self.piece.store.axes)
+        return frozenset(self.names[axis] for axis in self.piece.store.axes if axis in self.names)
 
     @cached_property
     def rows_with(self) -> Callable[[Access, Access], list[Row]]:
@@ -65,10 +65,12 @@ class Group:
     axes: tuple[Axis, ...]
     members: tuple[Member, ...]
     inner: frozenset[Axis] = frozenset()  # those of a scan, or of a reduction whose result is used along them
+    matrix: tuple[Axis, Axis] | None = None  # see `Kernel`
 
     @staticmethod
     def alone(piece: Piece, position: int) -> Group:
-        return Group(piece.axes, (Member.alone(piece, position),), frozenset([piece.scan.axis] if piece.scan else []))
+        inner = frozenset([piece.scan.axis] if piece.scan else [])
+        return Group(piece.axes, (Member.alone(piece, position),), inner, piece.matrix)
 
     @cached_property
     def accesses(self) -> list[Access]:
@@ -96,7 +98,7 @@ def joined(first: Group, second: Group, limits: Limits, policy: Policy) -> Group
     is_small = extent_hint(first.axes) < policy.launch_elements
     if len(members) > policy.kernel_pieces or (is_small and op_count > limits.small_kernel_ops):
         raise CannotFuse("the kernel would take long to build")
-    pairs = _paired_axes(first, second)
+    pairs = paired_axes(first, second, {})
     members = sorted([*first.members, *(member.renamed(pairs) for member in second.members)], key=lambda m: m.position)
     group = Group(first.axes, tuple(members), _inner_axes(frozenset(first.axes), members, limits, policy))
     _check_shape(group, limits, policy)
@@ -107,13 +109,15 @@ def _axes_by_step(access: Access) -> dict[tuple[int, int], Axis]:
     return {(stride, axis.size): axis for axis, stride in access.offset.terms.items() if isinstance(axis, Axis)}
 
 
-def _paired_axes(first: Group, second: Group) -> dict[Axis, Axis]:
-    """For each axis of the second, the axis of the first that steps alike through the buffers that both touch."""
+def paired_axes(first: Group, second: Group, pairs: dict[Axis, Axis]) -> dict[Axis, Axis]:
+    """For each axis of the second, the axis of the first that steps alike through the buffers that both touch.
+
+    `pairs` are those that are settled already.
+    """
     written = {member.target.buffer for member in (*first.members, *second.members)}
     known: dict[tuple[Buffer, frozenset[tuple[int, int]]], list[Access]] = {}
     for access in dict.fromkeys(first.accesses):
         known.setdefault((access.buffer, frozenset(_axes_by_step(access))), []).append(access)
-    pairs: dict[Axis, Axis] = {}
     for access in sorted(dict.fromkeys(second.accesses), key=lambda a: (a.buffer not in written, -a.elements)):
         steps = _axes_by_step(access)
         for other in known.get((access.buffer, frozenset(steps)), []):
@@ -276,7 +280,9 @@ def kernel_of(group: Group, needed: Collection[Buffer]) -> Kernel:
         if store.target.buffer in needed:
             stores.append(store)
     origins = tuple(dict.fromkeys(origin for member in group.members for origin in member.piece.origins))
-    kernel = Kernel(group.axes, tuple(stores), group.inner, origins)
+    kernel = Kernel(group.axes, tuple(stores), group.inner, origins, matrix=group.matrix)
+    if group.matrix:
+        return kernel
     axes = _by_stride(group.axes, kernel.accesses)
     if shuffled:
         steps = next(iter(shuffled.values())).offset.terms

@@ -9,6 +9,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tgrad.ir import HALVES, Kind, Node
+from tgrad.ir.contractions import is_implicit_product
 from tgrad.ir.elementwise import REQUIRE
 from tgrad.ir.indexing import GATHER
 from tgrad.ir.movement import BROADCAST, CONCAT, NARROW, PAD, PERMUTE, RESHAPE, VIEWS
@@ -17,7 +18,7 @@ from tgrad.ir.strides import reshape_groups
 from tgrad.planner.stencils import CHEAP_OPS, shifted_roots
 from tgrad.policy import Policy
 
-_ALWAYS_ROOTS = (Kind.REDUCE, Kind.SCAN, Kind.SCATTER)
+_ALWAYS_ROOTS = (Kind.REDUCE, Kind.SCAN, Kind.SCATTER, Kind.CONTRACT)
 
 
 class _Cost(NamedTuple):
@@ -35,23 +36,26 @@ def is_wide_concat(node: Node, policy: Policy) -> bool:
     return node.op is CONCAT and len(node.inputs) > policy.concat_operands
 
 
-def choose_roots(nodes: Sequence[Node], stored: Collection[Node], policy: Policy) -> set[Node]:
+def choose_roots(nodes: Sequence[Node], stored: Collection[Node], implicit: Collection[Node], policy: Policy) -> set[Node]:
+    """What is `implicit` is inlined, however much work that takes."""
     readers: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:
         for x in dict.fromkeys(node.inputs):
             readers.setdefault(x, []).append(node)
     roots = {*stored, *(node for node in nodes if node.op.kind in _ALWAYS_ROOTS)}
-    roots |= shifted_roots(nodes, roots, policy)
+    roots |= shifted_roots(nodes, roots, policy).difference(implicit)
     costs = {node: _Cost(frozenset(), frozenset([node])) for node in roots}
     for node in nodes:
         if node in roots:
             continue
         cost = _cost(node, [costs[x] for x in node.inputs])
-        if _is_better_kept(node, cost, readers, policy):
+        if _must_be_kept(node, cost, readers, policy) or (
+            node not in implicit and _is_better_kept(node, cost, readers, policy)
+        ):
             roots.add(node)
             cost = _Cost(frozenset(), frozenset([node]))
         costs[node] = cost
-    return roots
+    return {node for node in roots if node in stored or not is_implicit_product(node)}
 
 
 def _cost(node: Node, operands: Sequence[_Cost]) -> _Cost:
@@ -74,14 +78,16 @@ def _divides_coordinates(node: Node) -> bool:
     return node.op is RESHAPE and any(len(old) > 1 for old, _ in reshape_groups(node.inputs[0].shape, node.shape))
 
 
-def _is_better_kept(node: Node, cost: _Cost, readers: dict[Node, list[Node]], policy: Policy) -> bool:
-    if node.op.kind is Kind.SOURCE:
-        return False
+def _must_be_kept(node: Node, cost: _Cost, readers: dict[Node, list[Node]], policy: Policy) -> bool:
     if is_wide_concat(node, policy) or cost.divisions > policy.nested_divisions:
         return True
     # Padding evaluates its operand out of bounds too, where an assertion would fail on a value that is never used.
-    if cost.asserts and any(reader.op in (PAD, CONCAT) for reader in readers[node]):
-        return True
+    return cost.asserts and any(reader.op in (PAD, CONCAT) for reader in readers[node])
+
+
+def _is_better_kept(node: Node, cost: _Cost, readers: dict[Node, list[Node]], policy: Policy) -> bool:
+    if node.op.kind is Kind.SOURCE:
+        return False
     read_bytes = sum(x.nbytes for x in cost.reads)
     is_large = node.nbytes > policy.large_value_ratio * read_bytes or node.op in VIEWS
     most = policy.inlined_ops * (2 if any(x.dtype in HALVES for x in cost.reads) else 1)  # casts double the count

@@ -10,6 +10,7 @@ import torch
 from tgrad.ir import DTYPES, Graph, Kind, Node, Shape, TensorType
 from tgrad.ir.calls import LIBRARY, MATMUL, RESULT
 from tgrad.ir.conditions import known
+from tgrad.ir.contractions import CONTRACT
 from tgrad.ir.markers import COPY, copy
 from tgrad.ir.movement import BROADCAST, NARROW, PERMUTE, VIEWS, inverse_order, strides_of_view
 from tgrad.ir.size import symbols_in
@@ -48,8 +49,11 @@ class Layout:
             for position, (node, request) in pairs
             if request.is_exact and request.strides is not None and not is_written_input(node)
         }
-        for node in filter(self.is_call, graph.nodes):
-            self.operands[node] = self._place_operands(node)
+        for node in graph.nodes:
+            if self.is_call(node):
+                self.operands[node] = self._place_operands(node)
+            elif node.op is CONTRACT:  # the implicit matrix that it may consume is no operand in memory
+                self.operands[node] = [self._for_product(x) for x in node.inputs[not node.attrs.is_implicit :]]
         self.outputs = [exact.get(at) or self._with_any_strides(x, r.strides) for at, (x, r) in pairs]
         for node in graph.nodes:
             if node.op is COPY:
@@ -72,7 +76,7 @@ class Layout:
             return (0,) * node.ndim
         if node.op in VIEWS:
             return strides_of_view(node, self._natural[node.inputs[0]]) or dense_strides(node.shape)
-        if self.is_call(node):
+        if self.is_call(node) or node.op is CONTRACT:
             return dense_strides(node.shape)
         least_broadcast = max(node.inputs, key=self._varying_axes)
         return dense_strides(node.shape, self._natural[least_broadcast])

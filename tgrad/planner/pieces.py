@@ -26,6 +26,7 @@ class Piece:
     origins: tuple[NodeOrigin, ...]
     corners: Corners = field(default_factory=dict)
     shared_ops: int = 0  # that an earlier part of the same piece has too
+    matrix: tuple[Axis, Axis] | None = None  # see `Kernel`
 
     @cached_property
     def values(self) -> list[Expr]:
@@ -44,6 +45,8 @@ class Piece:
         return self.store.value.attr if self.store.value.op == "scan" else None
 
     def may_divide(self, axis: Axis) -> bool:
+        if self.matrix is not None:
+            return axis in self.axes and axis not in self.matrix
         return self.scan is None or axis is not self.scan.axis
 
     def with_axes(self, replaced: Mapping[Axis, Index]) -> Piece:
@@ -60,7 +63,7 @@ def _replaced_axes(axes: Sequence[Axis], replaced: Mapping[Axis, Index]) -> tupl
     return tuple(new)
 
 
-def _axes_of(shape: Shape) -> list[Axis]:
+def axes_of(shape: Shape) -> list[Axis]:
     return [Axis(1 if size == 1 else size) for size in shape]  # a symbolic size too may be 1
 
 
@@ -71,6 +74,18 @@ def _factoring_for(piece: Piece, axis: Axis, stride: int, boundary: int) -> dict
         return {}
     outer = exact_quotient(axis.size, inner)
     return {axis: Index({Axis(outer): inner, Axis(inner): 1})} if outer is not None and known(outer, ">", 1) else {}
+
+
+def without_divisions(piece: Piece) -> list[dict[Axis, Index]]:
+    """A reshape divides coordinates. Factoring the axis instead keeps addresses affine."""
+    indices = [value.index for value in piece.values if value.index is not None]
+    for index in (*indices, piece.store.target.offset):
+        for atom in index.atoms():
+            if isinstance(atom, Quotient | Remainder):
+                for axis, stride in atom.operand.terms.items():
+                    if isinstance(axis, Axis) and (factoring := _factoring_for(piece, axis, stride, atom.divisor)):
+                        return [factoring]
+    return []
 
 
 class PieceMaker:
@@ -98,7 +113,7 @@ class PieceMaker:
     def _cover(self, node: Node, content: Node, offset: int = 0) -> list[Piece]:
         """Pieces that store `content` in the node's buffer, from `offset` on."""
         domain = node.inputs[0] if node.op.kind is Kind.REDUCE else content
-        axes = _axes_of(domain.shape)
+        axes = axes_of(domain.shape)
         todo = [(tuple(axis for axis in axes if axis.size > 1), tuple(map(Index.of, axes)))]
         done: list[Piece] = []
         while todo:
@@ -106,7 +121,7 @@ class PieceMaker:
             piece, boundaries = self._piece(node, content, offset, live, at)
             room = self._policy.most_pieces - len(done) - len(todo)
             regions = (
-                self._without_divisions(piece)
+                without_divisions(piece)
                 or self._by_operand(piece, boundaries, room)
                 or self._by_components(piece, room)
                 or self._by_rows_of_components(piece, room)
@@ -132,29 +147,18 @@ class PieceMaker:
         else:
             value = scalariser.compute(node, at) if content is node else scalariser.value(content, at)
         store = Store(Access(buffer, weighted(at, buffer.strides) + offset), value, frozenset(axes) - reduced)
-        return Piece(node, axes, store, _origins(node, scalariser), scalariser.corners), scalariser.boundaries
+        return Piece(node, axes, store, origins_of(node, scalariser), scalariser.corners), scalariser.boundaries
 
     def _scatter(self, node: Node) -> Piece:
         (_, index, source), (axis, combine) = node.inputs, node.attrs
-        scalariser, buffer, axes = Scalariser(self._buffers, self._policy), self._buffers[node], _axes_of(source.shape)
+        scalariser, buffer, axes = Scalariser(self._buffers, self._policy), self._buffers[node], axes_of(source.shape)
         at, live = tuple(map(Index.of, axes)), tuple(axis for axis in axes if axis.size > 1)
         offset = weighted(moved(at, axis, lookup(scalariser.value(index, at), node.shape[axis])), buffer.strides)
         store = Store(Access(buffer, offset), scalariser.value(source, at), frozenset(live), combine)
-        piece = Piece(node, live, store, _origins(node, scalariser))
-        while factorings := self._without_divisions(piece):
+        piece = Piece(node, live, store, origins_of(node, scalariser))
+        while factorings := without_divisions(piece):
             piece = piece.with_axes(factorings[0])
         return piece
-
-    def _without_divisions(self, piece: Piece) -> list[dict[Axis, Index]]:
-        """A reshape divides coordinates. Factoring the axis instead keeps addresses affine."""
-        indices = [value.index for value in piece.values if value.index is not None]
-        for index in (*indices, piece.store.target.offset):
-            for atom in index.atoms():
-                if isinstance(atom, Quotient | Remainder):
-                    for axis, stride in atom.operand.terms.items():
-                        if isinstance(axis, Axis) and (factoring := _factoring_for(piece, axis, stride, atom.divisor)):
-                            return [factoring]
-        return []
 
     def _by_operand(self, piece: Piece, boundaries: Mapping[Axis, set[int]], room: int) -> list[dict[Axis, Index]]:
         """Each operand of a concatenation becomes a piece, so that no element computes more than one of them."""
@@ -232,7 +236,7 @@ def _cut(axis: Axis, boundaries: Sequence[int]) -> list[dict[Axis, Index]]:
     ]
 
 
-def _origins(node: Node, scalariser: Scalariser) -> tuple[NodeOrigin, ...]:
+def origins_of(node: Node, scalariser: Scalariser) -> tuple[NodeOrigin, ...]:
     computed = sorted({node, *scalariser.computed}, key=lambda x: x.serial)
     return tuple(dict.fromkeys(x.origin for x in computed if x.origin and x.op.kind is not Kind.SOURCE))
 

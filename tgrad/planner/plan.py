@@ -14,6 +14,7 @@ from tgrad.ir.calls import EXPECT, LIBRARY, MEASURE, RESULT
 from tgrad.ir.printer import short_line, type_of
 from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import Limits
+from tgrad.planner.blockwise import ImplicitMatrices
 from tgrad.planner.components import in_parts
 from tgrad.planner.fuse import Fuser, Task
 from tgrad.planner.groups import Group, kernel_of
@@ -65,7 +66,8 @@ def make_plan(
     layout = Layout(graph, input_strides, requests, device)
     nodes = [x for node in dict.fromkeys([*graph.inputs, *graph.nodes]) for x in (node, *layout.copies.get(node, ()))]
     nodes = _reaching_memory(nodes, layout)
-    roots = choose_roots(nodes, layout.stored, policy)
+    implicit = ImplicitMatrices(nodes, layout, policy)
+    roots = choose_roots(nodes, {*layout.stored, *implicit.stored}, implicit.inlined, policy)
     names = {view.base: request.name or "out" for view, request in zip(layout.outputs, requests, strict=True)}
     names |= {node: node.attrs.name for node in graph.inputs}
     buffers = {
@@ -95,9 +97,10 @@ def make_plan(
             views = [view(placement) for placement in layout.operands[node]]
             count = len(node.attrs.routine.operands) if node.op is LIBRARY else len(views)
             calls[node] = LibraryCall(node, views[:count], results[node], [each.buffer for each in views[count:]])
-    maker = PieceMaker(buffers, policy)
+    maker, blockwise = PieceMaker(buffers, policy), implicit.pieces(buffers)
     computed = [node for node in buffers if node.op.kind is not Kind.INPUT and not layout.is_call(node)]
-    pieces = in_parts(aligned([piece for node in computed for piece in maker.pieces(node)], policy), policy)
+    pieces = [piece for node in computed for piece in ([blockwise[node]] if node in blockwise else maker.pieces(node))]
+    pieces = in_parts(aligned(pieces, policy), policy)
     outputs = [view(placement) for placement in layout.outputs]
     tasks = _fused(list(buffers), calls, pieces, set(graph.effects), Fuser(pieces, limits, policy))
     steps, stops = _steps(tasks, calls, outputs)
@@ -109,7 +112,7 @@ def _reaching_memory(nodes: Sequence[Node], layout: Layout) -> list[Node]:
     live = set(layout.stored)
     for node in reversed(nodes):
         if node in live and not layout.is_call(node):
-            live.update(node.inputs)
+            live.update(node.inputs[: len(node.inputs) - len(layout.operands.get(node, ()))])
     return [node for node in nodes if node in live]
 
 

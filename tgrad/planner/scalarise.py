@@ -7,7 +7,7 @@ from collections.abc import Generator, Mapping, Sequence
 
 import torch
 
-from tgrad.ir import HALVES, Kind, Node
+from tgrad.ir import HALVES, Kind, Node, Shape
 from tgrad.ir.conditions import known
 from tgrad.ir.indexing import GATHER
 from tgrad.ir.markers import COPY
@@ -23,7 +23,7 @@ from tgrad.policy import Policy
 Coordinates = tuple[Index, ...]
 Corners = Mapping[tuple[Buffer, int], tuple[int, ...] | None]
 """By a load's buffer and constant offset, the constant in each of its coordinates. None if that says too little."""
-_Work = Generator[tuple[Node, Coordinates], Expr, Expr]
+Work = Generator[tuple[Node, Coordinates], Expr, Expr]
 """Yields each element that it needs and is sent its value, so that a deep graph takes no deep stack."""
 
 
@@ -90,6 +90,12 @@ def _all(tests: Sequence[Expr]) -> Expr:
     return functools.reduce(lambda a, b: expr("and", [a, b], torch.bool), tests)
 
 
+def masked_load(access: Access, at: Coordinates, shape: Shape) -> Expr:
+    """Of the element at these coordinates, which may lie outside the shape."""
+    tests = [test for index, size in zip(at, shape, strict=True) for test in _within(index, 0, size)]
+    return expr("load", [_all(tests)] if tests else [], access.buffer.dtype, access)
+
+
 class Scalariser:
     """Nodes in `buffers` are loaded, and all others are computed in place.
 
@@ -139,7 +145,7 @@ class Scalariser:
             tests = [test for index, size, stride in dims if stride for test in _within(index, 0, size)]
         return expr("load", [_all(tests)] if tests else [], buffer.dtype, Access(buffer, offset))
 
-    def _element(self, node: Node, at: Coordinates) -> _Work:
+    def _element(self, node: Node, at: Coordinates) -> Work:
         self.computed[node] = None
         if node.op is CONST or node.op is NUMBER:
             return constant(node.attrs.value, node.dtype)
@@ -156,7 +162,7 @@ class Scalariser:
             return (yield from self._gathered(node, at))
         return (yield node.inputs[0], self._source_coordinates(node, at))
 
-    def _gathered(self, node: Node, at: Coordinates) -> _Work:
+    def _gathered(self, node: Node, at: Coordinates) -> Work:
         (source, index), (axis,) = node.inputs, node.attrs
         wanted = yield index, at
         if (position := _as_index(wanted)) is not None and not _within(position, 0, source.shape[axis]):
@@ -201,7 +207,7 @@ class Scalariser:
         assert node.op is FLIP, f"{node} cannot be computed inside a kernel"
         return moved(at, axis, at[axis] * -1 + (node.shape[axis] - 1))
 
-    def _piecewise(self, node: Node, at: Coordinates) -> _Work:
+    def _piecewise(self, node: Node, at: Coordinates) -> Work:
         axis = node.attrs.axis
         index, (low, high) = at[axis], at[axis].bounds
         starts = [node.attrs.before] if node.op is PAD else piece_offsets(node)

@@ -35,7 +35,7 @@ _Group = tuple[Buffer, ...]  # the new values that one kernel of the last phase 
 
 def with_updates_in_place(plan: Plan, requests: Sequence[Request], policy: Policy) -> Plan:
     inputs = _inputs_by_new_value(plan, requests)
-    kernels = [step for step in plan.steps if isinstance(step, Kernel)] if inputs else []
+    kernels = [step for step in plan.steps if isinstance(step, Kernel) and not step.matrix] if inputs else []
     store_counts = Counter(store.target.buffer for kernel in kernels for store in kernel.stores)
     updates = {
         store.target.buffer: update

@@ -14,6 +14,7 @@ from tgrad.ir.movement import BROADCAST, PERMUTE, RESHAPE
 from tgrad.ir.size import hint
 from tgrad.ir.updates import UPDATE
 from tgrad.policy import Policy
+from tgrad.rewrites.implicit_matrices import implicit_matrices
 
 _IDLE_ALLOWANCE = 1.1  # times the waves of the best chunk, which may take twice the memory
 
@@ -75,7 +76,9 @@ def _is_huge_product(node: Node, policy: Policy) -> bool:
 def find_regions(graph: Graph, policy: Policy) -> list[RowRegion]:
     """The regions that nothing large escapes from. Products that meet, as in distillation, share one."""
     regions: list[RowRegion] = []
-    for product in [node for node in graph.nodes if _is_huge_product(node, policy)]:
+    huge = [node for node in graph.nodes if _is_huge_product(node, policy)]
+    implicit = implicit_matrices(graph, policy) if huge else {}
+    for product in [node for node in huge if node not in implicit]:
         region = _grown([product], graph, policy)
         for other in [other for other in regions if other.rows.keys() & region.rows.keys()]:
             regions.remove(other)
@@ -135,7 +138,7 @@ def _row_axes(node: Node, region: RowRegion) -> range | None:
         return axes if node.ndim == 2 and axes == range(1) and node.inputs[1] not in region.rows else None
     if node.op is BROADCAST:
         return axes if all(node.shape[axis] == source.shape[axis] for axis in axes) else None
-    if node.op.kind is Kind.OPAQUE:
+    if node.op.kind in (Kind.OPAQUE, Kind.CONTRACT):
         return None
     touched = node.attrs.axes if node.op.kind is Kind.REDUCE else [node.attrs.axis]
     return None if any(axis in axes for axis in touched) else axes

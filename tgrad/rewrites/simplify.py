@@ -8,11 +8,13 @@ from __future__ import annotations
 
 import functools
 import itertools
+from collections.abc import Collection
 
 import torch
 
 from tgrad import ir
-from tgrad.ir import Graph, Kind, Node
+from tgrad.ir import Graph, Kind, Node, Shape
+from tgrad.ir.contractions import is_implicit_product
 from tgrad.ir.indexing import GATHER, SCATTER
 from tgrad.ir.markers import CUSTOM_RESULT, KEPT, NAMED, STOP
 from tgrad.ir.movement import CONCAT, PAD
@@ -22,6 +24,7 @@ from tgrad.ir.size import hint, is_symbolic
 from tgrad.ir.updates import UPDATE
 from tgrad.policy import Policy
 from tgrad.rewrites.constant_sums import constant_sum
+from tgrad.rewrites.implicit_matrices import frames_of, is_source
 
 _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 
@@ -29,7 +32,8 @@ _ON_BOOLS = {"add": "or", "maximum": "or", "mul": "and", "minimum": "and"}
 def simplify(graph: Graph, policy: Policy) -> Graph:
     """The result has inputs of its own, which are not tracked."""
     inputs = [ir.placeholder_like(x.attrs.name, x, tracked=False) for x in graph.inputs]
-    simpler = graph.rebuilt(dict(zip(graph.inputs, inputs, strict=True)), functools.partial(_simpler, policy))
+    rewrite = functools.partial(_simpler, policy, _implicit_shapes(graph, policy))
+    simpler = graph.rebuilt(dict(zip(graph.inputs, inputs, strict=True)), rewrite)
     return Graph(inputs, simpler.outputs, list(dict.fromkeys(simpler.effects)))
 
 
@@ -44,7 +48,12 @@ def is_unrolled(reduction: Node, policy: Policy) -> bool:
     return is_short and is_worth_building and not is_over_a_small_batch
 
 
-def _simpler(policy: Policy, node: Node) -> Node:
+def _implicit_shapes(graph: Graph, policy: Policy) -> set[Shape]:
+    """The shapes of those that may be implicit. Written out, a sum of them would compute a product for each term."""
+    return {x.shape for x in frames_of(graph.nodes, lambda x: is_implicit_product(x) or is_source(x, policy), policy)}
+
+
+def _simpler(policy: Policy, implicit: Collection[Shape], node: Node) -> Node:
     if node.op in (STOP, KEPT, NAMED, UPDATE):
         return node.inputs[0]
     if node.op is CUSTOM_RESULT:
@@ -56,7 +65,7 @@ def _simpler(policy: Policy, node: Node) -> Node:
         return ir.full_like(node, 0)
     if any(x.numel == 0 for x in node.inputs):
         return _without_empty_operands(node)
-    if node.op.kind is Kind.REDUCE and is_unrolled(node, policy):
+    if node.op.kind is Kind.REDUCE and node.inputs[0].shape not in implicit and is_unrolled(node, policy):
         return written_out(node)
     if node.op.name == "sum" and (without_loop := constant_sum(node, policy)) is not None:
         return without_loop

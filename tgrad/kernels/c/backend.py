@@ -25,7 +25,8 @@ from tgrad.kernels.c.prelude import prelude
 from tgrad.kernels.c.products import product_for
 from tgrad.kernels.c.scatters import own_copies, privatised
 from tgrad.kernels.c.short_axes import without_short_axis
-from tgrad.kernels.c.tiling import Tiling, choose_tiling
+from tgrad.kernels.c.sweeps import SweepNest, prepared
+from tgrad.kernels.c.tiling import choose_tiling
 from tgrad.kernels.c.toolchain import vector_bytes
 from tgrad.kernels.kernel import Expr, Kernel, expr, side_by_side
 from tgrad.kernels.renderer import BuiltKernel, Limits, Product, Renderer, description
@@ -99,8 +100,9 @@ def _literal(number: Number) -> str:
     return "-__INT64_MAX__ - 1" if number.value == -(2**63) else repr(number.value)
 
 
-def _launch(kernel: Kernel, tiling: Tiling, name: str, is_finisher: bool) -> CLaunch:
-    nest, written = LoopNest(kernel, tiling, is_finisher), {store.target.buffer for store in kernel.stores}
+def _launch(nest: LoopNest | SweepNest, name: str) -> CLaunch:
+    kernel, tiling = nest.kernel, nest.tiling
+    written = {store.target.buffer for store in kernel.stores}
     head = [
         f"{'const ' * (buffer not in written)}{_ELEMENT_TYPES[buffer.dtype]} *restrict @{k}@ = args[{k + 1}].p;"
         for k, buffer in enumerate(kernel.buffers)
@@ -123,6 +125,7 @@ def _launch(kernel: Kernel, tiling: Tiling, name: str, is_finisher: bool) -> CLa
         if buffer in fresh and hint(nbytes := buffer.span * buffer.dtype.itemsize) >= _HUGE_PAGE_BYTES
     )
     lines = [
+        *nest.functions.values(),
         "static i64 @name@_tile(const argument *args, i64 tile, void *scratch) {",
         "@numbers@" + "\n".join(f"    {line}" for line in head),
         *nest.lines,
@@ -148,24 +151,34 @@ def _without_masks(kernel: Kernel) -> Kernel:
     return kernel.with_stores(store.rewritten({}, unmasked) for store in kernel.stores)
 
 
+def _as_loops(kernel: Kernel, is_finisher: bool) -> tuple[LoopNest | None, list[Kernel]]:
+    kernel, last_folds = without_short_axis(coalesced(kernel))
+    tiling = choose_tiling(kernel, vector_bytes())
+    first, finishers = split(kernel, tiling.counts)
+    if tiling.private_copies:
+        first, folds = privatised(first, tiling.private_copies)
+        finishers += folds
+    return LoopNest(first, tiling, is_finisher) if first.stores else None, finishers + last_folds
+
+
+def _as_sweep(kernel: Kernel) -> tuple[SweepNest, list[Kernel]]:
+    sweep, blocks, finishers = prepared(kernel, vector_bytes())
+    return SweepNest(sweep, blocks), finishers
+
+
 _Unbuilt = Mapping[Hashable, tuple[CLaunch, Sequence[int]]]  # with the positions of the numbers that are arguments
 _functions: dict[Hashable, Callable[..., int]] = {}  # all that were built, by `CLaunch.key`
 
 
 class CRenderer(Renderer[CLaunch | CBatch]):
     limits = Limits(
-        enough_rows=16, longest_lone_row=1 << 17, longest_held_row=1 << 14, longest_column=256, small_kernel_ops=400
+        enough_rows=16, longest_lone_row=1 << 17, longest_held_row=1 << 14, longest_column=256, small_kernel_ops=400, reduces_both_ways=True,
     )
 
     def render(self, kernel: Kernel, name: str, is_finisher: bool = False) -> list[CLaunch | CBatch]:
-        kernel, last_folds = without_short_axis(coalesced(_without_masks(kernel)))
-        tiling = choose_tiling(kernel, vector_bytes())
-        first, finishers = split(kernel, tiling.counts)
-        if tiling.private_copies:
-            first, folds = privatised(first, tiling.private_copies)
-            finishers += folds
-        finishers += last_folds
-        launches: list[CLaunch | CBatch] = [_launch(first, tiling, name, is_finisher)] if first.stores else []
+        kernel = _without_masks(kernel)
+        nest, finishers = _as_sweep(kernel) if kernel.matrix else _as_loops(kernel, is_finisher)
+        launches: list[CLaunch | CBatch] = [_launch(nest, name)] if nest else []
         for count, finisher in enumerate(finishers, start=1):
             suffix = f"_finish{count}" if len(finishers) > 1 else "_finish"
             launches += self.render(finisher, name + suffix, is_finisher=True)

@@ -62,6 +62,7 @@ class ExpressionWriter:
     def __init__(self, kernel: Kernel, tiling: Tiling) -> None:
         self.kernel, self.tiling, self.vector, self.lanes = kernel, tiling, tiling.vector, tiling.lanes
         self.lines: list[str] = []
+        self.functions: dict[str, str] = {}  # that the lines call, by name
         self.marks = Marks()
         self.messages: list[str] = []  # of the requirements
         self.known: dict[Expr, Sequence[str] | ScratchArray | InRow] = {}
@@ -71,7 +72,7 @@ class ExpressionWriter:
         self.in_tail = False  # in a loop's remainder, only the first `n` lanes are active
         self.indent = "    "
         self._serial = itertools.count()
-        whole = [load for load in kernel.loads if not _may_overrun(load)]
+        whole = [load for load in kernel.loads if not _leaves_its_buffer(load)]
         self._records = {load: group for group in interleaved(whole, self.vector, RECORD_WIDTHS) for load in group}
 
     @cached_property
@@ -110,6 +111,13 @@ class ExpressionWriter:
 
     def active_lanes(self) -> str:
         return f"(iota_i32x{self.lanes}() < (i32)n)" if self.in_tail else self.literal(True, torch.bool)
+
+    def checked_lanes(self, copy: int) -> str | None:
+        """Those in which a requirement must hold, unless they are all."""
+        return self.active_lanes() if self.in_tail else None
+
+    def may_overrun(self, access: Access) -> bool:
+        return _leaves_its_buffer(access)
 
     def place(self, array: ScratchArray, copy: int = 0, open_axes: int | None = None) -> str:
         """The index into an array at the present step of the loops over its first `open_axes` axes, or over all."""
@@ -185,7 +193,7 @@ class ExpressionWriter:
             return
         for copy in copies:
             fails = "~" + self.text(value.args[1], copy)
-            fails += f" & {self.active_lanes()}" if self.in_tail else ""
+            fails += f" & {active}" if (active := self.checked_lanes(copy)) else ""
             self.line(f"if (RARELY(any_i32x{self.lanes}({fails}))) return {len(self.messages)};")
 
     def _scalar_expression(self, value: Expr) -> str:
@@ -196,7 +204,7 @@ class ExpressionWriter:
             return scalar_operation(value, *operands)
         buffer, offset = value.attr.buffer, self.scalar(value.attr.offset)
         tests = operands + (
-            [f"(u64)({offset}) < {self.marks.size(buffer.span, buffer)}"] if _may_overrun(value.attr) else []
+            [f"(u64)({offset}) < {self.marks.size(buffer.span, buffer)}"] if self.may_overrun(value.attr) else []
         )
         loaded = scalar_operation(value, f"{self.pointer(buffer)}[{offset}]")
         return f"{' && '.join(tests)} ? {loaded} : 0" if tests else loaded
@@ -296,7 +304,7 @@ class ExpressionWriter:
     def _load(self, access: Access, copy: int) -> str:
         buffer, offset = access
         suffix, stride = self._stored_type(buffer), offset.stride(self.vector)
-        if _may_overrun(access):
+        if self.may_overrun(access):
             # A lane that points outside the buffer is never used, so it may read any element in its place.
             if stride is not None:
                 place = f"{self.scalar(offset, copy)}, {self._stride(stride)}, {self.marks.size(buffer.span, buffer)}"
@@ -378,6 +386,6 @@ class ExpressionWriter:
             self.line(f"{verb}_{suffix}({address}, {value});")
 
 
-def _may_overrun(access: Access) -> bool:
+def _leaves_its_buffer(access: Access) -> bool:
     low, high = access.offset.bounds
     return not (known(low, ">=", 0) and known(high, "<", access.buffer.span))

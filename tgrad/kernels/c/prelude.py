@@ -73,6 +73,8 @@ def _lane_source(lanes: int) -> str:
         ("floats.h", floats),
         ("functions.h", floats),
         ("batches.h", floats),
+        ("transposes.h", integers + floats),
+        ("register_tiles.h", floats),
         ("formats.h", ("f32",)),
         ("access.h", tuple(STORED_TYPES)),
         ("records.h", tuple(STORED_TYPES)),

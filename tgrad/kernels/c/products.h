@@ -1,7 +1,7 @@
 // Template, for one float type: c = a @ b + bias, at any strides. products.py cuts c into tiles and passes the
 // arguments. A tile copies a block of b into panels that fit the second cache, and runs ROWS rows of a along them.
 
-enum { ROWS = 6, DEPTH = 256, COPIED_ROWS = 96, MOST_VECTORS = $B == 64 ? 4 : 2 };
+enum { ROWS = 6, DEPTH = 256, COPIED_ROWS = 96, MOST_VECTORS = TILE_VECTORS_$V };
 
 struct matrix { $S *at; i64 down, across; };
 
@@ -15,24 +15,6 @@ INLINE $V load_some(const $S *p, i64 stride, i64 n) {
     $V v = {0};
     for (i64 i = 0; i < smaller(n, $L); i++) v[i] = p[i * stride];
     return v;
-}
-
-#define LOW_HALVES(i, unused) (i / 2 + i % 2 * $L)
-#define HIGH_HALVES(i, unused) (i / 2 + i % 2 * $L + $L / 2)
-
-// Interleaving the first half of the vectors with the second, log2($L) times, transposes them.
-INLINE void transpose($V v[$L]) {
-#pragma GCC unroll 4
-    for (int round = 1; round < $L; round *= 2) {
-        $V mixed[$L];
-#pragma GCC unroll 8
-        for (int i = 0; i < $L / 2; i++) {
-            mixed[2 * i] = SHUFFLE($I, v[i], v[i + $L / 2], EACH_$L(LOW_HALVES, 0));
-            mixed[2 * i + 1] = SHUFFLE($I, v[i], v[i + $L / 2], EACH_$L(HIGH_HALVES, 0));
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < $L; i++) v[i] = mixed[i];
-    }
 }
 
 // Copies `depth` rows of m, in panels of `vectors` vectors a row. The last panel is filled up with zeros.
@@ -49,7 +31,7 @@ OUTLINE void pack($V *to, struct matrix m, i64 depth, i64 columns, i64 vectors) 
                         prefetch(from(m, row, j + (v + 1) * $L + i).at, 1);
                         square[i] = load_$V(from(m, row, j + v * $L + i).at);
                     }
-                    transpose(square);
+                    transpose_$V(square);
 #pragma GCC unroll 16
                     for (int i = 0; i < $L; i++) to[(row + i) * vectors + v] = square[i];
                 }
@@ -67,23 +49,14 @@ OUTLINE void pack($V *to, struct matrix m, i64 depth, i64 columns, i64 vectors) 
 // A block of c that lives in registers. Rows past the last repeat it, and are dropped.
 INLINE void block(struct matrix c, struct matrix a, const $V *b, struct matrix added, i64 rows, i64 columns, i64 depth,
                   const int vectors) {
-    $V sums[ROWS][MOST_VECTORS];
+    $V sums[ROWS][4];
     i64 starts[ROWS];
 #pragma GCC unroll 6
     for (int i = 0; i < ROWS; i++) {
         starts[i] = smaller(i, rows - 1) * a.down;
         prefetch(from(c, i, 0).at, vectors * $B);
-#pragma GCC unroll 4
-        for (int v = 0; v < vectors; v++) sums[i][v] = splat_$V(0);
     }
-    for (const $V *end = b + depth * vectors; b < end; b += vectors, a.at += a.across) {
-#pragma GCC unroll 6
-        for (int i = 0; i < ROWS; i++) {
-            const $V factor = splat_$V(a.at[starts[i]]);
-#pragma GCC unroll 4
-            for (int v = 0; v < vectors; v++) sums[i][v] = fma_$V(factor, b[v], sums[i][v]);
-        }
-    }
+    register_tile_$V(sums, ROWS, vectors, a.at, starts, a.across, b, vectors, depth);
     const int is_plain = columns >= vectors * $L && (!added.at || added.across == 1);
     $S spare[ROWS][MOST_VECTORS * $L];
 #pragma GCC unroll 6
