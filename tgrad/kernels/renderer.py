@@ -23,7 +23,8 @@ class Limits(NamedTuple):
     longest_held_row: int  # that fits on chip whole, to be read at other positions or scanned in both directions
     small_kernel_ops: int = 1 << 30  # in a kernel of few points, if one more launch costs less than building more
     longest_column: int | None = None
-    reduces_both_ways: bool = False  # a blockwise kernel may have results for its rows and for its columns
+    # A worker has room for whole rows of an implicit matrix and for results of all its columns, as a CPU's thread has.
+    owns_whole_matrices: bool = False
 
 
 class Launch(Protocol):

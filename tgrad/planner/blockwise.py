@@ -9,7 +9,6 @@ from collections.abc import Callable, Mapping, Sequence
 from tgrad import ir
 from tgrad.ir import Kind, Node, Shape
 from tgrad.ir.contractions import CONTRACT, is_implicit_product
-from tgrad.ir.movement import VIEWS
 from tgrad.ir.size import exact_quotient, hint
 from tgrad.kernels.index import Axis, Index, weighted
 from tgrad.kernels.kernel import Access, Buffer, Expr, Reduction, Store, expr
@@ -56,32 +55,17 @@ class ImplicitMatrices:
 
     def pieces(self, buffers: Mapping[Node, Buffer]) -> dict[Node, Piece]:
         """For those roots that have a product to compute."""
-        if not self._domains:
-            return {}
-        statistics = self._from_reductions()
-        loaded = {node: buffer for node, buffer in buffers.items() if node not in statistics}
-        found = {node: self._piece(node, buffers, loaded) for node in buffers if node in self._domains}
+        found = {node: self._piece(node, buffers) for node in buffers if node in self._domains}
         return {node: piece for node, piece in found.items() if any(x.op == "product" for x in piece.values)}
-
-    def _from_reductions(self) -> set[Node]:
-        """Values such as `1 / sum`. They are computed in place even if they are saved, or a kernel would end there."""
-        reductions = {node for node in self._domains if node.op.kind is Kind.REDUCE}
-        found: set[Node] = set()
-        for node in self._nodes:
-            operands = [x for x in node.inputs if x.op.kind is not Kind.SOURCE]
-            is_pointwise = node.op.kind is Kind.ELEMENTWISE or node.op in VIEWS
-            if is_pointwise and node.op.name != "require" and all(x in found or x in reductions for x in operands):
-                found.update([node] if operands else [])
-        return found
 
     def _operand(self, buffers: Mapping[Node, Buffer], product: Node, position: int, at: Coordinates) -> Expr:
         base, shape, strides, offset = self._layout.operands[product][position]
         return masked_load(Access(buffers[base], weighted(at, strides) + offset), at, shape)
 
-    def _piece(self, node: Node, buffers: Mapping[Node, Buffer], loaded: Mapping[Node, Buffer]) -> Piece:
+    def _piece(self, node: Node, buffers: Mapping[Node, Buffer]) -> Piece:
         (domain, frame), buffer = self._domains[node], buffers[node]
         operand = functools.partial(self._operand, buffers)
-        scalariser = _BlockScalariser(loaded, self._policy, operand, self._private_axis)
+        scalariser = _BlockScalariser(buffers, self._policy, operand, self._private_axis)
         axes, matrix, at = _coordinates(domain.shape, frame)
         reduced, private = frozenset[Axis](), frozenset[Axis]()
         if node.op.kind is Kind.REDUCE:

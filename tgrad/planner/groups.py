@@ -105,7 +105,7 @@ def joined(first: Group, second: Group, limits: Limits, policy: Policy) -> Group
     return group
 
 
-def _axes_by_step(access: Access) -> dict[tuple[int, int], Axis]:
+def axes_by_step(access: Access) -> dict[tuple[int, int], Axis]:
     return {(stride, axis.size): axis for axis, stride in access.offset.terms.items() if isinstance(axis, Axis)}
 
 
@@ -117,11 +117,11 @@ def paired_axes(first: Group, second: Group, pairs: dict[Axis, Axis]) -> dict[Ax
     written = {member.target.buffer for member in (*first.members, *second.members)}
     known: dict[tuple[Buffer, frozenset[tuple[int, int]]], list[Access]] = {}
     for access in dict.fromkeys(first.accesses):
-        known.setdefault((access.buffer, frozenset(_axes_by_step(access))), []).append(access)
+        known.setdefault((access.buffer, frozenset(axes_by_step(access))), []).append(access)
     for access in sorted(dict.fromkeys(second.accesses), key=lambda a: (a.buffer not in written, -a.elements)):
-        steps = _axes_by_step(access)
+        steps = axes_by_step(access)
         for other in known.get((access.buffer, frozenset(steps)), []):
-            trial = pairs | {steps[step]: axis for step, axis in _axes_by_step(other).items()}
+            trial = pairs | {steps[step]: axis for step, axis in axes_by_step(other).items()}
             if pairs.items() <= trial.items() and len(set(trial.values())) == len(trial):
                 pairs = trial
                 break
