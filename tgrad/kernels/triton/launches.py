@@ -15,12 +15,15 @@ from tgrad.kernels.kernel import Kernel
 from tgrad.kernels.renderer import description
 from tgrad.kernels.transforms import split
 from tgrad.kernels.triton import expressions
+from tgrad.kernels.triton.blocks import BlockWriter
 from tgrad.kernels.triton.helpers import HELPERS, PTX_IMPORT, helpers_for
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.loops import LoopWriter
 from tgrad.kernels.triton.roundings import with_direct_roundings
 from tgrad.kernels.triton.rows import RowWriter
 from tgrad.kernels.triton.scalars import literal
+from tgrad.kernels.triton.sweep_tiling import SweepTiling, choose_sweep_tiling
+from tgrad.kernels.triton.sweeps import SweepWriter
 from tgrad.kernels.triton.tiles import TileWriter
 from tgrad.kernels.triton.tiling import Device, Tiling, choose_tiling
 
@@ -40,6 +43,10 @@ class TritonLaunch:
         return self.tiling.grid
 
     def _tiles(self, buffer_names: Sequence[str]) -> TileWriter:
+        if isinstance(self.tiling, SweepTiling):
+            blocks = BlockWriter(self.tiling, buffer_names)
+            SweepWriter(blocks).write()
+            return blocks
         tiles = RowWriter(self.tiling, buffer_names)
         LoopWriter(tiles).write()
         return tiles
@@ -96,6 +103,8 @@ class TritonLaunch:
             options["debug"] = True
         if self.for_nvidia:
             options["enable_reflect_ftz"] = False  # or libdevice flushes denormals to zero
+        if self.kernel.matrix:
+            options["num_stages"] = self.tiling.stages
         if self.tiling.registers:
             options["maxnreg"] = self.tiling.registers
         return options
@@ -108,11 +117,15 @@ def module_source(functions: Sequence[str]) -> str:
 
 
 def launches_of(kernel: Kernel, model: Device, name: str = "kernel", *, may_split: bool = True) -> list[TritonLaunch]:
-    tiling = choose_tiling(kernel, model, may_split=may_split)
-    main, finishers = split(tiling.kernel, tiling.programs)
-    main = with_direct_roundings(main)
-    launches = [TritonLaunch(name, tiling.after_split(main), model.is_nvidia)] if main.stores else []
+    tiling: Tiling
+    if kernel.matrix:
+        tiling, finishers = choose_sweep_tiling(kernel, model)
+    else:
+        tiling = choose_tiling(kernel, model, may_split=may_split)
+        main, finishers = split(tiling.kernel, tiling.programs)
+        tiling = tiling.after_split(with_direct_roundings(main))
+    launches = [TritonLaunch(name, tiling, model.is_nvidia)] if tiling.kernel.stores else []
     for position, finisher in enumerate(finishers):
         suffix = f"_finish{position + 1}" if position else "_finish"
-        launches += launches_of(finisher, model, name + suffix, may_split=False)
+        launches += launches_of(finisher, model, name + suffix, may_split=kernel.matrix is not None)
     return launches

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 from collections.abc import Iterator, Sequence
 
-from tgrad.ir.size import is_symbolic, same
+from tgrad.ir.size import is_symbolic
 from tgrad.kernels.index import Axis
 from tgrad.kernels.kernel import Expr, Store
 from tgrad.kernels.triton import expressions
@@ -73,7 +73,7 @@ class LoopWriter:
 
     def write(self) -> None:
         tiles, reduction_loop = self._tiles, self._tiling.reduction_loop
-        starts = self._program_starts()
+        starts = tiles.program_starts()
         for axis in self._kernel.axes:
             if axis not in (reduction_loop, self._tiling.row_loop):
                 tiles.open_axis(axis, starts.get(axis))
@@ -93,30 +93,6 @@ class LoopWriter:
         for group in stores:
             if group not in inside:
                 tiles.store(group)
-
-    def _program_starts(self) -> dict[Axis, str]:
-        """Where this program's block starts, for each axis that has several programs.
-
-        The grid is one-dimensional, because its other dimensions end at 65,535. The fastest axis varies fastest.
-        """
-        tiles, starts = self._tiles, {}
-        on_grid = [axis for axis in self._kernel.axes if not same(self._tiling.programs[axis], 1)]
-        rest = tiles.assign(tiles.as_offset("tl.program_id(0)"), "program") if on_grid else ""
-        for axis in reversed(on_grid):
-            number = rest
-            if axis is not on_grid[0]:
-                count = tiles.scalars.size(self._tiling.programs[axis], aligns=False)
-                number = tiles.assign(f"{rest} % {count}", f"{tiles.axis_names[axis]}_block")
-                rest = f"{rest} // {count}"
-            if axis in self._kernel.parts:
-                number = tiles.assign(number, f"{tiles.axis_names[axis]}_part")
-                tiles.axis_names[self._kernel.parts[axis]] = number
-            block = self._tiling.blocks[axis]
-            if block > 1:
-                starts[axis] = f"{number} * {block}"
-            else:
-                starts[axis] = number if number.isidentifier() else f"({number})"
-        return starts
 
     def _store_groups(self) -> list[list[Store]]:
         plain = {s.target: s for s in self._kernel.stores if s.combine is None and s.value not in self._in_partials}

@@ -10,7 +10,7 @@ import torch
 
 from tgrad.ir.printer import INFIX, UniqueNames
 from tgrad.ir.reductions import identity
-from tgrad.ir.size import exact_quotient, hint
+from tgrad.ir.size import exact_quotient, hint, same
 from tgrad.kernels.index import Axis, Index, Lookup
 from tgrad.kernels.kernel import Access, Buffer, Expr, Store, looked_up, walk
 from tgrad.kernels.triton import expressions
@@ -99,6 +99,30 @@ class TileWriter:
         yield
         body = self.scopes.pop()
         self.scopes[-1].lines += [header, *(f"    {line}" for line in body.lines)]
+
+    def program_starts(self) -> dict[Axis, str]:
+        """Where this program's block starts, for each axis that has several programs.
+
+        The grid is one-dimensional, because its other dimensions end at 65,535. The fastest axis varies fastest.
+        """
+        starts = {}
+        on_grid = [axis for axis in self.kernel.axes if not same(self.tiling.programs[axis], 1)]
+        rest = self.assign(self.as_offset("tl.program_id(0)"), "program") if on_grid else ""
+        for axis in reversed(on_grid):
+            number = rest
+            if axis is not on_grid[0]:
+                count = self.scalars.size(self.tiling.programs[axis], aligns=False)
+                number = self.assign(f"{rest} % {count}", f"{self.axis_names[axis]}_block")
+                rest = f"{rest} // {count}"
+            if axis in self.kernel.parts:
+                number = self.assign(number, f"{self.axis_names[axis]}_part")
+                self.axis_names[self.kernel.parts[axis]] = number
+            block = self.tiling.blocks[axis]
+            if block > 1:
+                starts[axis] = f"{number} * {block}"
+            else:
+                starts[axis] = number if number.isidentifier() else f"({number})"
+        return starts
 
     def open_axis(self, axis: Axis, start: str | None) -> None:
         """Defines the coordinates of the block at `start`, and their mask if the last block may be partial."""
