@@ -47,7 +47,7 @@ class Policy:
     implicit_elements: int = 1 << 18  # a smaller matrix stays in the cache, and the library needs no build
     implicit_widening: int = 6  # each side over that depth or width. A feed-forward layer has less
     batched_implicit_widening: int = 2  # the same in a batch, whose members share no weights
-    accumulated_width: int = 512  # of all the products that consume one, in a GPU kernel
+    accumulated_width: int = 256  # of all the products that consume one, in a GPU kernel
 
     # Writes into part of a tensor
     in_place_bytes: int = 1 << 18  # a smaller tensor is rewritten by a fused kernel in the time of one launch

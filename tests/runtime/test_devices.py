@@ -24,6 +24,7 @@ def wave(x):
 
 def pretend_gpu(monkeypatch, major=9, minor=0):
     properties = SimpleNamespace(name="card", major=major, minor=minor, multi_processor_count=132, warp_size=32)
+    properties.shared_memory_per_block_optin = 227 << 10
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device=None: properties)
 
 

@@ -34,8 +34,8 @@ def joined_blockwise(first: Group, second: Group, limits: Limits, policy: Policy
         looped = {axes & matrix for axes in over if len(axes & matrix) == 1}
         if len(looped) > 1 or (over_batch and len(over) > 1):
             raise CannotFuse("a program can finish the results of its rows or those of its columns, but not both")
-        widths = (axis.size for m in members for axis in m.piece.store.axes.difference(m.piece.axes))
-        if sum(widths) > policy.accumulated_width:
+        widths = (axis.size for m in members for axis in (m.target.offset.axes | m.axes).difference(first.axes))
+        if sum(1 << (width - 1).bit_length() for width in widths) > policy.accumulated_width:
             raise CannotFuse("its sums would be too wide for the registers")
     return Group(first.axes, tuple(members), inner, first.matrix)
 

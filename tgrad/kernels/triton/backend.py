@@ -23,10 +23,10 @@ from tgrad.kernels.triton.tiling import Device
 __all__ = ["TARGETS", "TritonLaunch", "TritonRenderer"]
 
 TARGETS = {
-    "sm_80": Device(processors=108),
+    "sm_80": Device(processors=108, shared_bytes=163 << 10, multiplies_from_shared=False),
     "sm_90": Device(),
     "sm_100": Device(processors=148),
-    "gfx942": Device(processors=304, warp_size=64, threads=256, is_nvidia=False),
+    "gfx942": Device(processors=304, warp_size=64, threads=256, is_nvidia=False, shared_bytes=64 << 10, multiplies_from_shared=False),
 }
 _KEPT_KERNELS = 4096
 _kernels: dict[Hashable, Any] = {}  # by template and literals, so that programs with the same code share its binaries
@@ -48,11 +48,14 @@ class TritonRenderer(Renderer[TritonLaunch]):
         properties = torch.cuda.get_device_properties(device)
         model = TARGETS["gfx942" if torch.version.hip else "sm_90"]
         model = replace(model, processors=properties.multi_processor_count, warp_size=properties.warp_size)
+        if model.is_nvidia:
+            shared, is_large_card = properties.shared_memory_per_block_optin, properties.major in (9, 10)
+            model = replace(model, shared_bytes=shared, multiplies_from_shared=is_large_card)
         return TritonRenderer(model, tuned_on=device if autotune else None)
 
     def render(self, kernel: Kernel, name: str) -> list[TritonLaunch]:
         model = self.device
-        if self.tuned_on is not None and not torch.cuda.is_current_stream_capturing():
+        if self.tuned_on is not None and not kernel.matrix and not torch.cuda.is_current_stream_capturing():
             with torch.cuda.device(self.tuned_on):
                 model = tuned(kernel, model, torch.cuda.get_device_name())
         return launches_of(kernel, model, name)

@@ -23,6 +23,8 @@ class BlockWriter(TileWriter):
     def __init__(self, tiling: SweepTiling, buffer_names: Sequence[str]) -> None:
         super().__init__(tiling, buffer_names)
         self.sweep, self._tiling, self._load_groups = tiling.sweep, tiling, {}
+        self.axis_names = dict(zip(self.kernel.axes[::-1], self.axis_names.values(), strict=True))
+        self.axis_names |= {self.sweep.rows: "i", self.sweep.columns: "j"}
         self.is_coarse = tiling.is_coarse
         self._widths = {axis: padded(axis.size) for axis in self.kernel.private_axes}
         for axis, width in self._widths.items():
@@ -108,7 +110,8 @@ class BlockWriter(TileWriter):
                 self.text(test)
             shape = [self.tiling.blocks[side] for side in order]
             block, start = self.assign(f"tl.zeros({shape}, {type_name(source.dtype)})", "block"), self.names.new("d_start")
-            with self.loop(axis, f"for {start} in range(0, {axis.size}, {step}):"):
+            # The factor of 1 hides the bound, or the compiler would unroll the loop and hold all that it loads.
+            with self.loop(axis, f"for {start} in range(0, {axis.size} * tl.num_programs(1), {step}):"):
                 part = self.assign(f"{start} + {self.as_offset(f'tl.arange(0, {step})')}[None, :]", "d_part")
                 chunk = part, f"({part} < {axis.size})" if axis.size % step else ""
                 a, b = (self._operand(sides[side], side, axis, chunk) for side in order)

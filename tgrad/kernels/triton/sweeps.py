@@ -136,12 +136,13 @@ class SweepWriter:
     @contextlib.contextmanager
     def _over_columns(self, first: str, last: str) -> Iterator[None]:
         tiles, columns = self._tiles, self._sweep.columns
-        number, step = tiles.names.new(f"{tiles.axis_names[columns]}_block"), tiles.tiling.programs[columns]
-        if not same(step, 1):
-            first += f" + {tiles.axis_names[tiles.kernel.parts[columns]]}"
-        if self._skipping is None:  # a factor of 1 that hides the bound, or the compiler unrolls the loop and spills
-            last += " * tl.num_programs(1)"
-        with tiles.loop(columns, f"for {number} in range({first}, {last}, {step}):"):
+        number, parts = tiles.names.new("step"), tiles.tiling.programs[columns]
+        part = "0" if same(parts, 1) else tiles.axis_names[tiles.kernel.parts[columns]]
+        # A factor of 1 hides a fixed bound, or the compiler would unroll the whole loop. Counting from a computed
+        # block can make it lose track of alignment.
+        count = f"{last} - {first}" if self._skipping else f"{last} * tl.num_programs(1)"
+        with tiles.loop(columns, f"for {number} in range({part}, {count}, {parts}):"):
+            number = tiles.assign(f"{first} + {number}", "number") if self._skipping else number
             tiles.open_columns(f"{tiles.as_offset(number)} * {tiles.tiling.blocks[columns]}")
             yield
 

@@ -147,7 +147,8 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return self.create_extern_elementwise("", "", "erf", [x], x.dtype, True)
 
     def create_dot(self, a: Any, b: Any, total: Any, *precision: Any) -> Any:
-        return _rounded(np.matmul(_values(a), _values(b), dtype=total.data.dtype) + total.data, total.dtype.scalar)
+        # In float64, so that a narrower result does not depend on how NumPy cuts a product of this shape.
+        return _rounded(np.matmul(_values(a), _values(b), dtype=np.float64) + total.data, total.dtype.scalar)
 
     def create_extern_elementwise(self, lib: str, path: str, symbol: str, args: list[Any], dtype: Any, _: bool) -> Any:
         name = symbol.removeprefix("__nv_")
