@@ -182,7 +182,7 @@ def _first_step(who: str, row: Row, problem: Problem, settings: Settings) -> tup
     clock = _clock(settings)
     clock.synchronize()
     start = time.perf_counter()
-    if who == "compile" and row.group == "higher_order":
+    if who == "compile" and CATALOG[row.workload].inner_derivative:
         # torch.compile cannot differentiate a derivative; its users trace the whole step and compile that.
         whole_step = make_fx(lambda *tensors: step(fn, tensors, seeds))(*args)
         run = functools.partial(_wrapped(who, whole_step, settings), *(arg.detach() for arg in args))

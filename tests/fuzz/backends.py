@@ -30,6 +30,7 @@ SETTINGS = {
     "widely_shared": [2],
     "concat_operands": [1, 2],
     "thin_multiplications": [1],
+    "implicit_side": [2, 2, 4],  # and a matrix of any size is large beside its operands
     "in_place_chain": [0, 0, 1],  # and any write into part of a tensor counts as small
     "kernels.c.tiling._TILE_WORK": [16, 256],
     "kernels.c.tiling._ELEMENTS_PER_PARTIAL": [16],
@@ -38,6 +39,9 @@ SETTINGS = {
     "kernels.c.tiling._PREFETCHED_BYTES": [0],
     "kernels.c.tiling._STREAMED_BYTES": [0],
     "kernels.c.tiling._SHORTEST_RUN": [1],
+    "kernels.c.sweeps._LINE_BYTES": [64],
+    "kernels.c.sweeps._FEWEST_ROWS": [1],
+    "kernels.triton.sweep_tiling._FEWEST_STEPS": [1],
     "kernels.c.lookahead._SMALLEST_TABLE": [0],
     "short_axes": [1],  # the C back end joins a short innermost axis to the next, whatever the size
     "kernels.triton.tiling._UNSPLIT_STEPS": [0, 2],
@@ -81,6 +85,8 @@ def _policy(settings):
     if "chunk_bytes" in settings:
         changes |= {"fewest_chunks": 2, "most_chunks": 3, "chunked_widening": 1, "small_share": 2}
         changes |= {"gpu_processors": 2, "gpu_tile": 2, "gpu_chunk_rows": 1}
+    if "implicit_side" in settings:
+        changes |= {"implicit_elements": 1, "implicit_widening": 0, "batched_implicit_widening": 0}
     if "in_place_chain" in settings:
         changes |= {"in_place_bytes": 1, "in_place_share": 0}
     return policy.Policy(verify=True, **changes)

@@ -243,6 +243,32 @@ def scatter(b, x):
         b.let(f"{x}.index_fill({axis}, {b.index([shape[axis]], size)}, 1)")
 
 
+_ON_SCORES = ["{s}.softmax(-1)", "{s}.softmax(-2)", "{s}.tanh()", "{s}.log_softmax(-1)", "{s}.tril({n})", "{s} * {c}"]
+_ON_SCORES += ["{s}.masked_fill({i} < {j} - {n}, -torch.inf).softmax(-1)", "{s} - {s}.amax(-1, keepdim=True)"] * 2
+_ON_SCORES += ["torch.where(({i} - {j}).abs() > {n}, -1e4, {s}).softmax(-1)", "{s} * ({i} // 16 == {j} // 16)"]
+_ON_SCORES += ["torch.cat([{s}, {s}[..., :1] * 2], -1).softmax(-1)[..., :-1]", "{s} + {bias}", "{s} * {bias}"]
+_ON_SCORES += ["{s}.flip(-1)", "{s} - {s}.mean(-2, keepdim=True)"]
+
+
+@weight(4)
+def attend(b, x):
+    """The pairs of two sets of rows, worked on and then consumed. Later lines may use the matrix as well."""
+    x = b.real(x)
+    if x.ndim < 2:
+        raise Rejected
+    batch, columns = b.pick([x.shape[:-2]] * 3 + [(), (1,) * (x.ndim - 2)]), b.pick([b.size(), x.shape[-2]])
+    keys = b.partner((*batch, columns, x.shape[-1]), x.dtype, exact=True)
+    s = b.let(f"{x} @ {keys}.mT / {int(x.shape[-1]) + 1}")
+    for _ in range(b.number(0, 3)):
+        line, (i, j) = b.pick(_ON_SCORES), (f"torch.arange({size}, device={x}.device)" for size in s.shape[-2:])
+        bias = b.partner(s.shape, x.dtype) if "bias" in line else None
+        s = b.let(line.format(s=s, i=f"{i}[:, None]", j=j, n=b.number(-2, 20), c=b.scalar, bias=bias))
+    for _ in range(b.number(0, 2)):
+        side = b.pick([-1, -1, -2])
+        values = b.partner((*batch, s.shape[side], b.pick([x.shape[-1], b.size()])), x.dtype, exact=True)
+        b.let(f"{s}{'.mT' * (side == -2)} @ {values}")
+
+
 def _product(b, x, width):
     depth = x.shape[-1]
     if b.chance(0.5):

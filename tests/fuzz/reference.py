@@ -10,9 +10,12 @@ from tgrad.ir import representable
 from tgrad.ir.elementwise import RequirementFailed
 from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.size import concrete
+from tgrad.kernels.blockwise import Sweep
 from tgrad.kernels.index import Axis, Lookup, Quotient, Remainder
 from tgrad.kernels.kernel import Kernel
+from tgrad.kernels.positions import with_narrow_positions
 from tgrad.kernels.renderer import BuiltKernel, Limits, Renderer
+from tgrad.kernels.rescaling import with_late_factors
 from tgrad.kernels.transforms import coalesced, flattened
 
 
@@ -25,6 +28,8 @@ class ReferenceRenderer(Renderer):
     limits = Limits(enough_rows=48, longest_lone_row=1 << 17, longest_held_row=1 << 11)
 
     def render(self, kernel, name):
+        if kernel.matrix:
+            return [Launch(name, _with_private_axes(kernel))]
         kernel = coalesced(kernel)
         if len(kernel.values) % 2:  # as Triton's tiling does, for about half of all kernels
             kernel = flattened(
@@ -35,6 +40,12 @@ class ReferenceRenderer(Renderer):
     def build(self, launches):
         built = [BuiltKernel(functools.partial(_Evaluation, x.kernel, _bounds(x.kernel))) for x in launches]
         return built, len(launches)
+
+
+def _with_private_axes(kernel):
+    """After the changes that both back ends make to a blockwise kernel."""
+    kernel = with_late_factors(Sweep.of(with_narrow_positions(kernel))).kernel
+    return kernel.with_stores(kernel.stores, axes=(*kernel.axes, *kernel.private_axes))
 
 
 def _bounds(kernel):
@@ -117,6 +128,8 @@ class _Evaluation:
                 return operands[0]
             whole = torch.broadcast_tensors(operands[0], torch.empty(self.shape(value.attr.axes)))[0]
             return PRIMITIVES[value.attr.kind].evaluate(_Node(SimpleNamespace(axes=dims), value.dtype), whole)
+        if value.op == "product":
+            return operands[0].to(value.dtype) * operands[1].to(value.dtype)
         if value.op == "scan":
             kind, axis, reverse = value.attr
             *whole, _ = torch.broadcast_tensors(*operands, torch.empty(self.shape([axis])))

@@ -41,6 +41,7 @@ class Formula(NamedTuple):
     conditions: Sequence[Condition] = ()  # on symbols, under which it holds
 
 
+Derivative = Callable[[Node, Sequence[Node | None], Sequence[bool]], list[Node | None]]
 RecordFormula = Callable[["LibraryRoutine", tuple[bool, ...], tuple[bool, ...]], Formula | None]
 
 
@@ -69,6 +70,7 @@ class LibraryRoutine:
     linear_in: Sequence[int] = ()  # operands in each of which it is known to be linear
     is_symbolic: bool = False
     binds: Mapping[Symbol, tuple[int, int]] = field(default_factory=dict)  # see `ir.calls.bindings`
+    own_derivative: Derivative | None = None  # for an op that torch cannot differentiate
 
     def __call__(self, *tensors: torch.Tensor) -> Sequence[torch.Tensor]:
         return self.function(*tensors)
@@ -84,6 +86,8 @@ class LibraryRoutine:
         return [copied_as(known[at], like) if at in known else sample(like) for at, like in enumerate(self.operands)]
 
     def derivative(self, node: Node, cotangents: Sequence[Node | None], needed: Sequence[bool]) -> list[Node | None]:
+        if self.own_derivative is not None:
+            return self.own_derivative(node, cotangents, needed)
         present = tuple(g is not None for g in cotangents)
         formula = self.record_formula(self, present, tuple(needed)) if self.record_formula else None
         if formula is None:

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -20,6 +21,7 @@ from tgrad.autodiff import forward, reverse
 from tgrad.autodiff.custom_rules import in_grad_mode
 from tgrad.autodiff.variables import variable
 from tgrad.errors import Unsupported
+from tgrad.frontend.fused_attention import make_twice_differentiable
 from tgrad.frontend.history import nodes_behind
 from tgrad.frontend.tracer import active_tracer
 from tgrad.frontend.values import packed_type
@@ -30,6 +32,9 @@ Tensors = Sequence[torch.Tensor]
 
 _spent_leaves: Any = WeakIdKeyDictionary()
 """Leaves that only served a transform which has returned. A tensor need not require grad for them."""
+
+
+_open_linearizations = ContextVar("open_linearizations", default=False)
 
 
 class NotTransposable(Unsupported):
@@ -50,8 +55,12 @@ class Linearization:
             self._edges = [get_gradient_edge(x) for x in self._primals]
             arguments = torch_private.tree_unflatten(self._primals, self._primal_tree)
         hook_count = self._tracer and self._tracer.hooks.count
-        with _autograd_here():
-            output, aux = _split(fn(*arguments), has_aux)
+        token = _open_linearizations.set(True)
+        try:
+            with _autograd_here():
+                output, aux = _split(fn(*arguments), has_aux)
+        finally:
+            _open_linearizations.reset(token)
         if self._tracer and self._tracer.hooks.count != hook_count:
             self._tracer.recorder.fail(Unsupported("it registers a hook inside one of tgrad's transforms"))
         with self._unrecorded():
@@ -70,6 +79,8 @@ class Linearization:
         with self._unrecorded():
             seeds = _matching("cotangents", cotangents, self._outputs, self._output_tree)
             create_graph = create_graph and (not self._is_constant or any(g.requires_grad for g in seeds))
+            if create_graph and _open_linearizations.get():  # an outer one will differentiate these gradients
+                make_twice_differentiable(self._outputs, self._since)
             found = _autograd(self._outputs, self._edges, seeds, retain_graph or self._tracer is not None, create_graph)
             gradients = self._results(found, self._primals, create_graph)
             self._attempt(self._bind, gradients, reverse.vjp, seeds, create_graph)
@@ -100,6 +111,7 @@ class Linearization:
         followed = tracer is not None and tracer.recorder.failure is None and tracer.watcher.problem is None
         if not followed and any(isinstance(node, FunctionCtx) for node in nodes_behind(self._outputs, self._since)):
             raise NotTransposable("it applies a custom Function that tgrad cannot follow")
+        make_twice_differentiable(self._outputs, self._since)
         try:
             pulled = _autograd(self._outputs, self._edges, slots, True, True)
             gradients = [torch.zeros_like(t) if g is None else g for g, t in zip(pulled, tangents, strict=True)]

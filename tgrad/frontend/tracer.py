@@ -24,6 +24,7 @@ from tgrad.frontend.custom_functions.forward import CustomFunctionTracer
 from tgrad.frontend.cuts import CutFinder
 from tgrad.frontend.effects import Effects, to_completion
 from tgrad.frontend.formulas import record_formula
+from tgrad.frontend.fused_attention import make_twice_differentiable
 from tgrad.frontend.gradient_hooks import GradientHooks
 from tgrad.frontend.guards import Watcher
 from tgrad.frontend.guards.changes import Change
@@ -37,6 +38,8 @@ from tgrad.frontend.trace import Trace, Write
 from tgrad.frontend.undo import Undo
 from tgrad.frontend.values import as_real, is_resolved, packed_type, plain, real_strides
 from tgrad.ir import Node, Shape
+from tgrad.ir.calls import LIBRARY, MATMUL
+from tgrad.ir.contractions import float32_precision
 from tgrad.ir.markers import unnamed
 from tgrad.ir.size import concrete
 from tgrad.ir.strides import dense_strides
@@ -65,6 +68,12 @@ Expected = torch.Tensor | WrittenParts | None
 def _only_moves_tensors(hooks: Any) -> bool:
     """Torch's own hooks, those of `checkpoint` and `save_on_cpu`, give back the values that they were given."""
     return str(getattr(hooks.pack_hook, "__module__", "")).startswith("torch.")
+
+
+def _may_take_tf32(node: Node) -> bool:
+    """Whether a Triton kernel might compute it, or its derivative. Torch's own products read the setting themselves."""
+    is_attention = node.op is LIBRARY and "scaled_dot_product" in node.attrs.routine.name
+    return (node.op is MATMUL or is_attention) and node.inputs[0].dtype == torch.float32
 
 
 class Tracer:
@@ -256,6 +265,8 @@ class Tracer:
             self.modules.setdefault(id(module := frame.f_locals["self"]), module)
         elif frame.f_code is _GRAD and event == "call":
             self._differentiate_by(frame.f_locals["inputs"])
+        elif event == "call" and (roots := torch_private.roots_of_created_graph(frame)):
+            make_twice_differentiable(roots, self._first_autograd_node)
         elif frame.f_code is _GRADIENT_EDGE and event == "call":
             self._differentiate_by(frame.f_locals["tensor"])
         elif frame.f_code is _ENTERS_HOOKS and event == "call" and not _only_moves_tensors(frame.f_locals["self"]):
@@ -315,6 +326,8 @@ class Tracer:
 
     def _finish(self, output: Any) -> None:
         computed = self._computed(output)
+        if any(map(_may_take_tf32, computed["graph"].nodes)):
+            self.watcher.guard_setting("the precision of float32 products", float32_precision)
         self.transcript.finish(self._outputs)
         states, read_in_backward = self._backward_states()
         sources, outputs, since = self.inputs, self._outputs, self._first_autograd_node

@@ -9,7 +9,7 @@ import torch
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
-from tgrad.frontend import cudnn_rnn, lowerings, schemas
+from tgrad.frontend import cudnn_rnn, fused_attention, lowerings, schemas
 from tgrad.frontend.aliasing import BoundWrite, Memory, ViewOp
 from tgrad.frontend.draws import Draws
 from tgrad.frontend.library import RecordFormula, Transfer, routine_for, transferred
@@ -149,6 +149,7 @@ class Translator:
         if op.namespace != "aten" and output is None and not schemas.written(op, args, kwargs):
             raise Unsupported(f"it calls {op}, which returns nothing and so must have an effect")
         routine, operands, results = routine_for(op, args, kwargs, output, self._record_formula)
+        routine.own_derivative = fused_attention.derivative_of(op, args, kwargs, output)
         writes = schemas.written(op, args, kwargs)
         memories = {torch_private.storage_id(tensor) for tensor in operands}
         # cuDNN's RNN returns the weights' flat buffer last, for its backward op alone.

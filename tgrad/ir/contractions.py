@@ -27,5 +27,10 @@ CONTRACT = Primitive(
 )
 
 
+def float32_precision() -> str:
+    """What the user allows products on a GPU: "tf32" or "ieee"."""
+    return "tf32" if torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+
+
 def is_implicit_product(node: Node) -> bool:
     return node.op is CONTRACT and node.attrs.is_implicit

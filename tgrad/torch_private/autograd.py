@@ -46,6 +46,13 @@ def accumulating_backward(frame: FrameType) -> EngineCall | None:
     return EngineCall(frame.f_locals["t_outputs"], *frame.f_locals["args"][:4])
 
 
+def roots_of_created_graph(frame: FrameType) -> list[torch.Tensor]:
+    """The tensors that a frame is about to differentiate with `create_graph`, if it runs autograd's engine."""
+    if frame.f_code is not RUNS_ENGINE or not frame.f_locals["args"][2]:
+        return []
+    return [x for x in frame.f_locals["t_outputs"] if isinstance(x, torch.Tensor)]
+
+
 is_whole_backward: Callable[[], bool] = torch.autograd._is_checkpoint_valid  # unless the pass has been given `inputs`
 graph_task = _C._current_graph_task_id
 
@@ -223,6 +230,20 @@ def saved_by(autograd_node: Any) -> Iterator[torch.Tensor]:
         for saved in held if isinstance(held, tuple) else (held,):
             if saved is not None and isinstance(saved.data, torch.Tensor):
                 yield saved.data
+
+
+def can_repeat_attention(autograd_node: Any) -> bool:
+    """Whether a node of fused attention drew nothing, and still holds its arguments itself."""
+    return not autograd_node._saved_dropout_p and any(True for _ in saved_by(autograd_node))
+
+
+def arguments_of_running_attention() -> tuple[Any, ...]:
+    """The query, key, value, bias and scale of the running node, and the last diagonal that a causal one sees."""
+    node = _C._current_autograd_node()
+    q, k, v = node._saved_query, node._saved_key, node._saved_value
+    bias = getattr(node, "_saved_attn_mask", getattr(node, "_saved_attn_bias", None))
+    offset = k.shape[2] - q.shape[2] if node.name() == "ScaledDotProductFlashAttentionBackward0" else 0
+    return q, k, v, bias, node._saved_scale, offset if node._saved_is_causal else None
 
 
 def has_saved_tensor_hooks() -> bool:

@@ -109,6 +109,9 @@ class Watcher:
         """Ignores a frame that is being entered, with all that it calls."""
         self._unwatched = frame
 
+    def guard_setting(self, name: str, get: Callable[[], object]) -> None:
+        self._settings.getters[name] = get
+
     def is_constant(self, obj: object) -> bool:
         """Whether the guard holds on to this very object."""
         return any(obj is constant for constant in self._reach.script.constants.values())

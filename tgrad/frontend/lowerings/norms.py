@@ -39,13 +39,13 @@ def softmax(site: Site, x: Node, dim: int, half_to_float: bool) -> Node:
 
 
 @ir.differentiated_by(_softmax_vjp)
-def _softmax_or_zeros(x: Node, axes: tuple[int, ...], dtype: torch.dtype) -> Node:
+def softmax_or_zeros(x: Node, axes: tuple[int, ...], dtype: torch.dtype) -> Node:
     return ir.where(ir.eq(ir.reduce_max(ir.widen(x), axes), -math.inf), 0, _softmax(x, axes, dtype))
 
 
 @lowers(aten._safe_softmax.default)
 def safe_softmax(site: Site, x: Node, dim: int, dtype: object = None) -> Node:
-    return _softmax_or_zeros(ir.cast(x, site.dtype), tuple(axes_of(x, dim)), site.dtype)
+    return softmax_or_zeros(ir.cast(x, site.dtype), tuple(axes_of(x, dim)), site.dtype)
 
 
 @lowers(aten._softmax_backward_data.default)

@@ -160,10 +160,21 @@ def _moved_last(x: Node, *axes: int) -> Node:
 def diagonal(x: Node, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Node:
     x = _moved_last(x, axis_of(x, dim1), axis_of(x, dim2))
     rows, columns = x.shape[-2:]
-    flat = ir.reshape(x, (*x.shape[:-2], rows * columns))
     length = max(min(rows + min(offset, 0), columns - max(offset, 0)), 0)
-    start = 0 if not length else offset if offset >= 0 else -offset * columns
-    return _every_nth(flat, flat.ndim - 1, start, length, columns + 1)
+    for axis, start in ((x.ndim - 2, -offset), (x.ndim - 1, offset)):
+        x = ir.narrow(x, axis, max(start, 0) if length else 0, length)
+    return _main_diagonal(x)
+
+
+def _on_the_diagonal(g: Node, y: Node, x: Node) -> Node:
+    row, column = (ir.positions(x.shape[-2:], axis, x.device) for axis in range(2))
+    return ir.where(ir.eq(row, column), ir.unsqueeze(g, g.ndim), 0)
+
+
+@ir.differentiated_by(_on_the_diagonal)
+def _main_diagonal(x: Node) -> Node:
+    """One element of each row, which keeps the rows and columns of an implicit matrix apart."""
+    return ir.reshape(ir.gather(x, ir.positions((*x.shape[:-1], 1), x.ndim - 2, x.device), x.ndim - 1), x.shape[:-1])
 
 
 @lowers(aten.unfold, linear=True)

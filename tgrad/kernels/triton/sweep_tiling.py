@@ -10,8 +10,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-import torch
-
+from tgrad.ir.contractions import float32_precision
 from tgrad.kernels.blockwise import Sweep, is_contraction
 from tgrad.kernels.index import Axis
 from tgrad.kernels.kernel import Expr, Kernel, extent_hint
@@ -119,7 +118,7 @@ def choose_sweep_tiling(kernel: Kernel, device: Device) -> tuple[SweepTiling, li
     """Also gives the kernels that finish its reductions."""
     sweep = Sweep.of(with_narrow_positions(kernel))
     needs = _Needs(sweep)
-    precision = "tf32" if needs.itemsize == 4 and torch.backends.cuda.matmul.fp32_precision == "tf32" else "ieee"
+    precision = float32_precision() if needs.itemsize == 4 else "ieee"
     choice = _choose(needs, sweep, precision, device)
     blocks = dict.fromkeys(sweep.batch, 1) | {sweep.rows: choice.rows, sweep.columns: choice.columns}
     programs = {axis: (axis.size + block - 1) // block for axis, block in blocks.items()}

@@ -1,0 +1,226 @@
+"""Matrices between products are computed a block at a time, at every order, and give eager's results."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import tgrad
+from benchmarks.workloads import WORKLOADS
+from tests import attention_cases
+from tests.attention_cases import CASES, places, scores
+from tests.fuzz.backends import prepared
+from tests.support import assert_like_eager, gradients, leaf, moved
+from tgrad import policy
+
+MIB = 1 << 20
+ON_TRITON = ["causal", "window_with_a_finite_fill", "an_extra_column", "contrastive_loss", "best_matches"]
+
+
+@pytest.fixture
+def small(monkeypatch):
+    """Takes matrices of a few blocks down the path of large ones."""
+    thresholds = {"implicit_side": 20, "implicit_elements": 1, "implicit_widening": 1, "batched_implicit_widening": 1}
+    monkeypatch.setattr(policy, "DEFAULT", policy.Policy(verify=True, **thresholds))
+
+
+def operands(rows=75, columns=83, depth=12, dtype=torch.float64):
+    return leaf(2, 2, rows, depth, dtype=dtype), *(leaf(2, 2, columns, depth, dtype=dtype) for _ in range(2))
+
+
+def on_meta(*shape, dtype=torch.float32):
+    return torch.empty(shape, dtype=dtype, device="meta", requires_grad=True)
+
+
+def blockwise(report):
+    return [step for step in report.kernels if step.launch.kernel.matrix]
+
+
+def largest_buffer(report):
+    return max(buffer.elements for step in report.steps for buffer in (*step.reads, *step.writes))
+
+
+def assert_implicit(fn, args, backend, device="cpu", **options):
+    assert blockwise(tgrad.explain(fn, args, target="cpu" if backend == "c" else "sm_90"))
+    return assert_like_eager(fn, args, backend, device, **options)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_c_gives_eagers_first_and_second_derivatives(name, small):
+    assert_implicit(CASES[name], operands(), "c", order=2)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_the_plans_for_a_gpu_give_them_too(name):
+    with prepared("planner", {"implicit_side": 20}) as backend:
+        assert_like_eager(CASES[name], operands(40, 45, 6), backend, order=2)
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize("name", ON_TRITON)
+def test_triton_gives_eagers_gradients(name, small, backend, device):
+    args = operands(70, 67, dtype=torch.float32)
+    assert_implicit(lambda *xs: CASES[name](*(x[:, :1] for x in xs)), args, backend, device, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("target", ["cpu", "sm_90"])
+@pytest.mark.parametrize("name", [name for name in CASES if name != "contrastive_loss"])
+def test_no_matrix_is_in_memory_at_any_order(name, target):
+    report = tgrad.explain(CASES[name], tuple(on_meta(2, 2, 1024, 16) for _ in range(3)), target=target, order=2)
+    assert largest_buffer(report) < 1024 * 1024
+
+
+@pytest.mark.parametrize("name", [name for name, make in WORKLOADS.items() if make.group == "attention"])
+def test_workloads_move_little_more_than_their_inputs_and_results(name):
+    fn, args = WORKLOADS[name]()
+    args = tuple(torch.empty_like(x, device="meta").requires_grad_(x.requires_grad) for x in args)
+    least = sum(x.nbytes * (1 + x.requires_grad) for x in args) + 2 * fn(*args).nbytes
+    assert sum(step.bytes for step in tgrad.explain(fn, args, target="sm_90").steps) <= 8 * least + 32 * MIB
+
+
+def test_attention_takes_one_kernel_forward_and_one_for_each_kept_axis_backward():
+    args = tuple(on_meta(4, 8, 2048, 64) for _ in range(3))
+    on_gpu, on_cpu = (tgrad.explain(attention_cases.causal, args, target=target) for target in ("sm_90", "cpu"))
+    assert [step.source.count("tl.dot(") for step in on_gpu.steps] == [2, 5, 4]
+    assert len(on_cpu.steps) == 2
+    assert [value.type for value in on_gpu.saved[3:]] == ["f32[4, 8, 2048, 1]"] * 2
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("batch", [1, 3])
+def test_a_bias_that_learns(backend, device, batch, small):
+    def fn(q, k, v, bias):
+        return (scores(q, k) + bias).softmax(-1) @ v
+
+    args = (*(leaf(batch, 1, 37, 8) for _ in range(3)), leaf(1, 37, 37))
+    assert_implicit(fn, args, backend, device, order=2 if backend == "c" else 1, atol=1e-4, rtol=1e-4)
+    large = (*(on_meta(batch, 2, 1024, 16) for _ in range(3)), on_meta(2, 1024, 1024))
+    report = tgrad.explain(fn, large, target="cpu" if backend == "c" else "sm_90")
+    written = [buffer for step in report.steps for buffer in step.writes if buffer.elements >= MIB]
+    assert [buffer.elements for buffer in written] == [2 * MIB]
+
+
+def test_a_table_of_biases_by_distance(small):
+    def fn(q, k, v, table):
+        i, j = places(q, k)
+        return (scores(q, k) + table[(j - i).clamp(-8, 8) + 8].permute(2, 0, 1)).softmax(-1) @ v
+
+    assert_implicit(fn, (*operands(), leaf(17, 2, dtype=torch.float64)), "c", order=2)
+
+
+def test_weights_that_are_returned_too(small):
+    def fn(q, k, v):
+        weights = scores(q, k).softmax(-1)
+        return weights @ v, weights
+
+    assert_implicit(fn, operands(), "c", order=2)
+
+
+def test_a_matrix_that_a_library_call_needs_stays_with_the_library():
+    def fn(q, k, v):
+        return scores(q, k).sort(-1).values.softmax(-1) @ v
+
+    with torch.no_grad():
+        assert not blockwise(tgrad.explain(fn, tuple(on_meta(2, 2, 1024, 16) for _ in range(3)), target="sm_90"))
+
+
+@pytest.mark.parametrize("shapes", [[(2, 2, 64, 16)] * 3, [(4096, 256), (1024, 256), (1024, 256)]])
+def test_small_matrices_and_feed_forward_layers_stay_with_the_library(shapes):
+    assert not blockwise(tgrad.explain(attention_cases.plain, tuple(on_meta(*x) for x in shapes), target="sm_90"))
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("fill", [-math.inf, -1e9])
+@pytest.mark.parametrize("weights", ["softmax", "safe", "zeroed"])
+def test_rows_that_are_all_masked(backend, device, fill, weights, small):
+    def fn(q, k, v):
+        i, j = places(q, k)
+        s = scores(q, k).masked_fill(j > i - 70, fill)
+        found = torch.ops.aten._safe_softmax(s, -1) if weights == "safe" else s.softmax(-1)
+        return (found.masked_fill(j > i - 70, 0) if weights == "zeroed" else found) @ v
+
+    args = leaf(1, 140, 8), leaf(1, 70, 8), leaf(1, 70, 8)
+    assert_implicit(fn, args, backend, device, atol=2e-5, rtol=1e-4)
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("name", ["causal", "added_mask", "window_with_a_finite_fill", "sigmoid_weights"])
+def test_masked_blocks_are_not_computed(backend, device, name, small):
+    """A NaN among the last values reaches a row only through a product with a zero weight."""
+    q, k, v = (torch.randn(1, 200, 8, device=device) for _ in range(3))
+    poisoned = v.index_fill(1, torch.tensor(199, device=device), math.nan)
+    fn = tgrad.jit(CASES[name], backend=backend, strict=True)
+    fn(q, k, v)
+    torch.testing.assert_close(fn(q, k, poisoned)[:, :128], CASES[name](q, k, v)[:, :128])
+    assert tgrad.stats(fn).eager_calls == 0
+
+
+def test_dropout_draws_the_same_mask_in_every_pass(small):
+    def fn(q, k, v):
+        return F.dropout(scores(q, k).softmax(-1), 0.25) @ v
+
+    q, k, _ = operands(40, 24, 8)
+    identity = torch.eye(24, dtype=q.dtype).expand(2, 2, -1, -1).clone().requires_grad_()
+    jitted = tgrad.jit(fn, backend="c", strict=True)
+    jitted(q, k, identity)
+    dropped = jitted(q, k, identity)
+    kept = dropped != 0
+    expected = (scores(q, k).softmax(-1) * kept / 0.75) @ identity
+    assert 0.7 < kept.double().mean() < 0.8 and tgrad.stats(jitted).eager_calls == 0
+    torch.testing.assert_close(*([y, gradients(y, (q, k, identity))] for y in (dropped, expected)))
+    report = tgrad.explain(fn, tuple(on_meta(2, 2, 1024, 16) for _ in range(3)), target="sm_90", order=2)
+    assert largest_buffer(report) < MIB
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_the_error_in_halves_is_at_most_twice_eagers(backend, device, dtype, small):
+    args = moved([leaf(1, 2, 96, 32, dtype=dtype) for _ in range(3)], device)
+    jitted, seed = tgrad.jit(attention_cases.causal, backend=backend, strict=True), torch.randn_like(args[0])
+
+    def step(fn, wide=dtype):
+        inputs = [x.detach().to(wide).requires_grad_() for x in args]
+        return (y := fn(*inputs), *torch.autograd.grad(y, inputs, seed.to(wide)))
+
+    runs = step(jitted), step(attention_cases.causal), step(attention_cases.causal, torch.float64)
+    assert all((got - exact).norm() <= 2 * (eager - exact).norm() for got, eager, exact in zip(*runs, strict=True))
+    assert tgrad.stats(jitted).eager_calls == 0
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+def test_lengths_that_change(backend, device, small):
+    jitted = tgrad.jit(attention_cases.causal, backend=backend, strict=True)
+    for rows, columns in [(40, 50), (45, 66), (70, 33), (2, 5)]:
+        args = moved([leaf(1, n, 8) for n in (rows, columns, columns)], device)
+        torch.testing.assert_close(*([y := fn(*args), gradients(y, args)] for fn in (jitted, attention_cases.causal)))
+    assert tgrad.stats(jitted).traces <= 3 and tgrad.stats(jitted).eager_calls == 0
+
+
+def test_results_do_not_depend_on_the_number_of_threads():
+    args, runs = [leaf(1, 2, 600, 16) for _ in range(3)], []
+    jitted = tgrad.jit(attention_cases.causal, backend="c", strict=True)
+    assert blockwise(tgrad.explain(attention_cases.causal, tuple(args)))
+    try:
+        for threads in (1, 3):
+            torch.set_num_threads(threads)
+            runs.append([y := jitted(*args), gradients(y, args)])
+    finally:
+        torch.set_num_threads(1)
+    torch.testing.assert_close(*runs, rtol=0, atol=0)
+
+
+def test_a_label_out_of_range_raises_eagers_error(small):
+    jitted = tgrad.jit(lambda a, b, labels: F.cross_entropy(a @ b.T, labels), backend="c", strict=True)
+    a, b, labels = leaf(30, 4), leaf(40, 4), torch.arange(30)
+    torch.testing.assert_close(jitted(a, b, labels), F.cross_entropy(a @ b.T, labels))
+    with pytest.raises(IndexError, match="out of bounds"):
+        jitted(a, b, labels + 11)
+
+
+def test_tangents_and_gradcheck(small):
+    args = operands(24, 28, 4)
+    tangents = tuple(map(torch.randn_like, args))
+    got = tgrad.jvp(attention_cases.causal, args, tangents, backend="c", strict=True)
+    torch.testing.assert_close(got, torch.func.jvp(attention_cases.causal, args, tangents))
+    assert tgrad.gradcheck(attention_cases.causal, args, order=2, fast_mode=True)
