@@ -9,7 +9,8 @@ from pathlib import Path
 from typing import Any
 
 Row = dict[str, Any]
-LABELS = {"eager": "eager", "compile": "torch.compile", "liger": "Liger-Kernel", "tgrad": "tgrad"}
+LABELS = {"eager": "eager", "compile": "torch.compile", "liger": "Liger-Kernel"}
+LABELS |= {"fused": "fused attention", "flex": "FlexAttention", "tgrad": "tgrad"}
 COLOURS = {"compile": "#9aa5b1", "liger": "#e0a458", "tgrad": "#2563eb"}
 
 

@@ -19,14 +19,14 @@ from torch import Tensor
 from torch.fx.experimental.proxy_tensor import make_fx
 
 import tgrad
-from benchmarks import liger
+from benchmarks import attention, liger
 from benchmarks.catalog import CATALOG
 from benchmarks.problem import Problem, converted, step
 from benchmarks.timing import CpuClock, GpuClock
 from benchmarks.workers import announce, summary
 from tgrad.version import __version__
 
-CONTENDERS = ("eager", "compile", "liger", "tgrad")
+CONTENDERS = ("eager", "compile", "liger", "fused", "flex", "tgrad")
 Step = Callable[[], tuple[Tensor, ...]]
 
 
@@ -178,6 +178,7 @@ def _first_step(who: str, row: Row, problem: Problem, settings: Settings) -> tup
     """Build a contender's step and run it once. It works on copies of the inputs, since it may overwrite them."""
     warm_up(settings, who)
     fn = liger.version_of(row.workload) if who == "liger" else problem.fn
+    fn = attention.VERSIONS.get(who, {}).get(row.workload, fn)
     args, seeds = converted(problem.args, torch.clone), converted(problem.seeds, torch.clone)
     clock = _clock(settings)
     clock.synchronize()

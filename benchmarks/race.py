@@ -1,4 +1,6 @@
-"""Race tgrad against eager PyTorch, torch.compile and, on a GPU where it is installed, Liger-Kernel.
+"""Race tgrad against eager PyTorch, torch.compile and torch's fused attention.
+
+On a GPU, FlexAttention races too, and so does Liger-Kernel where it is installed.
 
 A step is a forward and a backward pass. Each contender's results are checked against float64 eager before it is
 timed. Its first step is timed on empty caches. On a GPU every workload gets two figures: the whole step as a user
@@ -20,7 +22,7 @@ from typing import Any
 
 import torch
 
-from benchmarks import liger, measure, report
+from benchmarks import attention, liger, measure, report
 from benchmarks.catalog import CATALOG, CHOICES
 from benchmarks.measure import CONTENDERS, Result, Row, Settings
 from benchmarks.workers import Crash, Worker
@@ -57,6 +59,8 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     options.rounds = options.rounds or (10 if on_gpu else 25)
     if not (on_gpu and liger.installed()):
         options.without = [*options.without, "liger"]
+    if not on_gpu:
+        options.without = [*options.without, "flex"]
     return options
 
 
@@ -71,7 +75,8 @@ def empty_rows(options: argparse.Namespace) -> list[Row]:
     for name, make in (CATALOG if options.names else WORKLOADS).items():
         if options.names and not {name, make.group} & set(options.names):
             continue
-        absent = [*options.without, *([] if name in liger.VERSIONS else ["liger"])]
+        versions = {"liger": liger.VERSIONS, **attention.VERSIONS}
+        absent = [*options.without, *(who for who, own in versions.items() if name not in own)]
         for dtype in options.dtype:
             if dtype == "float32" or make.group != "complex":  # there is no complex bfloat16
                 rows.append(Row(name, dtype, results={who: Result() for who in CONTENDERS if who not in absent}))

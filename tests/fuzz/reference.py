@@ -129,7 +129,7 @@ class _Evaluation:
             whole = torch.broadcast_tensors(operands[0], torch.empty(self.shape(value.attr.axes)))[0]
             return PRIMITIVES[value.attr.kind].evaluate(_Node(SimpleNamespace(axes=dims), value.dtype), whole)
         if value.op == "product":
-            return operands[0].to(value.dtype) * operands[1].to(value.dtype)
+            return (operands[0].to(value.dtype) * operands[1].to(value.dtype)).expand(self.shape(value.axes))
         if value.op == "scan":
             kind, axis, reverse = value.attr
             *whole, _ = torch.broadcast_tensors(*operands, torch.empty(self.shape([axis])))

@@ -1,6 +1,9 @@
 """Matrices between products are computed a block at a time, at every order, and give eager's results."""
 
 import math
+import os
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -99,6 +102,12 @@ def test_a_bias_that_learns(backend, device, batch, small):
     report = tgrad.explain(fn, large, target="cpu" if backend == "c" else "sm_90")
     written = [buffer for step in report.steps for buffer in step.writes if buffer.elements >= MIB]
     assert [buffer.elements for buffer in written] == [2 * MIB]
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+def test_operands_that_are_expanded(backend, device, small):
+    q, k, v = leaf(1, 30, 8), leaf(1, 1, 8).expand(1, 40, 8), leaf(1, 40, 1).expand(1, 40, 8)
+    assert_implicit(lambda q, k, v: attention_cases.causal(q, k, v).sum(), (q, k, v), backend, device, atol=1e-4, rtol=1e-4)
 
 
 def test_a_table_of_biases_by_distance(small):
@@ -224,3 +233,40 @@ def test_tangents_and_gradcheck(small):
     got = tgrad.jvp(attention_cases.causal, args, tangents, backend="c", strict=True)
     torch.testing.assert_close(got, torch.func.jvp(attention_cases.causal, args, tangents))
     assert tgrad.gradcheck(attention_cases.causal, args, order=2, fast_mode=True)
+
+
+CAPPED_RUN = """
+import resource, torch, tgrad
+from benchmarks.workloads import WORKLOADS
+
+def kib(field):
+    return int(next(line for line in open("/proc/self/status") if line.startswith(field)).split()[1])
+
+def step(function, length):
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, 2, length, 32, requires_grad=at > 0) for at in range(3))
+    open("/proc/self/clear_refs", "w").write("5")
+    before, loss = kib("VmRSS"), function(q, k, v)
+    results = [loss.detach(), *torch.autograd.grad(loss, (k, v))]
+    return kib("VmHWM") - before, results
+
+torch.set_num_threads(1)
+fn, _ = WORKLOADS["attention_gradient_penalty"](64)
+jitted = tgrad.jit(fn, backend="c", strict=True, dynamic=False)
+(eager_peak, expected), (_, got) = step(fn, 2048), step(jitted, 2048)
+torch.testing.assert_close(got, expected)
+cap = 16 * eager_peak // 10  # eager's memory grows with the square of the length
+resource.setrlimit(resource.RLIMIT_DATA, ((kib("VmData") + cap) * 1024, resource.RLIM_INFINITY))
+step(jitted, 8192)
+assert tgrad.stats(jitted).eager_calls == 0
+print(step(jitted, 2048)[0], step(jitted, 8192)[0], cap)
+"""
+
+
+@pytest.mark.skipif(not os.access("/proc/self/clear_refs", os.W_OK), reason="reads memory use from Linux's /proc")
+def test_a_long_gradient_penalty_runs_under_a_tenth_of_eagers_memory():
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": "65536"}  # freed tensors leave the process at once
+    done = subprocess.run([sys.executable, "-c", CAPPED_RUN], capture_output=True, text=True, env=environment)
+    assert done.returncode == 0, done.stderr
+    short, long, cap = map(int, done.stdout.split())
+    assert long <= 5 * short and long < cap / 4

@@ -12,7 +12,7 @@ import torch
 import torch.nn.functional as F
 
 import tgrad
-from benchmarks import liger, measure, race, report, timing
+from benchmarks import attention, liger, measure, race, report, timing
 from benchmarks.measure import Result, Row, Settings
 from benchmarks.problem import Problem, WrongResult, step
 from benchmarks.workers import Crash, Worker
@@ -292,6 +292,21 @@ def test_the_gpu_path(gpu, obstacle, monkeypatch, tmp_path, capsys):
     assert gpu.sync_mode == "default"
     printed = capsys.readouterr().out
     assert "Fake GPU" in printed and ("3.000†" in printed) == bool(obstacle)
+
+
+def test_attention_also_races_torchs_own_kernels(gpu):
+    on_cpu, on_gpu = (race.empty_rows(race.parse([f"--device={x}", "causal_attention"]))[0] for x in ("cpu", "cuda"))
+    assert [*on_cpu.results] == ["eager", "compile", "fused", "tgrad"]
+    assert [*on_gpu.results] == ["eager", "compile", "fused", "flex", "tgrad"]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without torch.compile")
+@pytest.mark.parametrize(("who", "workload"), [(who, x) for who, own in attention.VERSIONS.items() for x in own])
+def test_attention_versions_compute_their_workloads(who, workload, monkeypatch):
+    monkeypatch.setattr(attention, "_flex", lambda: attention.flex_attention)
+    fn, args = WORKLOADS[workload](16)
+    args = [x.detach() for x in args]
+    torch.testing.assert_close(attention.VERSIONS[who][workload](*args), fn(*args))
 
 
 def test_who_races_what_on_a_gpu(gpu, monkeypatch):

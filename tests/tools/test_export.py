@@ -13,7 +13,9 @@ import torch.nn.functional as F
 from torch import nn
 
 import tgrad
+from tests.attention_cases import causal
 from tests.support import gradients, leaf, moved
+from tgrad import policy
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.without_gpu import audit, emulation, offline
 
@@ -358,3 +360,12 @@ def test_bad_arguments(tmp_path):
             tgrad.export(swiglu, (x, x * 2), path, free=free)
     with pytest.raises(ValueError, match="unknown target 'cpu'"):
         tgrad.export(swiglu, (x, x * 2), path, target="cpu")
+
+
+def test_attention_is_exported_as_blockwise_kernels(exported, tmp_path, monkeypatch):
+    thresholds = {"implicit_side": 20, "implicit_elements": 1, "batched_implicit_widening": 1}
+    monkeypatch.setattr(policy, "DEFAULT", policy.Policy(**thresholds))
+    free = {"q": {1: "rows"}, "k": {1: "columns"}, "v": {1: "columns"}}
+    function = exported(causal, (leaf(2, 24, 8), leaf(2, 28, 8), leaf(2, 28, 8)), free=free)
+    assert "tl.dot(" in (tmp_path / "exported.py").read_text() and "bmm(" not in (tmp_path / "exported.py").read_text()
+    assert_like(function, causal, (leaf(2, 70, 8), leaf(2, 40, 8), leaf(2, 40, 8)))

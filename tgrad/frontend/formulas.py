@@ -99,14 +99,14 @@ def recorded(
 ) -> Formula | None:
     """`typed` gives a sample the sizes of the operand or the result that it stands for."""
 
-    def placeholder(tensor: torch.Tensor) -> Node:
+    def placeholder(tensor: torch.Tensor, may_require_grad: bool = True) -> Node:
         tracked = tensor.dtype in ir.DTYPES
         node = ir.placeholder("operand", TensorType.of(tensor).shape, tensor.dtype, tensor.device, tracked=tracked)
-        recorder.memory.bind(tensor.requires_grad_(node.tracked), node, external=True)
+        recorder.memory.bind(tensor.requires_grad_(node.tracked and may_require_grad), node, external=True)
         return node
 
     tensors = list(map(typed, routine.samples(), routine.operands))
-    operands = [placeholder(tensor) for tensor in tensors]
+    operands = [placeholder(tensor, at not in routine.constant_operands) for at, tensor in enumerate(tensors)]
     seeds = {at: typed(sample(like), like) for at, like in enumerate(routine.results) if present[at]}
     cotangents = [placeholder(seeds[at]) if at in seeds else None for at in range(len(present))]
     wanted = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]

@@ -68,6 +68,7 @@ class LibraryRoutine:
     generators: Sequence[Generator] = ()  # those that it may draw from
     op_call: OpCall | None = None
     linear_in: Sequence[int] = ()  # operands in each of which it is known to be linear
+    constant_operands: Sequence[int] = ()  # those that the op refuses if they require grad, such as a mask
     is_symbolic: bool = False
     binds: Mapping[Symbol, tuple[int, int]] = field(default_factory=dict)  # see `ir.calls.bindings`
     own_derivative: Derivative | None = None  # for an op that torch cannot differentiate
@@ -266,6 +267,7 @@ def routine_for(
         generators=generators_of(args, kwargs) if is_random else (),
         op_call=OpCall(op, slotted[0], slotted[1], alignments, list(_paths_to_tensors(output))) if is_direct else None,
         linear_in=_linear_operands(op, len(operands)),
+        constant_operands=[mask.position] if (mask := schemas.argument(op, "attn_mask", *slotted)) is not None else (),
         is_symbolic=bool(symbols),
     )
     return routine, operands, results

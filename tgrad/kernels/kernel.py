@@ -61,6 +61,11 @@ class Reduction(NamedTuple):
     axes: frozenset[Axis]
 
 
+class Factors(NamedTuple):
+    axes: frozenset[Axis]  # all that the matrix product spans, even if an operand is expanded along some
+    is_exact: bool  # see ir/contractions.py
+
+
 class Scan(NamedTuple):
     kind: str  # a key of ir.reductions.COMBINERS, or "linear"
     axis: Axis
@@ -87,8 +92,8 @@ class Expr:
     "load"    none or a mask  an Access. With a mask it may point outside its buffer, but only where the mask is
                               false, and there the value is never used.
     "reduce"  the operand     a Reduction. The operand need not vary along all the reduced axes.
-    "product" two factors     whether it is exact (see ir/contractions.py). Their product in a dtype that may be wider.
-                              It is only ever summed, and that sum is a matrix product.
+    "product" two factors     Factors. Their product, in a dtype that may be wider. It is only ever summed, and that sum
+                              is a matrix product.
     "scan"    the operand     a Scan, whose axis is the kernel's only inner one. A linear one has two operands, a and b,
                               and gives h = a * (the h before) + b.
     "row"     the operand     a Row. All the operand's values along the inner axes, which only a shuffle can use.
@@ -109,6 +114,8 @@ class Expr:
             self.axes -= attr.axes
         elif op == "scan":
             self.axes |= {attr.axis}
+        elif op == "product":
+            self.axes |= attr.axes
 
     @property
     def index(self) -> Index | None:
@@ -207,8 +214,8 @@ class Store:
                 attr = attr.substitute(axes, new.__getitem__)
             elif value.op == "row":
                 attr = Row(attr.position.substitute(axes))
-            elif value.op == "reduce":
-                attr = Reduction(attr.kind, moved(attr.axes))
+            elif value.op in ("reduce", "product"):
+                attr = attr._replace(axes=moved(attr.axes))
             elif value.op == "scan":
                 (axis,) = moved(frozenset([attr.axis]))
                 attr = attr._replace(axis=axis)

@@ -11,7 +11,7 @@ from tgrad.ir import Kind, Node, Shape
 from tgrad.ir.contractions import CONTRACT, is_implicit_product
 from tgrad.ir.size import exact_quotient, hint
 from tgrad.kernels.index import Axis, Index, weighted
-from tgrad.kernels.kernel import Access, Buffer, Expr, Reduction, Store, expr
+from tgrad.kernels.kernel import Access, Buffer, Expr, Factors, Reduction, Store, expr
 from tgrad.planner.layout import Layout
 from tgrad.planner.pieces import Piece, axes_of, origins_of, without_divisions
 from tgrad.planner.scalarise import Coordinates, Scalariser, Work, converted, masked_load
@@ -74,8 +74,9 @@ class ImplicitMatrices:
             at = tuple(Index() if axis in node.attrs.axes else index for axis, index in enumerate(at))
         elif domain is not node:
             reduced, column = at[-1].axes, Index.of(self._private_axis(node.shape[-1]))
-            value = _contraction(node, scalariser.value(domain, at), operand(node, -1, (*at[:-2], at[-1], column)), reduced)
+            factors = scalariser.value(domain, at), operand(node, -1, (*at[:-2], at[-1], column))
             at, private = (*at[:-1], column), column.axes
+            value = _contraction(node, *factors, at, reduced)
         else:
             value = scalariser.compute(node, at)
         store = Store(Access(buffer, weighted(at, buffer.strides)), value, (frozenset(axes) - reduced) | private)
@@ -97,9 +98,9 @@ def _coordinates(shape: Shape, frame: Frame) -> tuple[tuple[Axis, ...], tuple[Ax
     return (*(axis for axis in axes if Index.of(axis).terms), rows, columns), (rows, columns), tuple(at)
 
 
-def _contraction(node: Node, a: Expr, b: Expr, over: frozenset[Axis]) -> Expr:
+def _contraction(node: Node, a: Expr, b: Expr, at: Coordinates, over: frozenset[Axis]) -> Expr:
     dtype = ir.widen(node).dtype
-    term = expr("product", [a, b], dtype, node.attrs.is_exact)
+    term = expr("product", [a, b], dtype, Factors(over.union(*(index.axes for index in at)), node.attrs.is_exact))
     return converted(expr("reduce", [term], dtype, Reduction("sum", over)), node.dtype)
 
 
@@ -121,4 +122,4 @@ class _BlockScalariser(Scalariser):
         *batch, row, column = at
         depth = Index.of(self._private_axis(node.inputs[0].shape[-1]))
         a, b = self._operand(node, 0, (*batch, row, depth)), self._operand(node, 1, (*batch, depth, column))
-        return _contraction(node, a, b, depth.axes)
+        return _contraction(node, a, b, at, depth.axes)

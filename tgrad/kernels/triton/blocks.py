@@ -100,7 +100,7 @@ class BlockWriter(TileWriter):
         """An exact product keeps the order of its factors, so that all kernels run the very same instructions."""
         (axis,), product = source.attr.axes, source.args[0]
         sides = dict(zip((self.sweep.rows, self.sweep.columns), self.sweep.factors(source), strict=True))
-        is_turned = product.attr and sides[self.sweep.rows] is not product.args[0]
+        is_turned = product.attr.is_exact and sides[self.sweep.rows] is not product.args[0]
         order, step = [*sides][:: -1 if is_turned else 1], self._tiling.depth_block
         if step >= self._widths[axis]:
             a, b = (self._operand(sides[side], side, axis) for side in order)

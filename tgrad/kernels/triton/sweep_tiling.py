@@ -65,7 +65,7 @@ class _Needs:
             return sum(padded(max(x.size for x in sweep.kernel.private_axes if x in value.axes)) for value in values)
 
         self.itemsize = max(x.args[0].args[0].dtype.itemsize for x in products)
-        self.is_exact = any(x.args[0].attr for x in sources)
+        self.is_exact = any(x.args[0].attr.is_exact for x in sources)
         self.sums = width(consumers)
         self.for_rows = sum(padded(axis.size) for x in sources for axis in x.attr.axes)
         self.for_columns = self.for_rows + sum(
