@@ -1,4 +1,4 @@
-"""Functions with a large matrix between products. Each takes queries, keys and values of shape (2, 2, length, depth)."""
+"""Functions with a matrix between products. Queries, keys and values have the shape (2, 2, length, depth)."""
 
 import math
 

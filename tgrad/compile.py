@@ -129,13 +129,14 @@ def rewrite(job: Job, policy: Policy) -> Graph:
     if policy.by_size:
         graph = _verified(write_in_place(graph, job.requests, policy), policy)
     graph = _verified(simplify(graph, policy), policy)
-    graph = _verified(contract_products(graph, policy), policy)
+    chunked = job.of.repeated_products(policy) if policy.by_size else frozenset()
+    graph = _verified(contract_products(graph, chunked, policy), policy)
     if torch.are_deterministic_algorithms_enabled():
         graph = _verified(order_scatters(graph), policy)
     if policy.by_size:
         graph = _verified(write_out_thin_products(graph, policy), policy)
         graph = _verified(fold_products(graph), policy)
-        graph = _verified(in_chunks(graph, job.of.repeated_products(policy), policy), policy)
+        graph = _verified(in_chunks(graph, chunked, policy), policy)
         graph = _verified(over_whole_axes(graph, policy), policy)
         graph = _verified(order_reads_before_writes(graph), policy)
     graph = _verified(chain_scatters(graph), policy)

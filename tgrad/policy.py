@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass, replace
 
+import torch
+
 
 @dataclass(frozen=True)
 class Policy:
@@ -45,8 +47,12 @@ class Policy:
     implicit_depth: int = 256  # the inner dimension of a product that makes one, and the width of one that consumes it
     implicit_side: int = 128  # fewer rows or columns make too few blocks
     implicit_elements: int = 1 << 18  # a smaller matrix stays in the cache, and the library needs no build
-    implicit_widening: int = 6  # each side over that depth or width. A feed-forward layer has less
-    batched_implicit_widening: int = 2  # the same in a batch, whose members share no weights
+    implicit_widening: int = (
+        5  # each side over that depth or width. With less, the second product costs more than memory
+    )
+    tensor_core_widening: int = 2  # the same for halves on a GPU
+    unbatched_widening: int = 3  # times either, for a lone matrix: a feed-forward layer is the library's
+    implicit_classifier_depth: int = 32  # on a CPU a deeper one is quicker in chunks, which compute no product twice
     accumulated_width: int = 256  # of all the products that consume one, in a GPU kernel
 
     # Writes into part of a tensor
@@ -109,6 +115,9 @@ class Policy:
     @property
     def has_budget(self) -> bool:
         return self.memory_budget is not None and self.memory_budget < 1
+
+    def is_gpu(self, device: torch.device) -> bool:
+        return device.type == "cuda" or (device.type == "meta" and self.meta_is_gpu)
 
     def with_budget(self, share: float | None, *, insists: bool = True) -> Policy:
         return replace(self, memory_budget=share, insists_on_budget=insists)

@@ -11,7 +11,9 @@ from tests.support import gradients, leaf
 FORMS = {
     "plain": F.scaled_dot_product_attention,
     "causal": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, is_causal=True, scale=0.3),
-    "masked": lambda q, k, v: F.scaled_dot_product_attention(q, k, v, (q[:, :1, :, :1] > -1) & (k[..., 0] < 1)[:, :, None]),
+    "masked": lambda q, k, v: F.scaled_dot_product_attention(
+        q, k, v, (q[:, :1, :, :1] > -1) & (k[..., 0] < 1)[:, :, None]
+    ),
     "shared_heads": lambda q, k, v: F.scaled_dot_product_attention(q, k[:, :2], v[:, :2], enable_gqa=True),
     "to_itself": lambda q, k, v: F.scaled_dot_product_attention(q, q, q) + k.sum() * v.sum(),
 }

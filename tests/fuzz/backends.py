@@ -86,7 +86,7 @@ def _policy(settings):
         changes |= {"fewest_chunks": 2, "most_chunks": 3, "chunked_widening": 1, "small_share": 2}
         changes |= {"gpu_processors": 2, "gpu_tile": 2, "gpu_chunk_rows": 1}
     if "implicit_side" in settings:
-        changes |= {"implicit_elements": 1, "implicit_widening": 0, "batched_implicit_widening": 0}
+        changes |= {"implicit_elements": 1, "implicit_widening": 0, "tensor_core_widening": 0}
     if "in_place_chain" in settings:
         changes |= {"in_place_bytes": 1, "in_place_share": 0}
     return policy.Policy(verify=True, **changes)

@@ -24,7 +24,7 @@ ON_TRITON = ["causal", "window_with_a_finite_fill", "an_extra_column", "contrast
 @pytest.fixture
 def small(monkeypatch):
     """Takes matrices of a few blocks down the path of large ones."""
-    thresholds = {"implicit_side": 20, "implicit_elements": 1, "implicit_widening": 1, "batched_implicit_widening": 1}
+    thresholds = {"implicit_side": 20, "implicit_elements": 1, "implicit_widening": 1, "unbatched_widening": 1}
     monkeypatch.setattr(policy, "DEFAULT", policy.Policy(verify=True, **thresholds))
 
 
@@ -107,7 +107,9 @@ def test_a_bias_that_learns(backend, device, batch, small):
 @pytest.mark.parametrize("backend", ["c", "triton"])
 def test_operands_that_are_expanded(backend, device, small):
     q, k, v = leaf(1, 30, 8), leaf(1, 1, 8).expand(1, 40, 8), leaf(1, 40, 1).expand(1, 40, 8)
-    assert_implicit(lambda q, k, v: attention_cases.causal(q, k, v).sum(), (q, k, v), backend, device, atol=1e-4, rtol=1e-4)
+    assert_implicit(
+        lambda q, k, v: attention_cases.causal(q, k, v).sum(), (q, k, v), backend, device, atol=1e-4, rtol=1e-4
+    )
 
 
 def test_a_table_of_biases_by_distance(small):

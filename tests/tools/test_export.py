@@ -363,7 +363,7 @@ def test_bad_arguments(tmp_path):
 
 
 def test_attention_is_exported_as_blockwise_kernels(exported, tmp_path, monkeypatch):
-    thresholds = {"implicit_side": 20, "implicit_elements": 1, "batched_implicit_widening": 1}
+    thresholds = {"implicit_side": 20, "implicit_elements": 1, "implicit_widening": 1}
     monkeypatch.setattr(policy, "DEFAULT", policy.Policy(**thresholds))
     free = {"q": {1: "rows"}, "k": {1: "columns"}, "v": {1: "columns"}}
     function = exported(causal, (leaf(2, 24, 8), leaf(2, 28, 8), leaf(2, 28, 8)), free=free)

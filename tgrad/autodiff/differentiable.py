@@ -17,8 +17,9 @@ from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.markers import STOP, unnamed
 from tgrad.ir.strides import dense_strides
 from tgrad.policy import Policy
+from tgrad.rewrites.implicit_matrices import dimensions
 from tgrad.rewrites.ownership import Request, Sharing
-from tgrad.rewrites.row_regions import dimensions, loss_regions
+from tgrad.rewrites.row_regions import loss_regions
 from tgrad.rewrites.simplify import simplify
 
 COTANGENT = -1

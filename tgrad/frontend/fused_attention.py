@@ -34,7 +34,9 @@ def derivative_of(op: schemas.Op, args: Sequence[Any], kwargs: Mapping[str, Any]
     given, returned = schemas.arguments(op, *slotted), [x is not None for x in output]
 
     def derivative(call: Node, cotangents: Sequence[Node | None], needed: Sequence[bool]) -> list[Node | None]:
-        operands = [ir.placeholder_like("operand", x, tracked=need) for x, need in zip(call.inputs, needed, strict=True)]
+        operands = [
+            ir.placeholder_like("operand", x, tracked=need) for x, need in zip(call.inputs, needed, strict=True)
+        ]
         named = {key: operands[x.position] if isinstance(x, schemas.Slot) else x for key, x in given.items()}
         results = itertools.compress(_gradients(named, aligns_ends=name == _FLASH), returned)
         pairs = [(y, ir.with_sizes(g, y.shape)) for y, g in zip(results, cotangents, strict=False) if g is not None]

@@ -75,7 +75,9 @@ def _as_epilogue(first: Group, second: Group) -> list[Member]:
     raise CannotFuse(_NOT_BLOCKWISE)
 
 
-def _inner_axes(members: Sequence[Member], axes: Sequence[Axis], matrix: frozenset[Axis], limits: Limits) -> frozenset[Axis]:
+def _inner_axes(
+    members: Sequence[Member], axes: Sequence[Axis], matrix: frozenset[Axis], limits: Limits
+) -> frozenset[Axis]:
     """Checks that each value is read in the row where it is made, and finds the axis of that row."""
     written = {member.target.buffer for member in members}
     swept: dict[Access, frozenset[Axis]] = {}  # the axes along which all blocks must be done before a value is known

@@ -36,7 +36,9 @@ def is_wide_concat(node: Node, policy: Policy) -> bool:
     return node.op is CONCAT and len(node.inputs) > policy.concat_operands
 
 
-def choose_roots(nodes: Sequence[Node], stored: Collection[Node], implicit: Collection[Node], policy: Policy) -> set[Node]:
+def choose_roots(
+    nodes: Sequence[Node], stored: Collection[Node], implicit: Collection[Node], policy: Policy
+) -> set[Node]:
     """What is `implicit` is inlined, however much work that takes."""
     readers: dict[Node, list[Node]] = {node: [] for node in nodes}
     for node in nodes:

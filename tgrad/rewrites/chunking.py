@@ -18,7 +18,8 @@ from tgrad.ir.node import PRIMITIVES
 from tgrad.ir.reductions import COMBINERS
 from tgrad.ir.size import hint, is_symbolic
 from tgrad.policy import Policy
-from tgrad.rewrites.row_regions import RowRegion, dimensions, find_regions, rows_per_chunk
+from tgrad.rewrites.implicit_matrices import dimensions
+from tgrad.rewrites.row_regions import RowRegion, find_regions, rows_per_chunk
 
 
 def in_chunks(graph: Graph, repeated: Collection[Shape], policy: Policy) -> Graph:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Collection, Sequence
 
 from tgrad import ir
-from tgrad.ir import Graph, Kind, Node
+from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import MATMUL
 from tgrad.ir.contractions import contract, is_implicit_product
 from tgrad.ir.movement import BROADCAST, PERMUTE, RESHAPE
@@ -17,9 +17,9 @@ from tgrad.rewrites.implicit_matrices import Frames, Region, consumed_operand, f
 _COMPARISONS = ("eq", "ne", "lt", "le")
 
 
-def contract_products(graph: Graph, policy: Policy) -> Graph:
-    """For a simplified graph in which no reduction of an implicit matrix is written out."""
-    regions, frames = find_regions(graph, policy)
+def contract_products(graph: Graph, chunked: Collection[Shape], policy: Policy) -> Graph:
+    """For a simplified graph. `chunked` has the dimensions of the products that other passes compute in chunks."""
+    regions, frames = find_regions(graph, policy, chunked)
     if not regions:
         return graph
     exact = {x for region in regions if _compares_extremes(region, graph.nodes, frames) for x in region.matrices}
@@ -32,7 +32,7 @@ def contract_products(graph: Graph, policy: Policy) -> Graph:
             elif (position := consumed_operand(node, frames, policy)) is not None:
                 new[node] = _product(node, inputs, position, False)
             elif is_pick(node, frames):
-                new[node] = _picked(*inputs, node.attrs.axis)
+                new[node] = _picked(inputs[0], inputs[1], node.attrs.axis)
             else:
                 new[node] = node.with_inputs(inputs)
     graph = Graph(graph.inputs, [new[x] for x in graph.outputs], [new[x] for x in graph.effects])

@@ -7,11 +7,11 @@ kernel computes it a block at a time, for its reductions, for the products that 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tgrad.ir import DTYPES, Graph, Kind, Node
+from tgrad.ir import DTYPES, HALVES, Graph, Kind, Node, Shape
 from tgrad.ir.calls import MATMUL
 from tgrad.ir.indexing import GATHER, SCATTER
 from tgrad.ir.markers import CUSTOM, CUSTOM_RESULT
@@ -38,23 +38,27 @@ class Region:
 
     matrices: list[Node] = field(default_factory=list)
     consumers: list[Node] = field(default_factory=list)  # the products that take one as an operand
+    picked: set[int] = field(default_factory=set)  # 0 if elements are picked from its columns, and 1 if from its rows
     is_stored: bool = False  # one of them is a result, or is scattered
     is_needed_whole: bool = False  # by a library call, a scan or the like
 
 
-def _is_narrow(width: int, sides: Sequence[int], batch: int, policy: Policy) -> bool:
-    """Whether a matrix with these sides is much larger than an operand or a result of this width."""
-    widening = policy.batched_implicit_widening if batch > 1 else policy.implicit_widening
-    return type(width) is int and 0 < width <= policy.implicit_depth and min(map(hint, sides)) >= widening * width
+def _is_narrow(width: int, matrix: Node, is_batched: bool, policy: Policy) -> bool:
+    """Whether a matrix is much larger than an operand or a result of this width."""
+    has_tensor_cores = matrix.dtype in HALVES and policy.is_gpu(matrix.device)
+    widening = policy.tensor_core_widening if has_tensor_cores else policy.implicit_widening
+    widening *= 1 if is_batched or hint(math.prod(matrix.shape[:-2])) > 1 else policy.unbatched_widening
+    return (
+        type(width) is int and 0 < width <= policy.implicit_depth and min(hint(matrix.shape[-2:])) >= widening * width
+    )
 
 
 def is_source(node: Node, policy: Policy) -> bool:
     """Whether it is a product that could be implicit."""
     if node.op is not MATMUL or not (node.dtype.is_floating_point and node.dtype in DTYPES):
         return False
-    *batch, rows, columns = hint(node.shape)
-    is_large = min(rows, columns) >= policy.implicit_side and hint(node.numel) >= policy.implicit_elements
-    return is_large and _is_narrow(node.inputs[0].shape[-1], (rows, columns), math.prod(batch), policy)
+    is_large = min(hint(node.shape[-2:])) >= policy.implicit_side and hint(node.numel) >= policy.implicit_elements
+    return is_large and _is_narrow(node.inputs[0].shape[-1], node, False, policy)
 
 
 def frames_of(nodes: Iterable[Node], starts: Callable[[Node], bool], policy: Policy) -> dict[Node, Frame]:
@@ -64,8 +68,8 @@ def frames_of(nodes: Iterable[Node], starts: Callable[[Node], bool], policy: Pol
         if starts(node):
             frames[node] = Side(node.ndim - 2), Side(node.ndim - 1)
         elif frames and (found := [frames[x] for x in _values_read(node) if x in frames]):
-            if all(_agree(each, found[0]) for each in found) and (frame := _frame_after(node, found[0], policy)):
-                frames[node] = frame
+            frame = _frame_after(node, found[0], policy)
+            frames |= {node: frame} if frame and all(_agree(each, found[0]) for each in found) else {}
     return frames
 
 
@@ -114,7 +118,8 @@ def is_thin_slice(node: Node, frame: Frame, policy: Policy) -> bool:
     """Whether it takes a few rows or columns, and so is an ordinary small value."""
     if node.op is not NARROW or not any(side.axis == node.attrs.axis and side.run is None for side in frame):
         return False
-    size, whole = hint((node.attrs.size, node.inputs[0].shape[node.attrs.axis]))
+    axis: int = node.attrs.axis
+    size, whole = hint((node.shape[axis], node.inputs[0].shape[axis]))
     return size <= 1 or size * policy.small_share <= whole
 
 
@@ -128,16 +133,31 @@ def is_pick(node: Node, frames: Frames) -> bool:
 def consumed_operand(node: Node, frames: Frames, policy: Policy) -> int | None:
     """For a product of an implicit matrix and a narrow one, the position of the former."""
     found = [at for at, x in enumerate(node.inputs) if x in frames] if node.op is MATMUL else []
-    if found not in ([0], [1]) or {side.axis for side in frames[node.inputs[found[0]]]} != {node.ndim - 2, node.ndim - 1}:
+    if found not in ([0], [1]) or {side.axis for side in frames[node.inputs[found[0]]]} != {
+        node.ndim - 2,
+        node.ndim - 1,
+    }:
         return None
-    *batch, rows, columns = hint(node.inputs[found[0]].shape)
-    folds = any(side.run is not None for side in frames[node.inputs[found[0]]])
-    return found[0] if _is_narrow(node.shape[-1 - found[0]], (rows, columns), math.prod(batch) + folds, policy) else None
+    matrix = node.inputs[found[0]]
+    is_folded = any(side.run is not None for side in frames[matrix])
+    return found[0] if _is_narrow(node.shape[-1 - found[0]], matrix, is_folded, policy) else None
 
 
-def find_regions(graph: Graph, policy: Policy) -> tuple[list[Region], Frames]:
-    """Those that are better left implicit. One that is stored anyway gains only if products consume it as well."""
-    frames = frames_of(graph.nodes, lambda node: is_source(node, policy), policy)
+def dimensions(product: Node) -> Shape:
+    return (*product.shape, product.inputs[0].shape[-1])
+
+
+def _is_better_implicit(region: Region, policy: Policy) -> bool:
+    """One that is stored anyway gains only if products consume it as well."""
+    first = min(region.matrices, key=lambda node: node.serial)
+    is_deep = first.ndim == 2 and first.inputs[0].shape[-1] > policy.implicit_classifier_depth
+    is_for_chunks = region.picked == {1} and is_deep and not policy.is_gpu(first.device)
+    return not (region.is_needed_whole or is_for_chunks) and bool(region.consumers or not region.is_stored)
+
+
+def find_regions(graph: Graph, policy: Policy, chunked: Collection[Shape] = ()) -> tuple[list[Region], Frames]:
+    """`chunked` has the dimensions of the products that must be left to chunking."""
+    frames = frames_of(graph.nodes, lambda node: is_source(node, policy) and dimensions(node) not in chunked, policy)
     regions: dict[Node, Region] = {}
     for node in graph.nodes if frames else ():
         read = [x for x in _values_read(node) if x in frames]
@@ -150,11 +170,13 @@ def find_regions(graph: Graph, policy: Policy) -> tuple[list[Region], Frames]:
                 regions[x].consumers.append(node)
             elif node.op is SCATTER and x is node.inputs[2]:
                 regions[x].is_stored = True
-            elif not (node.op.kind is Kind.REDUCE or is_pick(node, frames) or is_thin_slice(node, frames[x], policy)):
+            elif is_pick(node, frames) and x is node.inputs[0]:
+                regions[x].picked.add([side.axis for side in frames[x]].index(node.attrs.axis))
+            elif not (node.op.kind is Kind.REDUCE or is_thin_slice(node, frames[x], policy)):
                 regions[x].is_needed_whole = True
     for x in filter(frames.__contains__, graph.outputs):
         regions[x].is_stored = True
-    found = [r for r in dict.fromkeys(regions.values()) if not r.is_needed_whole and (r.consumers or not r.is_stored)]
+    found = [r for r in dict.fromkeys(regions.values()) if _is_better_implicit(r, policy)]
     return found, {x: frames[x] for region in found for x in region.matrices}
 
 
@@ -163,6 +185,7 @@ def _join(node: Node, met: Sequence[Region], regions: dict[Node, Region]) -> Non
     for other in others:
         region.matrices += other.matrices
         region.consumers += other.consumers
+        region.picked |= other.picked
         region.is_stored |= other.is_stored
         region.is_needed_whole |= other.is_needed_whole
         regions.update(dict.fromkeys(other.matrices, region))

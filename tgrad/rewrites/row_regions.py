@@ -44,7 +44,7 @@ def rows_per_chunk(product: Node, policy: Policy) -> int:
     row_bytes = width * product.dtype.itemsize
     fitting = policy.chunk_bytes // row_bytes // 16 * 16  # rounded down to a multiple of 16
     rows = max(fitting, depth // 2, math.ceil(count / policy.most_chunks), 1)
-    is_gpu = product.device.type == "cuda" or (product.device.type == "meta" and policy.meta_is_gpu)
+    is_gpu = policy.is_gpu(product.device)
     return _rows_that_fill_a_gpu(max(rows, policy.gpu_chunk_rows), count, width, depth, policy) if is_gpu else rows
 
 
@@ -91,10 +91,6 @@ def loss_regions(graph: Graph, policy: Policy) -> list[RowRegion]:
     """The regions that a backward pass recomputes. One without a reduction is a layer, whose values are saved."""
     regions = find_regions(graph, policy)
     return [r for r in regions if any(x.op.kind is Kind.REDUCE for x in (*r.rows, *r.folds))]
-
-
-def dimensions(product: Node) -> Shape:
-    return (*product.shape, product.inputs[0].shape[-1])
 
 
 def _grown(products: list[Node], graph: Graph, policy: Policy) -> RowRegion:

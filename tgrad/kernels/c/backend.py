@@ -172,7 +172,12 @@ _functions: dict[Hashable, Callable[..., int]] = {}  # all that were built, by `
 
 class CRenderer(Renderer[CLaunch | CBatch]):
     limits = Limits(
-        enough_rows=16, longest_lone_row=1 << 17, longest_held_row=1 << 14, longest_column=256, small_kernel_ops=400, owns_whole_matrices=True,
+        enough_rows=16,
+        longest_lone_row=1 << 17,
+        longest_held_row=1 << 14,
+        longest_column=256,
+        small_kernel_ops=400,
+        owns_whole_matrices=True,
     )
 
     def render(self, kernel: Kernel, name: str, is_finisher: bool = False) -> list[CLaunch | CBatch]:

@@ -26,7 +26,9 @@ TARGETS = {
     "sm_80": Device(processors=108, shared_bytes=163 << 10, multiplies_from_shared=False),
     "sm_90": Device(),
     "sm_100": Device(processors=148),
-    "gfx942": Device(processors=304, warp_size=64, threads=256, is_nvidia=False, shared_bytes=64 << 10, multiplies_from_shared=False),
+    "gfx942": Device(
+        processors=304, warp_size=64, threads=256, is_nvidia=False, shared_bytes=64 << 10, multiplies_from_shared=False
+    ),
 }
 _KEPT_KERNELS = 4096
 _kernels: dict[Hashable, Any] = {}  # by template and literals, so that programs with the same code share its binaries
@@ -49,8 +51,8 @@ class TritonRenderer(Renderer[TritonLaunch]):
         model = TARGETS["gfx942" if torch.version.hip else "sm_90"]
         model = replace(model, processors=properties.multi_processor_count, warp_size=properties.warp_size)
         if model.is_nvidia:
-            shared, is_large_card = properties.shared_memory_per_block_optin, properties.major in (9, 10)
-            model = replace(model, shared_bytes=shared, multiplies_from_shared=is_large_card)
+            shared = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
+            model = replace(model, shared_bytes=shared, multiplies_from_shared=properties.major in (9, 10))
         return TritonRenderer(model, tuned_on=device if autotune else None)
 
     def render(self, kernel: Kernel, name: str) -> list[TritonLaunch]:

@@ -50,7 +50,11 @@ class BlockWriter(TileWriter):
 
     def shape(self, axes: Collection[Axis]) -> list[int]:
         widths = [width for axis, width in self._widths.items() if axis in axes]
-        return [self.tiling.blocks[self.sweep.rows] if self.sweep.rows in axes else 1, *widths] if widths else super().shape(axes)
+        return (
+            [self.tiling.blocks[self.sweep.rows] if self.sweep.rows in axes else 1, *widths]
+            if widths
+            else super().shape(axes)
+        )
 
     def mask(self, axes: Collection[Axis], *more: str) -> str:
         return super().mask(axes, *(self.masks[x] for x in self._widths if x in axes and x in self.masks), *more)
@@ -62,7 +66,7 @@ class BlockWriter(TileWriter):
         return super()._compute(value, level)
 
     def _operand(self, load: Expr, side: Axis, axis: Axis, chunk: tuple[str, str] | None = None) -> str:
-        """With a line for each row or column, and zeros outside. `chunk` names a part of the private axis, and its mask."""
+        """With a line for each row or column, and zeros outside. `chunk` is a part of the axis, and its mask."""
         is_for_rows = side is self.sweep.rows
         varies = (level for level, scope in enumerate(self.scopes) if scope.axis in load.axes)
         level = max([0, *varies]) if is_for_rows and chunk is None and not load.args else len(self.scopes) - 1
@@ -109,7 +113,10 @@ class BlockWriter(TileWriter):
             for test in (x for load in product.args for x in load.args):
                 self.text(test)
             shape = [self.tiling.blocks[side] for side in order]
-            block, start = self.assign(f"tl.zeros({shape}, {type_name(source.dtype)})", "block"), self.names.new("d_start")
+            block, start = (
+                self.assign(f"tl.zeros({shape}, {type_name(source.dtype)})", "block"),
+                self.names.new("d_start"),
+            )
             # The factor of 1 hides the bound, or the compiler would unroll the loop and hold all that it loads.
             with self.loop(axis, f"for {start} in range(0, {axis.size} * tl.num_programs(1), {step}):"):
                 part = self.assign(f"{start} + {self.as_offset(f'tl.arange(0, {step})')}[None, :]", "d_part")

@@ -99,10 +99,15 @@ class SweepWriter:
         tiles, count, columns = self._tiles, self._block_count(), self._sweep.columns
         if self._skipping is None:
             return "0", count
-        first, last = tiles.assign(f"tl.full((), {count}, tl.int32)", "first"), tiles.assign("tl.full((), 0, tl.int32)", "last")
+        first, last = (
+            tiles.assign(f"tl.full((), {count}, tl.int32)", "first"),
+            tiles.assign("tl.full((), 0, tl.int32)", "last"),
+        )
         number, start = tiles.names.new("number"), self._first[columns]
         with tiles.loop(start, f"for {number} in range(0, {count}, 1):"):
-            tiles.axis_names[start] = tiles.assign(f"{tiles.as_offset(number)} * {tiles.tiling.blocks[columns]}", "start")
+            tiles.axis_names[start] = tiles.assign(
+                f"{tiles.as_offset(number)} * {tiles.tiling.blocks[columns]}", "start"
+            )
             is_masked = tiles.text(self._skipping.is_masked)
             tiles.emit(f"{first} = tl.where({is_masked}, {first}, tl.minimum({first}, {number})).to(tl.int32)")
             tiles.emit(f"{last} = tl.where({is_masked}, {last}, {number} + 1).to(tl.int32)")
@@ -115,7 +120,9 @@ class SweepWriter:
         if not conditions:
             return bounds
         needs_all = tiles.assign(" | ".join(map(self._fails_somewhere, conditions)), "needs_all")
-        first, last = (f"tl.where({needs_all}, {end}, {own})" for end, own in zip(("0", self._block_count()), bounds, strict=True))
+        first, last = (
+            f"tl.where({needs_all}, {end}, {own})" for end, own in zip(("0", self._block_count()), bounds, strict=True)
+        )
         return tiles.assign(first, "first"), tiles.assign(last, "last")
 
     def _fails_somewhere(self, condition: Expr) -> str:
@@ -127,10 +134,10 @@ class SweepWriter:
         if columns not in condition.axes:
             return f"(tl.max({fails()}.to(tl.int32)) > 0)" if tiles.shape(condition.axes) else fails()
         failed, start = tiles.assign(f"tl.zeros([1, {_CHECKED_COLUMNS}], tl.int32)", "failed"), tiles.names.new("start")
-        with tiles.in_blocks_of(columns, _CHECKED_COLUMNS):
-            with tiles.loop(columns, f"for {start} in range(0, {tiles.size(columns)}, {_CHECKED_COLUMNS}):"):
-                tiles.open_axis(columns, start)
-                tiles.emit(f"{failed} |= {fails()}.to(tl.int32)")
+        header = f"for {start} in range(0, {tiles.size(columns)}, {_CHECKED_COLUMNS}):"
+        with tiles.in_blocks_of(columns, _CHECKED_COLUMNS), tiles.loop(columns, header):
+            tiles.open_axis(columns, start)
+            tiles.emit(f"{failed} |= {fails()}.to(tl.int32)")
         return f"(tl.max({failed}) > 0)"
 
     @contextlib.contextmanager
@@ -154,7 +161,9 @@ class SweepWriter:
             if self._skipping and result in self._skipping.fills:
                 skips = f"{bounds[1]} - {bounds[0]} < {self._block_count()}"
                 initial = f"tl.where({skips}, {tiles.text(self._skipping.fills[result])}, {initial})"
-            self._totals[result] = tiles.assign(initial, "product" if is_contraction(result) else f"running_{result.attr.kind}")
+            self._totals[result] = tiles.assign(
+                initial, "product" if is_contraction(result) else f"running_{result.attr.kind}"
+            )
 
     def _make_blocks(self, roots: Sequence[Expr]) -> None:
         for source in filter(self._sweep.is_source, self._sweep.within_a_block(roots)):
@@ -169,7 +178,9 @@ class SweepWriter:
         if result not in self._rescaled:
             return tiles.emit(f"{total} = {combined}")
         peak = tiles.assign(combined, "peak")
-        shift = tiles.scopes[-1].known[result] = tiles.assign(f"tl.where({peak} == float('-inf'), 0.0, {peak})", "shift")
+        shift = tiles.scopes[-1].known[result] = tiles.assign(
+            f"tl.where({peak} == float('-inf'), 0.0, {peak})", "shift"
+        )
         exp = "quick_exp_f32" if result.dtype == torch.float32 and tiles.is_coarse else "libdevice.exp"
         scale = tiles.assign(f"{exp}({total} - {shift})", "scale")
         for each in self._rescaled[result]:

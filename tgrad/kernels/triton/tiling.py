@@ -17,6 +17,7 @@ from __future__ import annotations
 import math
 from collections.abc import Collection
 from dataclasses import dataclass, replace
+from typing import Self
 
 from tgrad.ir.conditions import decide
 from tgrad.ir.size import at_most, concrete, hint, is_symbolic, same, terms_of
@@ -74,7 +75,7 @@ class Tiling:
         steps = [self.step(axis) * self.stages for axis in (self.reduction_loop, self.row_loop) if axis]
         return max([*self.blocks.values(), *steps], default=0)
 
-    def after_split(self, kernel: Kernel) -> Tiling:
+    def after_split(self, kernel: Kernel) -> Self:
         """Settles the width of offsets. A 32-bit coordinate that overflowed would be negative, and pass its mask."""
         shift = max((abs(immediate(access.offset)) for access in kernel.accesses), default=0)
         is_wide = kernel.overflows(self.overrun + shift) or kernel.needs_wide_offsets
