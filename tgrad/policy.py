@@ -47,12 +47,11 @@ class Policy:
     implicit_depth: int = 256  # the inner dimension of a product that makes one, and the width of one that consumes it
     implicit_side: int = 128  # fewer rows or columns make too few blocks
     implicit_elements: int = 1 << 18  # a smaller matrix stays in the cache, and the library needs no build
-    implicit_widening: int = (
-        5  # each side over that depth or width. With less, the second product costs more than memory
-    )
+    implicit_widening: int = 5  # each side over that depth. With less, a second product costs more than memory
     tensor_core_widening: int = 2  # the same for halves on a GPU
     unbatched_widening: int = 3  # times either, for a lone matrix: a feed-forward layer is the library's
-    implicit_classifier_depth: int = 32  # on a CPU a deeper one is quicker in chunks, which compute no product twice
+    classifier_depth: int = 32  # on a CPU a deeper one is quicker in chunks, which compute no product twice
+    gpu_classifier_depth: int = 128  # the same on a GPU, for the dtypes whose products do not use its tensor cores
     accumulated_width: int = 256  # of all the products that consume one, in a GPU kernel
 
     # Writes into part of a tensor

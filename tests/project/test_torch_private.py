@@ -37,6 +37,10 @@ ON_INSTANCES = {
     "FunctionCtx": (lambda: Function._backward_cls, ["maybe_clear_saved_tensors", "_register_hook_dict"]),
     "AddBackward0": (lambda: (leaf() + leaf()).grad_fn, ["_sequence_nr", "_input_metadata", "_saved_alpha"]),
     "ExpBackward0": (lambda: leaf().exp().grad_fn, ["_raw_saved_result"]),
+    "fused attention's node": (
+        lambda: torch.nn.functional.scaled_dot_product_attention(*[leaf().expand(1, 1, 4, -1).clone()] * 3).grad_fn,
+        ["_saved_query", "_saved_key", "_saved_value", "_saved_scale", "_saved_is_causal", "_saved_dropout_p"],
+    ),
     "torch.autograd.profiler": (lambda: torch.autograd.profiler, ["_is_profiler_enabled"]),
 }
 

@@ -15,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 import tgrad
 from tests.stepping import assert_compiles, assert_same, cases, check, interrupted, picture, randn
+from tgrad.frontend import formulas
 
 CASES, case = cases()
 
@@ -237,6 +238,7 @@ def sparse_gradients(jit):
 
 @case
 def sparse_gradients_added_to_dense_ones(jit):
+    formulas._formulas.clear()  # so that the derivative is recorded inside this trace, whatever ran before
     table = nn.Embedding(6, 3, sparse=True).double()
     table.weight.grad = randn(6, 3)
     fn = jit(lambda ids: table(ids).sin().sum().backward())

@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import torch
+from torch.autograd import set_multithreading_enabled
 
 from tgrad import ir, torch_private
 from tgrad.errors import Unsupported
@@ -77,7 +78,8 @@ def cached(
             _formulas.clear()
         rewind = bookmark(routine.generators)
         try:
-            with default_autograd(), torch.autograd.set_multithreading_enabled(False):
+            # A backward() inside a traced function gets here with that trace's modes still on.
+            with torch_private.outside_modes(), default_autograd(), set_multithreading_enabled(False):
                 _formulas[key] = record()
         except (RuntimeError, IndexError, Unsupported):  # there is none, or it rejects or reads the samples
             _formulas[key] = None

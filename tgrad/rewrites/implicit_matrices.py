@@ -150,8 +150,10 @@ def dimensions(product: Node) -> Shape:
 def _is_better_implicit(region: Region, policy: Policy) -> bool:
     """One that is stored anyway gains only if products consume it as well."""
     first = min(region.matrices, key=lambda node: node.serial)
-    is_deep = first.ndim == 2 and first.inputs[0].shape[-1] > policy.implicit_classifier_depth
-    is_for_chunks = region.picked == {1} and is_deep and not policy.is_gpu(first.device)
+    deepest = policy.classifier_depth
+    if policy.is_gpu(first.device):
+        deepest = policy.implicit_depth if first.dtype in HALVES else policy.gpu_classifier_depth
+    is_for_chunks = region.picked == {1} and first.ndim == 2 and first.inputs[0].shape[-1] > deepest
     return not (region.is_needed_whole or is_for_chunks) and bool(region.consumers or not region.is_stored)
 
 
