@@ -51,7 +51,7 @@ class Policy:
     tensor_core_widening: int = 2  # the same for halves on a GPU
     unbatched_widening: int = 3  # times either, for a lone matrix: a feed-forward layer is the library's
     classifier_depth: int = 32  # on a CPU a deeper one is quicker in chunks, which compute no product twice
-    gpu_classifier_depth: int = 128  # the same on a GPU, for the dtypes whose products do not use its tensor cores
+    gpu_classifier_depth: int = 64  # the same on a GPU, for the dtypes whose products do not use its tensor cores
     accumulated_width: int = 256  # of all the products that consume one, in a GPU kernel
 
     # Writes into part of a tensor

@@ -147,13 +147,18 @@ def dimensions(product: Node) -> Shape:
     return (*product.shape, product.inputs[0].shape[-1])
 
 
+def _is_deep_classifier(product: Node, policy: Policy) -> bool:
+    """For a product whose rows are picked from. Chunks compute no product twice."""
+    depth, (rows, classes) = product.inputs[0].shape[-1], hint(product.shape[-2:])
+    if policy.is_gpu(product.device):
+        return product.dtype not in HALVES and classes > rows and depth > policy.gpu_classifier_depth
+    return depth > policy.classifier_depth
+
+
 def _is_better_implicit(region: Region, policy: Policy) -> bool:
     """One that is stored anyway gains only if products consume it as well."""
     first = min(region.matrices, key=lambda node: node.serial)
-    deepest = policy.classifier_depth
-    if policy.is_gpu(first.device):
-        deepest = policy.implicit_depth if first.dtype in HALVES else policy.gpu_classifier_depth
-    is_for_chunks = region.picked == {1} and first.ndim == 2 and first.inputs[0].shape[-1] > deepest
+    is_for_chunks = region.picked == {1} and first.ndim == 2 and _is_deep_classifier(first, policy)
     return not (region.is_needed_whole or is_for_chunks) and bool(region.consumers or not region.is_stored)
 
 
