@@ -13,6 +13,7 @@ from tgrad import torch_private
 Op: TypeAlias = Any  # an OpOverload, such as aten.add.Tensor
 aten: Any = torch.ops.aten
 
+_CONTAINERS = (list, tuple, dict)
 _UNDECLARED_VIEWS = {"_unsafe_view", "unsafe_split", "unsafe_split_with_sizes"}
 _UNINITIALISED = {"empty", "empty_like", "empty_strided", "empty_permuted", "new_empty", "new_empty_strided"}
 # Writes that neither a schema nor torch's own table of exceptions admits.
@@ -28,11 +29,12 @@ _UNDECLARED_WRITES = {
 def tensors_in(value: Any) -> Iterator[torch.Tensor]:
     if isinstance(value, torch.Tensor):
         yield value
-    elif isinstance(value, list | tuple):
-        for item in value:
-            yield from tensors_in(item)
-    elif isinstance(value, dict):
-        yield from tensors_in(list(value.values()))
+    elif isinstance(value, _CONTAINERS):
+        for item in value.values() if isinstance(value, dict) else value:
+            if isinstance(item, _CONTAINERS):
+                yield from tensors_in(item) if item else ()
+            elif isinstance(item, torch.Tensor):
+                yield item
 
 
 def map_instances(kind: Any, change: Callable[[Any], Any], value: Any) -> Any:
@@ -67,7 +69,8 @@ def filled(value: Any, tensors: Sequence[torch.Tensor]) -> Any:
 
 
 def name_of(op: Op) -> str:
-    return str(op.overloadpacket.__name__)
+    name: str = op.overloadpacket.__name__
+    return name
 
 
 def argument(op: Op, name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
@@ -120,6 +123,7 @@ def fresh_results(op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output
     return [y for y in tensors_in(output) if not any(y is x for x in targets)]
 
 
+@functools.cache
 def out_parameters(op: Op) -> list[str]:
     return [parameter.name for parameter in torch_private.schema(op).arguments if parameter.is_out]
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -33,7 +34,7 @@ class Transcript:
             call = _made(TensorType.of(output), output)
         else:
             arguments = [*map(self._spelled, args), *(f"{name}={self._spelled(x)}" for name, x in kwargs.items())]
-            call = f"torch.ops.{op}({', '.join(arguments)})"
+            call = f"{_path_of(op)}({', '.join(arguments)})"
         self.is_random |= is_random(op, args, kwargs)
         name = f"t{len(self._lines)}"
         grad_mode = "" if torch.is_grad_enabled() else "with torch.no_grad(): "
@@ -66,6 +67,11 @@ class Transcript:
         if isinstance(value, torch.device):
             return repr(str(value))
         return "None" if isinstance(value, torch.Generator) else repr(value)
+
+
+@functools.cache
+def _path_of(op: Op) -> str:
+    return f"torch.ops.{op}"
 
 
 _PRELUDE = """from cmath import inf, infj, nan, nanj

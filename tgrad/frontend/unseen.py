@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import enum
 import math
+from collections import UserList, deque
 from collections.abc import Mapping, Sequence
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -11,6 +14,7 @@ import torch
 from tgrad import torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
+from tgrad.frontend.guards.values import is_value
 from tgrad.frontend.schemas import Op
 from tgrad.frontend.values import as_real
 from tgrad.ir import Scalar
@@ -27,8 +31,31 @@ _TAKE_SIZES = {
 # And these do all their work there.
 _COMPUTE_UNSEEN = ("_sobol_engine_", "fbgemm_", "choose_qparams_optimized", "_saturate_weight_to", "_rowwise_prune")
 
+_HIDE_NOTHING = {torch.Tensor, torch.nn.Parameter, int, float, bool, type(None), torch.dtype}
+_HOLD_NO_TENSOR = (int, float, str, slice, enum.Enum, type, FunctionType, BuiltinFunctionType, torch.Generator)
 
-def composite_reads_values(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Unsupported | None:
+
+def _hides_data(value: Any, *, in_list: bool = False) -> bool:
+    """Whether torch might read numbers out of `value` that are not Python's own. Any unknown object may hold some."""
+    if UserList in type(value).__mro__:  # `isinstance` would run code of `abc`, for the watcher to follow
+        value = value.data
+    if isinstance(value, list | tuple | deque):
+        return any(_hides_data(item, in_list=True) for item in value)
+    if isinstance(value, torch.Tensor):
+        return in_list
+    return not (is_value(value) or isinstance(value, _HOLD_NO_TENSOR))
+
+
+def inspect_call(function: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> tuple[str, Unsupported | None, bool]:
+    """For a torch function: its name, why it cannot be recorded, and whether all the numbers it gets are Python's."""
+    name, data = getattr(function, "__name__", ""), [*args, *kwargs.values()]
+    if name in ("__getitem__", "__setitem__") and isinstance(args[1], tuple):
+        data[1:2] = args[1]
+    is_open = _HIDE_NOTHING.issuperset(map(type, data)) or not any(map(_hides_data, data))
+    return name, _composite_reads_values(name, args, kwargs), is_open
+
+
+def _composite_reads_values(name: str, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Unsupported | None:
     """Why a call of a torch function cannot be recorded, if it uses a tensor's memory without the dispatcher."""
     name = name.partition(".")[0]  # an overload
     if name in _TAKE_SIZES:

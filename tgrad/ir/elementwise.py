@@ -47,6 +47,8 @@ def common_shape(shapes: Sequence[Shape]) -> Shape:
 
 def _apply(op: Primitive, operands: Sequence[Node], attrs: tuple[Any, ...], dtype: torch.dtype) -> Node:
     shape = common_shape([x.shape for x in operands])
+    if not [x for x in operands if x.op is CONST or x.op is BROADCAST or x.shape != shape]:
+        return make(op, operands, attrs, shape, dtype)
     # Work on repeated operands is done once, before they are repeated.
     cores = [
         full_like(x, x.attrs.value, ()) if x.op is CONST else x.inputs[0] if x.op is BROADCAST else x for x in operands

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import collections
-import contextlib
 import enum
 import functools
 import itertools
 import math
+import operator
 import weakref
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeAlias
@@ -79,16 +79,23 @@ class NodeOrigin(NamedTuple):
 
 _origin: ContextVar[NodeOrigin | None] = ContextVar("origin", default=None)
 _serials = itertools.count()
+_serial_of, _is_tracked = operator.attrgetter("serial"), operator.attrgetter("tracked")
 _interned: weakref.WeakValueDictionary[tuple[Any, ...], Node] = weakref.WeakValueDictionary()
 
 
-@contextlib.contextmanager
-def coming_from(origin: NodeOrigin | None) -> Iterator[None]:
-    token = _origin.set(origin)
-    try:
-        yield
-    finally:
-        _origin.reset(token)
+class coming_from:
+    """Nodes that are made within it get this origin. It is a class because that is quicker than a generator."""
+
+    __slots__ = ("_origin", "_token")
+
+    def __init__(self, origin: NodeOrigin | None) -> None:
+        self._origin = origin
+
+    def __enter__(self) -> None:
+        self._token = _origin.set(self._origin)
+
+    def __exit__(self, *exception: object) -> None:
+        _origin.reset(self._token)
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[[Node, Operand], Node]:
@@ -136,7 +143,7 @@ class Node:
         return math.prod(map(hint, self.shape)) * self.dtype.itemsize
 
     def with_inputs(self, inputs: Sequence[Node]) -> Node:
-        if all(new is old for new, old in zip(inputs, self.inputs, strict=True)):
+        if tuple(inputs) == self.inputs:
             return self
         with coming_from(self.origin):
             return self.op.build(*inputs, *self.attrs)
@@ -176,9 +183,9 @@ def make(
     """The node for this computation. The dtype and device default to the first input's."""
     dtype, device = dtype or inputs[0].dtype, device or inputs[0].device
     # 0.0 and -0.0 compare equal and NaN does not equal itself, so constants are told apart by their spelling.
-    key = (op, tuple(x.serial for x in inputs), (repr(attrs[0]), attrs[1:]) if op.name == "const" else attrs)
+    key = (op, tuple(map(_serial_of, inputs)), (repr(attrs[0]), attrs[1:]) if op.name == "const" else attrs)
     node = _interned.get(key)
     if node is None:
-        tracked = differentiable and dtype.is_floating_point and any(x.tracked for x in inputs)
+        tracked = differentiable and dtype.is_floating_point and any(map(_is_tracked, inputs))
         node = _interned[key] = Node(op, tuple(inputs), attrs, tuple(shape), dtype, device, tracked)
     return node

@@ -193,21 +193,24 @@ def generator_id(generator: Any) -> int:
 # Lazy conjugates, negations and zeros
 
 
+_CONJUGATE, _NEGATIVE, _ZERO = map(_C._parse_dispatch_key, ("Conjugate", "Negative", "ZeroTensor"))
+
+
 @contextlib.contextmanager
 def resolving_lazy_views(enabled: bool) -> Iterator[None]:
     """Torch resolves conj and neg views and lazy zeros by copies made below autograd, which hide gradient flow."""
     with (
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Conjugate, not enabled),
-        _C._SetExcludeDispatchKeyGuard(_C.DispatchKey.Negative, not enabled),
-        _C._SetExcludeDispatchKeyGuard(_C._parse_dispatch_key("ZeroTensor"), not enabled),
+        _C._SetExcludeDispatchKeyGuard(_CONJUGATE, not enabled),
+        _C._SetExcludeDispatchKeyGuard(_NEGATIVE, not enabled),
+        _C._SetExcludeDispatchKeyGuard(_ZERO, not enabled),
     ):
         yield
 
 
 def resolve_lazy_views_again() -> None:
     """Ends the effect of an enclosing `resolving_lazy_views(False)`."""
-    for key in ("Conjugate", "Negative", "ZeroTensor"):
-        _C._dispatch_tls_set_dispatch_key_excluded(_C._parse_dispatch_key(key), False)
+    for key in (_CONJUGATE, _NEGATIVE, _ZERO):
+        _C._dispatch_tls_set_dispatch_key_excluded(key, False)
 
 
 def materialized(tensor: torch.Tensor) -> torch.Tensor:

@@ -37,8 +37,14 @@ _LAZY_LOOKUPS = {
 _UNWATCHED_FILES = (
     warnings.WarningMessage.__init__.__code__.co_filename,  # since Python 3.14, not that of `warnings` itself
     "<frozen importlib",
-    os.path.join(torch.__path__[0], "_library", "simple_reg"),
 )
+_FRONTEND = os.path.dirname(os.path.dirname(__file__))
+ON_EVERY_OP = {
+    os.path.join(torch.__path__[0], "_library", "simple_registry.py"),
+    os.path.join(_FRONTEND, "recorder.py"),
+    os.path.join(_FRONTEND, "unseen.py"),
+}
+"""Files that pass each op on to the recorder and read no state. Their events would be most of all events."""
 # Caches for `copy` and for vmap, and the stacks that anomaly detection keeps.
 _UNWATCHED_FUNCTIONS = ("__del__", "_slotnames", "lazy_load_decompositions", "format_stack")
 # These read a tensor's .grad or .grad_fn only to keep autograd's own books.

@@ -197,6 +197,8 @@ class Watcher:
             self.problem.own_line = own_line(self._frame)
 
     def _hook(self, frame: FrameType, event: str, arg: Any) -> None:
+        if frame.f_code.co_filename in machinery.ON_EVERY_OP:
+            return keep_following(frame.f_back) if event == "return" else None
         self._frame = frame
         try:
             if self.on_frame is not None:
