@@ -417,7 +417,7 @@ def token_shift_gate(scale=1):
 
 
 @workload("field", FIELD)
-def selective_scan(scale=1):
+def mamba_chunk(scale=1):
     """Mamba's recurrence over a chunk of eight tokens."""
 
     def fn(x, dt, a_log, b, c, skip, gate, state):

@@ -40,6 +40,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     add("--scale", type=int, default=1, choices=[2**n for n in range(7)], help="divide the batch sizes by this")
     add("--rounds", type=positive, help="turns per contender; default: 25, or 10 on a GPU")
     add("--without", action="append", default=[], choices=CONTENDERS[1:], help="leave a contender out; repeatable")
+    add("--compile-loops", action="store_true", help="enter torch.compile for `recurrence`, which takes it minutes")
     add("--backend", default="auto", choices=["auto", "triton", "c", "interpreter"], help="tgrad's back end")
     add("--json", type=Path, metavar="FILE", help="write the results here, as they come")
     add("--prepare", type=positive, metavar="N", help="first compile everything in N processes, one thread each")
@@ -77,6 +78,7 @@ def empty_rows(options: argparse.Namespace) -> list[Row]:
             continue
         versions = {"liger": liger.VERSIONS, **attention.VERSIONS}
         absent = [*options.without, *(who for who, own in versions.items() if name not in own)]
+        absent += ["compile"] * (make.group == "recurrence" and not options.compile_loops)
         for dtype in options.dtype:
             if dtype == "float32" or make.group != "complex":  # there is no complex bfloat16
                 rows.append(Row(name, dtype, results={who: Result() for who in CONTENDERS if who not in absent}))

@@ -11,6 +11,7 @@ import torch
 class Policy:
     verify: bool = False  # check the graph after every pass; the tests and the fuzzer do
     by_size: bool = True  # False leaves out the choices that would give a plan other steps at another size
+    shares_lengths: bool = False  # kernels take the lengths of loops as arguments. A report shows them as numbers
 
     # A memory budget. Recomputation is weighed in bytes moved
     memory_budget: float | None = None  # the option of `jit`
@@ -38,7 +39,7 @@ class Policy:
     gpu_chunk_rows: int = 256  # at least: a kernel over long rows has a program for each, and two fit on a processor
     meta_is_gpu: bool = True  # meta tensors stand for a GPU's, unless a plan for the CPU was asked for
     fewest_chunks: int = 4  # fewer would save too little memory to pay for reading the weight again
-    most_chunks: int = 32  # each is written out in the graph, and costs its launches
+    most_chunks: int = 32  # each costs its launches
     chunked_widening: int = 6  # a feed-forward layer widens less than this, and its result is worth keeping
     small_share: int = 16  # a value that is this many times smaller than a chunked product may be held whole
     loss_candidates: int = 32  # scalars tried as the loss for early gradients; each try walks the graph
@@ -53,6 +54,17 @@ class Policy:
     classifier_depth: int = 32  # on a CPU a deeper one is quicker in chunks, which compute no product twice
     gpu_classifier_depth: int = 64  # the same on a GPU, for the dtypes whose products do not use its tensor cores
     accumulated_width: int = 256  # of all the products that consume one, in a GPU kernel
+
+    # Loops
+    fewest_rounds: int = 16  # a shorter loop stays written out, and fuses across its rounds
+    fewest_stacked_rounds: int = 48  # the same if each round has tensors of its own, which rolling has to copy
+    loop_weight_elements: int = 1 << 15  # a product with a larger matrix is the library's, in a loop on the host
+    folded_rows: int = 16  # of a block that leaves partial sums in each round
+    replayed_state_bytes: int = 1 << 14  # a smaller state is saved in every round
+    replayed_state_ratio: int = 3  # and so is one that is not this many times what a round reads and writes
+    replayed_history_bytes: int = 128 << 20  # and so are fewer of a stencil's, in all
+    stacked_weight_bytes: float = 1 << 14  # layers with larger weights of their own are not worth copying them
+    tuned_rounds: int = 256  # kernels around a loop are tiled for this length, so that all lengths share them
 
     # Writes into part of a tensor
     in_place_bytes: int = 1 << 18  # a smaller tensor is rewritten by a fused kernel in the time of one launch

@@ -96,6 +96,7 @@ def test_a_bug_in_the_planner_is_found_shrunk_and_printed(monkeypatch, unchecked
         program
         for program in (generate(random.Random(seed)) for seed in range(1000))
         if any(re.search(r"permute\(\[(1, 2, 0|2, 0, 1)", line) for line in program.lines)
+        and not any(line.startswith("for ") for line in program.lines)  # which shrinks to several lines
         and campaign.attempt(program, options).kind
     )
     small = shrink(found, lambda program: bool(campaign.attempt(program, options).kind), seconds=600)

@@ -17,6 +17,9 @@ from tgrad.runtime import backends
 BACKENDS = ("interpreter", "planner", "c", "triton")
 
 SETTINGS = {
+    "fewest_rounds": [4],
+    "replayed_state_bytes": [0],
+    "loop_weight_elements": [0],
     "inlined_ops": [0, 2, 6],
     "inlined_ops_of_large_value": [1, 8],
     "shifted_work": [0, 0, 8],
@@ -87,6 +90,8 @@ def _policy(settings):
         changes |= {"gpu_processors": 2, "gpu_tile": 2, "gpu_chunk_rows": 1}
     if "implicit_side" in settings:
         changes |= {"implicit_elements": 1, "implicit_widening": 0, "tensor_core_widening": 0}
+    if "replayed_state_bytes" in settings:
+        changes |= {"replayed_state_ratio": 0, "folded_rows": 2, "fewest_stacked_rounds": 4}
     if "in_place_chain" in settings:
         changes |= {"in_place_bytes": 1, "in_place_share": 0}
     return policy.Policy(verify=True, **changes)
@@ -95,6 +100,9 @@ def _policy(settings):
 def _adjusted(renderer, backend, settings):
     if "longest_lone_row" in settings and renderer is not None:
         renderer.limits = renderer.limits._replace(enough_rows=4, longest_lone_row=settings["longest_lone_row"])
+    if "fewest_rounds" in settings and backend in ("c", "triton"):  # so that small loops have several blocks
+        blocks = renderer.limits.loop_blocks._replace(wanted=16, least=4)
+        renderer.limits = renderer.limits._replace(loop_blocks=blocks)
     if "registers" in settings and backend == "triton":
         known = {name: value for name, value in _TINY_GPU.items() if hasattr(renderer.device, name)}
         renderer.device = dataclasses.replace(renderer.device, registers=settings["registers"], **known)

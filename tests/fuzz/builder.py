@@ -210,6 +210,15 @@ class Builder:
     def do(self, statement):
         self._add(statement, self._results(exec, statement))
 
+    def repeat(self, start, header):
+        """Makes the lines after `start`, which have run once, the body of a loop."""
+        block = [header, *(f"    {line}" for line in self.lines[start + 1 :])]
+        results = self._results(exec, "\n".join(block))
+        if 1 in self._namespaces.keys() - results.keys():
+            raise Rejected
+        self.lines[start:] = block
+        self._namespaces = {call: self._namespaces[call] for call in results}
+
     def recent(self):
         return self.vars[-1] if self.chance(0.65) else self.pick(self.vars[-5:] if self.chance(0.5) else self.vars)
 

@@ -36,6 +36,8 @@ def generate(random, most_steps=10, most_elements=3000, calls=1):
         chosen["chunk_bytes"] = SETTINGS["chunk_bytes"][0]
     if any(".mT / " in line for line in b.lines) and b.chance(0.9):
         chosen["implicit_side"] = SETTINGS["implicit_side"][0]
+    if any(line.startswith("for ") for line in b.lines) and b.chance(0.9):
+        chosen["fewest_rounds"] = SETTINGS["fewest_rounds"][0]
     first, *later = ({name: x[call] for name, x in b.inputs.items() if name in used} for call in b.calls)
     later = [{name: x for name, x in inputs.items() if x != first[name]} for inputs in later]
     return Program(first, b.lines, outputs, b.pick([1, 1, 2]), chosen, b.number(0, 999), later)

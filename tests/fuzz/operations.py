@@ -3,6 +3,7 @@
 They keep to what eager defines: indices in range, no integer division by zero, no overlap within one write.
 """
 
+import contextlib
 import math
 
 import torch
@@ -267,6 +268,38 @@ def attend(b, x):
         side = b.pick([-1, -1, -2])
         values = b.partner((*batch, s.shape[side], b.pick([x.shape[-1], b.size()])), x.dtype, exact=True)
         b.let(f"{s}{'.mT' * (side == -2)} @ {values}")
+
+
+@weight(4)
+def loop(b, x):
+    """A few other lines, run in rounds over the slices of an input, with a state or two."""
+    if sum("s = []" in line for line in b.lines) > 1:  # one may be inside the other
+        raise Rejected
+    x, name = b.real(x), f"t{len(b.lines)}"
+    rounds, axis = b.pick([4, 5, 5, 6, 6, 7, 18]), b.number(0, x.ndim)
+    sequence = b.input((*x.shape[:axis], rounds + 1, *x.shape[axis:]), x.dtype)
+    states = [b.let(b.pick([f"{x} * 1", f"torch.zeros_like({x})"])) for _ in range(b.pick([1, 1, 2]))]
+    out = b.let(f"torch.zeros_like({sequence})")
+    b.do(f"{name}s = []")
+    start = len(b.lines)
+    b.do(f"{name} = 0")
+    index = b.pick([name, name, name, f"{name} + 1", f"{name} // 2"])
+    b.let(b.pick(_BINARY[:3]).format(states[-1], f"{sequence}.select({axis}, {index})"))
+    if b.chance(0.3):
+        b.let(f"{b.vars[-1]} * {b.pick([f'({name} + 1) ** -0.5', name, f'{out}.select({axis}, {name})'])}")
+    for _ in range(b.number(0, 3)):
+        with contextlib.suppress(Rejected):
+            b.pick(OPERATIONS)(b, b.recent())
+    y = b.real(b.vars[-1])
+    fits = y.ndim == x.ndim and all(map(b.agree, y.shape, x.shape))
+    term = f"({y if fits else f'{y}.sum() / 50 + {sequence}.select({axis}, {name})'}).to({x.dtype})"
+    new = b.pick([f"({states[0]} / 2 + {term}).sin()", f"{term}.tanh()"])
+    b.do(f"{', '.join(map(str, states))} = {', '.join(map(str, [new, *states[:-1]]))}")
+    b.do(f"{name}s.append({b.pick([y, states[0]])})")
+    if b.chance(0.4):
+        b.do(f"{out}[{':, ' * axis}{name} + 1] = {states[0]}")
+    b.repeat(start, f"for {name} in {b.pick(['range({})', 'range({})', 'reversed(range({}))']).format(rounds)}:")
+    b.let(b.pick([f"torch.stack({name}s[-{rounds}:], {b.pick([0, -1])})", f"{out} + 1", f"{states[0]} + 1"]))
 
 
 def _product(b, x, width):

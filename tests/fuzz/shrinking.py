@@ -1,6 +1,7 @@
 """Makes a failing program smaller by whole lines, which takes far fewer compilations than shrinking random choices."""
 
 import contextlib
+import re
 import time
 from dataclasses import replace
 
@@ -11,12 +12,16 @@ from tests.fuzz.program import Input
 from tgrad.ir.strides import may_overlap
 
 
+def _defined(line):
+    """The value that it assigns, unless it is in a loop."""
+    return match[1] if (match := re.match(r"(v\d+) = ", line)) else None
+
+
 def _pruned(program):
     """Without the assignments and inputs that nothing reads."""
     used, lines = set(program.outputs), []
     for line in reversed(program.lines):
-        name, assigns, _ = line.partition(" = ")
-        if name in used or not assigns:
+        if _defined(line) in (None, *used):
             lines.append(line)
             used |= names_in([line])
     return replace(program, lines=lines[::-1], inputs={name: x for name, x in program.inputs.items() if name in used})
@@ -57,12 +62,12 @@ def _smaller(program):
         yield replace(program, settings={})
     for at in range(len(program.outputs) if len(program.outputs) > 1 else 0):
         yield replace(program, outputs=program.outputs[:at] + program.outputs[at + 1 :])
-    names = [line.partition(" = ")[0] for line in program.lines if " = " in line]
+    names = [*filter(None, map(_defined, program.lines))]
     values = [_values(call, names) for call in program.calls()]
     for name in names[:-1]:
         yield replace(program, outputs=[name])
     for at, line in reversed(list(enumerate(program.lines))):
-        name, rest = line.partition(" = ")[0], program.lines[:at] + program.lines[at + 1 :]
+        name, rest = _defined(line), program.lines[:at] + program.lines[at + 1 :]
         if name not in names:
             yield replace(program, lines=rest)
         elif all(values):

@@ -11,7 +11,7 @@ import tgrad
 from benchmarks import scaling
 from tests.fuzz import Input, Program, check
 from tests.support import assert_like_eager, leaf
-from tgrad import ir
+from tgrad import ir, policy
 from tgrad.kernels.index import Axis, Index
 from tgrad.kernels.kernel import Access, Buffer, Kernel, Store, expr
 from tgrad.planner import fuse
@@ -131,6 +131,7 @@ def test_a_long_stack_is_not_one_kernel_that_reads_everything():
 
 
 def test_the_fuser_tries_as_many_partners_for_each_step_of_a_longer_loop(monkeypatch):
+    monkeypatch.setattr(policy, "DEFAULT", policy.Policy(fewest_rounds=1000))  # so that it is not rolled
     tries, has_detour = [], fuse.Fuser._has_detour
     monkeypatch.setattr(fuse.Fuser, "_has_detour", lambda *args: tries.append(None) or has_detour(*args))
     scaling.compile_only(scaling.recurrence, 105)
@@ -141,3 +142,8 @@ def test_the_fuser_tries_as_many_partners_for_each_step_of_a_longer_loop(monkeyp
 
 def test_a_short_sum_of_negative_zeros_is_positive(backend, device):
     assert_like_eager(lambda x: 1 / x.sum(1), (torch.full((5, 3), -0.0),), backend, device)
+
+
+def test_one_column_of_an_implicit_matrix_is_stored(device, backend):
+    inputs = {"a": Input((8, 3), torch.float64), "b": Input((8, 3), torch.float64)}
+    check(Program(inputs, ["v0 = (a.mT @ b)[1:, 1]"], ["v0"], settings={"implicit_side": 2}), backend, device)

@@ -61,10 +61,13 @@ def test_the_verifier_runs_after_each_pass(stage, monkeypatch):
         tgrad.explain(torch.sin, torch.ones(3))
 
 
-def test_one_launch_draws_the_keys_of_many_random_ops():
+@pytest.mark.parametrize(("count", "expected"), [(12, ["random_seed"]), (40, ["random_seed", "stack"])])
+def test_one_launch_draws_the_keys_of_many_random_ops(count, expected):
+    """A rolled loop takes them as one sequence."""
+
     def noisy(x):
-        for _ in range(40):
+        for _ in range(count):
             x = torch.nn.functional.dropout(x)
         return x
 
-    assert [call.name for call in tgrad.explain(noisy, torch.ones(8)).library_calls] == ["random_seed"]
+    assert [call.name for call in tgrad.explain(noisy, torch.ones(8)).library_calls] == expected

@@ -59,7 +59,7 @@ def test_losses_match_eager_to_second_order_in_chunks(name, small_chunks):
     report = tgrad.explain(jitted, args, target="sm_90")
     whole = ROWS * CLASSES * 8
     assert report.saved_bytes < whole / 2
-    assert max(call.bytes for call in report.library_calls) < whole / 2
+    assert max(call.bytes / call.repeats for call in report.library_calls) < whole / 2
 
 
 def with_backward(backward):
@@ -101,7 +101,8 @@ def test_linear_cross_entropy_saves_little_and_multiplies_no_more_than_eager(tar
         fn, args = WORKLOADS["linear_cross_entropy"](1)
     report = tgrad.explain(fn, args, target=target)
     assert report.saved_bytes < 40 * 2**20
-    assert [call.phase for call in report.library_calls] == ["forward"] * 3 * chunks
+    products = [(call.phase, call.repeats) for call in report.library_calls if call.name != "loop"]
+    assert products == [("forward", chunks)] * 3
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])

@@ -24,7 +24,7 @@ from torch.utils.checkpoint import checkpoint
 import tgrad
 from tests.support import leaf
 from tgrad import torch_private
-from tgrad.frontend import lowerings, recorder
+from tgrad.frontend import lowerings
 from tgrad.frontend.guards import Watcher
 from tgrad.frontend.tracer import active_tracer
 from tgrad.runtime import first_call
@@ -322,21 +322,6 @@ def test_a_debugger_or_coverage_sees_the_traced_lines():
 
 
 # Size and memory
-
-
-def test_past_the_limit_on_ops_a_function_runs_eagerly_and_builds_nothing(monkeypatch):
-    def chain(x, steps):
-        for _ in range(steps):
-            x = x.view(-1).sin()
-        return x
-
-    monkeypatch.setattr(recorder, "MAX_OPS", 50)
-    jitted, x = lenient(chain), leaf(3)
-    same(jitted(x, 50), chain(x, 50))
-    monkeypatch.setattr(Compiler, "build", broken)
-    with pytest.warns(tgrad.EagerFallbackWarning, match="more than 50 ops"):
-        same([jitted(x, 51), jitted(x, 51)], [chain(x, 51)] * 2)
-    assert (tgrad.stats(jitted).traces, tgrad.stats(jitted).compiled_calls) == (2, 1)
 
 
 def test_a_hundred_thousand_calls_leak_nothing():

@@ -7,7 +7,9 @@ from collections.abc import Collection, Sequence
 
 import torch
 
+from tgrad.ir.calls import LIBRARY
 from tgrad.ir.graph import ancestors, rebuild
+from tgrad.ir.loop import loop_of
 from tgrad.ir.markers import CUSTOM, CUSTOM_RESULT, with_rule
 from tgrad.ir.node import Kind, Node
 from tgrad.ir.sources import constant_of
@@ -89,11 +91,17 @@ def in_grad_mode(gradients: Sequence[Node], enabled: bool) -> list[Node]:
     """The gradients with each `by_grad_mode` decided."""
 
     def chosen(node: Node) -> Node:
+        if (loop := loop_of(node)) is not None and _has_choice(loop.body.outputs):
+            return LIBRARY.build(*node.inputs, loop.with_outputs(in_grad_mode(loop.body.outputs, enabled)))
         if node.op is not CUSTOM_RESULT or not is_grad_mode_choice(node.inputs[0]):
             return node
         _, off, on, *_ = node.inputs[0].inputs
         return on if enabled else off
 
-    return (
-        rebuild(gradients, rewrite=chosen) if any(map(is_grad_mode_choice, ancestors(gradients))) else list(gradients)
+    return rebuild(gradients, rewrite=chosen) if _has_choice(gradients) else list(gradients)
+
+
+def _has_choice(roots: Sequence[Node]) -> bool:
+    return any(
+        _has_choice(loop.body.outputs) if (loop := loop_of(x)) else is_grad_mode_choice(x) for x in ancestors(roots)
     )

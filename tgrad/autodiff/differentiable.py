@@ -14,6 +14,7 @@ from tgrad.autodiff.custom_rules import in_grad_mode
 from tgrad.autodiff.partition import choose_saved
 from tgrad.autodiff.reverse import backpropagate, vjp
 from tgrad.ir import Graph, Kind, Node, Shape
+from tgrad.ir.loop import Refusal
 from tgrad.ir.markers import STOP, unnamed
 from tgrad.ir.strides import dense_strides
 from tgrad.policy import Policy
@@ -79,6 +80,7 @@ class Differentiable:
     has_hooks: bool = False
     activations: Collection[int] = ()  # the inputs that count against a memory budget if they are saved
     saved_count: int = 0  # for a derivative, how many of its first inputs are saved values
+    refusals: Sequence[Refusal] = ()  # the loops that are not rolled
 
     @property
     def needs_grad(self) -> bool:

@@ -9,6 +9,7 @@ from tgrad.autodiff.reverse import backpropagate, vjp
 from tgrad.ir.calls import LIBRARY, RESULT
 from tgrad.ir.elementwise import WHERE, where
 from tgrad.ir.graph import rebuild
+from tgrad.ir.loop import Loop, loop_of
 from tgrad.ir.node import Node
 from tgrad.ir.sources import constant_of, full_like, placeholder_like
 
@@ -38,7 +39,11 @@ def _with_masked_factors(gradients: Sequence[Node], slots: Sequence[Node]) -> li
     def rewrite(node: Node) -> Node:
         if linear.isdisjoint(node.inputs):
             return node
-        if node.op is WHERE:
+        if (loop := loop_of(node)) is not None:
+            inputs = loop.body.inputs
+            inner = [x for at, x in enumerate(inputs) if at < loop.carries or node.inputs[at] in linear]
+            node = LIBRARY.build(*node.inputs, loop.with_outputs(_with_masked_factors(loop.body.outputs, inner)))
+        elif node.op is WHERE:
             condition, a, b = node.inputs
             if constant_of(a) == 0:
                 node = where(condition, a, masked(b, node, lambda x: where(condition, 1, x)))
@@ -56,6 +61,10 @@ def first_not_transposable(outputs: Sequence[Node], inputs: Sequence[Node]) -> s
     for result in (x for x in flows if x.op is RESULT and x.inputs[0].op is LIBRARY):
         call, slot = result.inputs[0], placeholder_like("cotangent", result, tracked=True)
         routine = call.attrs.routine
+        if isinstance(routine, Loop):
+            if name := first_not_transposable(routine.body.outputs, routine.body.inputs):
+                return name
+            continue
         given = [slot if at == result.attrs.position else None for at in range(len(routine.results))]
         found = routine.derivative(call, given, [x in flows for x in call.inputs])
         if not is_linear([g for g in found if g is not None], [slot]):

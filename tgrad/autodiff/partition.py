@@ -25,6 +25,7 @@ from tgrad.autodiff.recomputation import (
 from tgrad.ir import Graph, Kind, Node
 from tgrad.ir.calls import LIBRARY, RESULT, result
 from tgrad.ir.conditions import known
+from tgrad.ir.loop import loop_of
 from tgrad.ir.markers import CUSTOM, KEPT, NAMED
 from tgrad.ir.size import hint
 from tgrad.policy import Policy
@@ -127,14 +128,10 @@ def _cut_with_whole_calls(needed: set[Node], costs: _Costs) -> list[Node]:
         saved = _cut(needed, costs)
         # A second-order gradient may reach a result that the first order only read, and then needs the whole call.
         calls = {x.inputs[0] for x in saved if x.op is RESULT and x.tracked and x not in costs.differentiated}
-        whole_calls = {x for call in calls for x in (*call.inputs, *_results(call))}
+        whole_calls = {x for call in calls | costs.loops for x in costs.read_by_derivative(call)}
         if whole_calls <= needed:
             return saved
         needed = needed | whole_calls
-
-
-def _results(call: Node) -> list[Node]:
-    return [result(call, position) for position in range(len(call.attrs.routine.results))]
 
 
 def _operands_of_calls(nodes: Iterable[Node]) -> set[Node]:
@@ -161,6 +158,8 @@ class _Costs:
         self._never_recomputed = {x for x in forward.nodes if has_nonlinear_rule(x) and x in differentiated}
         self._never_whole -= self._never_recomputed
         self._in_memory_twice = self._in_memory & _operands_of_calls(backward_only) - self._needs_copy
+        self._reads: dict[Node, set[Node]] = {}
+        self.loops = {x.inputs[0] for x in differentiated if x.op is RESULT and loop_of(x.inputs[0])}
         self.dropped: set[Node] = set()  # never saved, like the values inside a checkpoint
         self.pinned: set[Node] = set()  # never recomputed, like those at a checkpoint's border
         self.kept: set[Node] = set()  # not recomputed for a checkpoint or a budget
@@ -173,6 +172,17 @@ class _Costs:
         for between in compared_values(gradients) if self._implicit else ():
             if any(not self._implicit.isdisjoint(x.inputs) for x in between):
                 self._never_whole |= between
+
+    def read_by_derivative(self, call: Node) -> Collection[Node]:
+        """Whichever of its results get a gradient."""
+        if call not in self._reads:
+            results = [result(call, position) for position in range(len(call.attrs.routine.results))]
+            own = self._reads[call] = {*call.inputs, *results}
+            if loop_of(call):
+                slots = [ir.placeholder_like("cotangent", y, tracked=False) if y.tracked else None for y in results]
+                found = call.attrs.routine.derivative(call, slots, [x.tracked for x in call.inputs])
+                own.intersection_update(ir.ancestors([g for g in found if g is not None], own))
+        return self._reads[call]
 
     def _memory(self, node: Node) -> Node:
         """The value that saving this one keeps alive."""

@@ -121,7 +121,7 @@ def recorded(
         )
     if recorder.failure or recorder.checks or recorder.constants or recorder.random or recorder.data_dependent:
         return None
-    if recorder.op_count > _LONGEST_FORMULA:
+    if recorder.ops.total > _LONGEST_FORMULA:
         return None
     gradients = iter([None if g is None else recorder.memory.read(g) for g in found])
     own = [next(gradients) if need else None for need in needed]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -135,6 +135,10 @@ class SliceWrite:
     window: Window
     operands: Sequence[TensorType]
     name: str = "copy_"
+
+    @property
+    def signature(self) -> Hashable:
+        return self.window, *self.operands
 
     @property
     def elements(self) -> int:

@@ -20,6 +20,7 @@ from tgrad.frontend.library import RecordFormula
 from tgrad.frontend.observed import Observed
 from tgrad.frontend.out_of_memory import is_out_of_memory, run_on_shapes
 from tgrad.frontend.schemas import Op, aten, tensors_in
+from tgrad.frontend.size_limit import OpCounter
 from tgrad.frontend.transcript import Transcript
 from tgrad.frontend.translator import Translator
 from tgrad.frontend.unseen import ReadOnlyArguments, blank_value, formula_reads_values, holds_only
@@ -34,7 +35,6 @@ _METADATA_QUERIES = {
     aten._use_cudnn_ctc_loss.default,
     aten._has_same_storage_numel.default,
 }
-MAX_OPS = 20_000  # in one call, not counting views
 
 
 class Recorder(torch_private.DispatchMode):
@@ -60,7 +60,7 @@ class Recorder(torch_private.DispatchMode):
         self.library_results: list[list[Node]] = []
         self.random = False
         self.draws = Draws()
-        self.op_count = 0
+        self.ops = OpCounter()
         self.checkpoint = 0  # the number of the one that is running, if any
         self._outer_backward = torch_private.running_backward()
         self.has_stopped = False  # it has failed, and no longer looks at ops at all
@@ -175,10 +175,12 @@ class Recorder(torch_private.DispatchMode):
             args = cudnn_rnn.recorded_arguments(op, given)
         except Unsupported as cause:
             self.fail(cause)
-        self.attempt(self._prepare, op, args, kwargs)
         if self.failure is not None:
             return op(*given, **kwargs)
         origin = self.origin(schemas.name_of(op))
+        self.attempt(self._prepare, op, args, kwargs, origin)
+        if self.failure is not None:
+            return op(*given, **kwargs)
         read_only = ReadOnlyArguments(op, args, kwargs)
         try:
             output = self._run(op, given, kwargs)
@@ -204,13 +206,11 @@ class Recorder(torch_private.DispatchMode):
     def _transcribe(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
         self.transcript.add_call(op, args, kwargs, output)
 
-    def _prepare(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def _prepare(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], origin: ir.NodeOrigin) -> None:
         if op.namespace in ("c10d", "_c10d_functional"):
             raise Unsupported(f"it communicates with other processes through {op}")
-        if not schemas.is_view(op):
-            self.op_count += 1
-        if self.op_count > MAX_OPS:
-            return self.stop(Unsupported(f"it runs more than {MAX_OPS:,} ops, which is the limit for one graph"))
+        if not schemas.is_view(op) and (cause := self.ops.add((origin.op, origin.line))) is not None:
+            return self.stop(cause)
         if (formula := formula_reads_values()) is not None:
             raise Unsupported(f"it runs {formula}, which reads a tensor in C++, where tgrad cannot see it")
         if op is not aten.lift_fresh.default:

@@ -54,6 +54,7 @@ class Trace:
     trusted: Collection[int]  # other inputs that may be saved, as long as torch owns their memory
     gradient_sources: Mapping[int, int]  # see `history.gradient_sources`
     backward_states: Sequence[BackwardState]
+    op_count: int = 0  # that it recorded, without views
     cuts: Sequence[Cut] = ()
     hooked: Sequence[int | None] = ()  # the results that only get a hook; `build` takes them last, in reverse
     has_hooks: bool = False

@@ -348,6 +348,7 @@ class Tracer:
             trusted=trusted - safe_to_save,
             gradient_sources=history.gradient_sources(outputs, sources, since),
             backward_states=states,
+            op_count=self.recorder.ops.total,
             activations={at for at, x in enumerate(sources) if id(x) in arguments or x.grad_fn is not None},
         )
 

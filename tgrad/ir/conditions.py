@@ -295,7 +295,9 @@ def checker(conditions: Iterable[Condition]) -> Callable[[Values], bool]:
     """A quick test of whether all the conditions hold."""
     conditions = list(conditions)
     symbols = {symbol.name: symbol for condition in conditions for symbol in condition.symbols}
-    lines = [f"{name} = given[symbols[{name!r}]]" for name in symbols]
+    lines = [
+        f"{name} = {x.traced}" if x.is_constant else f"{name} = given[symbols[{name!r}]]" for name, x in symbols.items()
+    ]
     test = " and ".join(condition.text for condition in conditions) or "True"
     lines += [f"try: return bool({test})", "except (ArithmeticError, ValueError): return False"]
     scope: dict[str, Any] = {"symbols": symbols, "math": math}

@@ -5,12 +5,15 @@ from __future__ import annotations
 import keyword
 import os
 import re
+import textwrap
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from tgrad.ir.calls import LIBRARY
 from tgrad.ir.graph import Graph
+from tgrad.ir.loop import Loop, loop_of
 from tgrad.ir.markers import CUSTOM
 from tgrad.ir.node import Node
 from tgrad.ir.sources import CONST
@@ -81,6 +84,20 @@ def _expression(node: Node, operands: list[str]) -> str:
     return f"{node.op.name}({', '.join([*operands, *map(_attribute, attrs)])})"
 
 
+def _loop_lines(loop: Loop, name: str, operands: Sequence[str]) -> tuple[list[str], str]:
+    """The definition of its body, and its expression."""
+    roles = {
+        "carried": operands[: loop.carries],
+        "replayed": operands[loop.carries : loop.states],
+        "sliced": operands[loop.states : loop.sliced.stop],
+        "fixed": operands[loop.sliced.stop :],
+    }
+    given = [f"{role}=[{', '.join(own)}]" for role, own in roles.items() if own] + ["reverse=True"] * loop.reverse
+    return textwrap.indent(
+        format_graph(loop.body, name), "    "
+    ).splitlines(), f"loop({name}, {loop.length}, {', '.join(given)})"
+
+
 def format_graph(graph: Graph, name: str = "graph") -> str:
     names = UniqueNames()
     text = {node: names.new(node.attrs.name) for node in graph.inputs}
@@ -95,6 +112,8 @@ def format_graph(graph: Graph, name: str = "graph") -> str:
                 last_line = node.origin.line
                 lines.append(f"    # {short_line(last_line)}")
             annotation = "" if node.op in (LIBRARY, CUSTOM) else f": {type_of(node)}"
-            lines.append(f"    {text[node]}{annotation} = {_expression(node, [text[x] for x in node.inputs])}")
+            operands, loop = [text[x] for x in node.inputs], loop_of(node)
+            body, value = _loop_lines(loop, names.new("body"), operands) if loop else ([], _expression(node, operands))
+            lines += [*body, f"    {text[node]}{annotation} = {value}"]
     lines.append(f"    return {', '.join(text[x] for x in graph.outputs) or '()'}")
     return "\n".join(lines)

@@ -76,11 +76,20 @@ class Atom:
 class Symbol(Atom):
     """`name` is an identifier, unique in its trace. `source` says where its value comes from, in the user's terms.
 
-    A late symbol gets its value while the forward program runs.
+    A late symbol gets its value while the forward program runs. A constant one keeps the value that it was traced with.
     """
 
-    def __init__(self, name: str, traced: float, source: str, least: int | None = None, is_late: bool = False) -> None:
+    def __init__(
+        self,
+        name: str,
+        traced: float,
+        source: str,
+        least: int | None = None,
+        is_late: bool = False,
+        is_constant: bool = False,
+    ) -> None:
         super().__init__("symbol", ())
+        self.is_constant = is_constant
         self.name, self.traced, self.source, self.least, self.is_late = name, traced, source, least, is_late
         self.symbols = frozenset([self])
 

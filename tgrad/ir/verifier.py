@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from tgrad.ir.calls import EXPECT, LIBRARY, MEASURE, RESULT
 from tgrad.ir.elementwise import DTYPES
 from tgrad.ir.graph import Graph
+from tgrad.ir.loop import loop_of
 from tgrad.ir.markers import COPY, CUSTOM, CUSTOM_RESULT
 from tgrad.ir.node import Kind, Node
 from tgrad.ir.sources import INPUT
@@ -28,6 +31,12 @@ def _fault(node: Node, inputs: set[Node]) -> str | None:
         return "has operands on several devices"
     if node.op.kind is Kind.ELEMENTWISE and any(x.shape != node.shape for x in node.inputs):
         return "has operands of several shapes"
+    if (loop := loop_of(node)) is not None:
+        verify(loop.body)
+        states = zip(loop.body.inputs[: loop.states], loop.body.outputs, strict=False)
+        pairs: list[tuple[Any, Any]] = [*states, *zip(node.inputs, loop.operands, strict=True)]
+        if any(len(a.shape) != len(b.shape) or a.dtype != b.dtype for a, b in pairs):
+            return "has an operand or a next state of another type than its body takes"
     try:
         rebuilt = node.op.build(*node.inputs, *node.attrs)
     except (TypeError, ValueError) as error:

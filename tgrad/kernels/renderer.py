@@ -8,8 +8,10 @@ from typing import Any, NamedTuple, NoReturn, Protocol, TypeVar
 import torch
 
 from tgrad.ir import Node
+from tgrad.ir.loop import BlockLimits
 from tgrad.ir.printer import as_comment, short_line
 from tgrad.kernels.kernel import Kernel
+from tgrad.kernels.loop import LoopKernel
 
 
 class Limits(NamedTuple):
@@ -25,6 +27,7 @@ class Limits(NamedTuple):
     longest_column: int | None = None
     # A worker has room for whole rows of an implicit matrix and for results of all its columns, as a CPU's thread has.
     owns_whole_matrices: bool = False
+    loop_blocks: BlockLimits | None = None  # None if all loops run on the host
 
 
 class Launch(Protocol):
@@ -65,6 +68,13 @@ class Renderer(Protocol[L]):
     def batch(self, launches: Sequence[L], new_name: Callable[[], str]) -> list[L]:
         """As few launches as can do the work of these, which do not depend on each other."""
         return list(launches)
+
+    def render_in_loop(self, kernel: Kernel, name: str) -> list[L]:
+        """As `render`, for a kernel that one worker runs alone, in a round of a loop."""
+        return self.render(kernel, name)
+
+    def loop(self, loop: LoopKernel, name: str) -> L:
+        raise NotImplementedError
 
     def build(self, launches: Sequence[L]) -> tuple[list[BuiltKernel], int]:
         """Readies the launches of one program. Also says how many kernels were new."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -15,9 +15,10 @@ from tgrad.autodiff.custom_rules import UserRule, by_grad_mode, is_grad_mode_cho
 from tgrad.autodiff.reverse import tuple_length
 from tgrad.errors import Unsupported
 from tgrad.frontend.library import LibraryRoutine
-from tgrad.ir import Kind, Node, TensorType
+from tgrad.ir import Graph, Kind, Node, TensorType
 from tgrad.ir.calls import EXPECT, LIBRARY, MATMUL, RESULT, expect, result
 from tgrad.ir.indexing import GATHER, SCATTER
+from tgrad.ir.loop import Loop, loop_of
 from tgrad.ir.markers import CUSTOM, CUSTOM_RESULT, Rule
 from tgrad.ir.movement import BROADCAST, CONCAT, PERMUTE, RESHAPE
 from tgrad.ir.size import concrete, hint
@@ -87,7 +88,7 @@ class Batch:
         if op in (RESULT, CUSTOM_RESULT):
             return operands[0][node.attrs.position]
         if op is LIBRARY:
-            return self._library_call(node)
+            return self._loop(node, loop) if (loop := loop_of(node)) else self._library_call(node)
         if op is CUSTOM:
             return self._custom(node)
         if op is MATMUL:
@@ -155,6 +156,28 @@ class Batch:
             return [by_grad_mode(self._whole(off), self._whole(on), [self._new[x] for x in anchors])]
         batched = _BatchedRule(rule, tuple(map(self.is_batched, operands)))
         return ir.with_rule(values, [self._new[x] for x in operands], batched, *static)
+
+    def _loop(self, call: Node, loop: Loop) -> list[Node]:
+        """Each round takes the whole batch."""
+        inputs, inner = loop.body.inputs, Batch(self.size, self._randomness)
+        flags = [at < loop.carries or self.is_batched(x) for at, x in enumerate(call.inputs)]
+        replayed_from = {*inputs[loop.carries : loop.states], *loop.replay.nodes}
+        replays_batch = any(flag and x in replayed_from for x, flag in zip(inputs, flags, strict=True))
+        flags[loop.carries : loop.states] = [replays_batch] * loop.replayed
+        operands, given = [], []
+        for at, (x, operand, is_batched) in enumerate(zip(inputs, call.inputs, flags, strict=True)):
+            whole = self._whole(operand) if is_batched else self._new[operand]
+            operands.append(ir.swap_axes(whole, 0, 1) if is_batched and at in loop.sliced else whole)
+            shape = (self.size, *x.shape) if is_batched else x.shape
+            given.append(ir.placeholder(x.attrs.name, shape, x.dtype, x.device, tracked=x.tracked))
+            inner.bind(x, given[-1], is_batched)
+        outputs = inner.build(loop.body.outputs)
+        outputs = [
+            y if at < loop.states and not flags[at] else inner._whole(old)
+            for at, (y, old) in enumerate(zip(outputs, loop.body.outputs, strict=True))
+        ]
+        results = ir.library(replace(loop, body=Graph(given, outputs)), operands)
+        return [y if at < loop.carries else ir.swap_axes(y, 0, 1) for at, y in enumerate(results)]
 
     def _library_call(self, node: Node) -> list[Node]:
         member, is_batched = node.attrs.routine, tuple(map(self.is_batched, node.inputs))

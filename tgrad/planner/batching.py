@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Collection, Sequence
 
 from tgrad.kernels.kernel import Buffer
+from tgrad.kernels.loop import LoopSummary
 from tgrad.kernels.renderer import Launch
 from tgrad.planner.plan import LibraryCall
 from tgrad.policy import Policy
@@ -65,7 +66,11 @@ def _in_batches(launches: Sequence[Launch], batch: Batch, inputs: Collection[Buf
     for launch in launches:
         kernel = launch.kernel
         is_plain = not (any(x.combine for x in kernel.stores) or any(x.op == "require" for x in kernel.values))
-        can_wait = is_plain and not kernel.matrix and kernel.nbytes <= policy.batched_bytes
+        can_wait = (
+            is_plain
+            and not (kernel.matrix or isinstance(kernel, LoopSummary))
+            and kernel.nbytes <= policy.batched_bytes
+        )
         if waiting.new_bytes > policy.held_bytes or (not can_wait and waiting.level_for(launch)):
             done += waiting.launches(batch, policy)
             waiting = _Waiting()

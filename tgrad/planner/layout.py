@@ -11,6 +11,7 @@ from tgrad.ir import DTYPES, Graph, Kind, Node, Shape, TensorType
 from tgrad.ir.calls import LIBRARY, MATMUL, RESULT
 from tgrad.ir.conditions import known
 from tgrad.ir.contractions import CONTRACT
+from tgrad.ir.loop import is_row_loop_result, loop_of
 from tgrad.ir.markers import COPY, copy
 from tgrad.ir.movement import BROADCAST, NARROW, PERMUTE, VIEWS, inverse_order, strides_of_view
 from tgrad.ir.size import symbols_in
@@ -41,7 +42,7 @@ class Layout:
         for node in graph.nodes:
             if node not in self._natural:
                 self._natural[node] = self._inherited_strides(node)
-                if self.is_call(node):
+                if self.is_call(node) and not is_row_loop_result(node):  # a kernel stores at any strides
                     self.stored[node] = self._natural[node] if node.op is RESULT else self.natural(node)
         pairs = list(enumerate(zip(graph.outputs, requests, strict=True)))
         exact = {
@@ -56,7 +57,7 @@ class Layout:
                 self.operands[node] = [self._for_product(x) for x in node.inputs[not node.attrs.is_implicit :]]
         self.outputs = [exact.get(at) or self._with_any_strides(x, r.strides) for at, (x, r) in pairs]
         for node in graph.nodes:
-            if node.op is COPY:
+            if node.op is COPY or is_row_loop_result(node):
                 self.stored.setdefault(node, self.natural(node))
 
     def is_call(self, node: Node) -> bool:
@@ -87,7 +88,7 @@ class Layout:
     def _place_operands(self, call: Node) -> list[Placement]:
         if call.op is RESULT:
             return []
-        if call.op is LIBRARY:
+        if call.op is LIBRARY and loop_of(call) is None:
             types = call.attrs.routine.operands
             predecessors = call.inputs[len(types) :]  # of a write in place, which does not read them
             return [*map(self._with_eager_strides, call.inputs, types), *map(self._with_any_strides, predecessors)]
@@ -137,6 +138,8 @@ class Layout:
         strides = self.stored.get(base)
         if strides is None and (chain or not exact):
             strides = _strides_for_base(chain, preferred or self.natural(node))
+        if strides is None and chain and is_row_loop_result(base):
+            strides = self.natural(base)
         if strides is not None and base not in self.stored:
             strides = _storable(base.shape, strides)
         if strides is not None and (view := _viewed(base, strides, chain[::-1])) is not None and fits(view):

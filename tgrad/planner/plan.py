@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -44,6 +44,7 @@ class LibraryCall(NamedTuple):
     results: Mapping[int, Buffer]
     after: Sequence[Buffer] = ()  # not read, but computed first: they read what the call overwrites
     donated: int | None = None  # the operand that is overwritten with the result; the schedule decides
+    bodies: Sequence[Any] = ()  # of a loop on the host: a Schedule for each
 
 
 @dataclass

@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from tgrad.ir.calls import LIBRARY, MATMUL
+from tgrad.ir.loop import loop_of
 from tgrad.ir.printer import UniqueNames
 from tgrad.ir.size import same
 from tgrad.ir.updates import InPlace
@@ -53,16 +54,27 @@ class Schedule:
         return [step for step in self.work if not isinstance(step, LibraryCall)]
 
     @property
+    def with_bodies(self) -> list[Schedule]:
+        """Itself, and the bodies of all its loops on the host."""
+        return [self, *(inner for call in self.calls for body in call.bodies for inner in body.with_bodies)]
+
+    @property
     def calls(self) -> list[LibraryCall]:
         return [step for step in self.steps if isinstance(step, LibraryCall)]
 
 
-def render(plan: Plan, renderer: Renderer[Any], name: str) -> tuple[list[Launch | LibraryCall], Stops]:
+PlanLoop = Callable[[LibraryCall, str], Launch | LibraryCall]
+"""From a call of a loop, and a name for it."""
+
+
+def render(
+    plan: Plan, renderer: Renderer[Any], name: str, plan_loop: PlanLoop = lambda call, name: call
+) -> tuple[list[Launch | LibraryCall], Stops]:
     """The plan's steps, with each kernel tiled into one launch or more."""
-    names, work, stops = UniqueNames(), list[Launch | LibraryCall](), {}
+    names, work, stops = UniqueNames(), list[Launch | LibraryCall](), dict[Kernel, Sequence[str]]()
     for step in plan.steps:
         if isinstance(step, LibraryCall):
-            work.append(step)
+            work.append(plan_loop(step, names.new(f"{name}_loop")) if loop_of(step.node) else step)
         else:
             launches = renderer.render(step, names.new(name))
             stops[launches[0].kernel] = plan.stops[step]
@@ -71,9 +83,9 @@ def render(plan: Plan, renderer: Renderer[Any], name: str) -> tuple[list[Launch 
 
 
 def render_in_batches(
-    plan: Plan, renderer: Renderer[Any], name: str, policy: Policy
+    plan: Plan, renderer: Renderer[Any], name: str, plan_loop: PlanLoop, policy: Policy
 ) -> tuple[list[Launch | LibraryCall], Stops]:
-    work, stops = render(plan, renderer, name)
+    work, stops = render(plan, renderer, name, plan_loop)
     names, batches, given = UniqueNames(), {}, set(plan.inputs)
 
     def batch(launches: Sequence[Launch]) -> Sequence[Launch]:
@@ -93,6 +105,7 @@ def make_schedule(
     *,
     reuse: bool,
     updates: Sequence[Launch] = (),
+    carries: int = 0,
 ) -> Schedule:
     """Each buffer is allocated just before its first use, and freed or used again just after its last."""
     last_use = {buffer: position for position, step in enumerate(work) for buffer in _buffers(step)}
@@ -106,7 +119,8 @@ def make_schedule(
 
     steps: list[Instruction] = []
     existing = set(inputs)
-    owned: set[Buffer] = set()  # unlike an input, or a library's result, which may be memory that the library keeps
+    # Unlike most inputs, or a library's result, which may be memory that the library keeps.
+    owned = _running_products(inputs[:carries], calls, outputs)
     allocated: dict[Buffer, View] = {}
     dead: list[Buffer] = []
 
@@ -141,6 +155,12 @@ def make_schedule(
     dead = []
     steps += allocations([view.buffer for view in outputs])  # those without elements, which nothing writes
     return Schedule(inputs, steps, outputs, stops, updates)
+
+
+def _running_products(carries: Sequence[Buffer], calls: Sequence[LibraryCall], outputs: Sequence[View]) -> set[Buffer]:
+    """The carries that a product of the round before has made for them alone."""
+    products, results = {call.results[0] for call in calls if call.node.op is MATMUL}, [view.buffer for view in outputs]
+    return {carry for carry, new in zip(carries, results, strict=False) if new in products and results.count(new) == 1}
 
 
 def _buffers(step: Launch | LibraryCall) -> list[Buffer]:

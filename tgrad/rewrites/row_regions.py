@@ -9,8 +9,9 @@ from dataclasses import dataclass, field
 
 from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import MATMUL
+from tgrad.ir.indexing import SCATTER
 from tgrad.ir.markers import CUSTOM_RESULT
-from tgrad.ir.movement import BROADCAST, PERMUTE, RESHAPE
+from tgrad.ir.movement import BROADCAST, CONCAT, PAD, PERMUTE, RESHAPE
 from tgrad.ir.size import hint
 from tgrad.ir.updates import UPDATE
 from tgrad.policy import Policy
@@ -138,6 +139,18 @@ def _row_axes(node: Node, region: RowRegion) -> range | None:
         return None
     touched = node.attrs.axes if node.op.kind is Kind.REDUCE else [node.attrs.axis]
     return None if any(axis in axes for axis in touched) else axes
+
+
+def operand_rows(node: Node, axes: range) -> range | None:
+    """For a node that is cheap to compute a few rows at a time, the axes that count those rows in its operands."""
+    if node.op.kind is Kind.ELEMENTWISE:
+        return axes
+    if node.op is RESHAPE:
+        return _reshaped_axes(axes, node.shape, node.inputs[0].shape)
+    if node.op is PERMUTE:
+        start = node.attrs.order[axes.start]
+        return range(start, start + len(axes)) if len(axes) == 1 else None
+    return axes if node.op in (SCATTER, PAD, CONCAT) and node.attrs.axis not in axes else None
 
 
 def _reshaped_axes(axes: range, old: Shape, new: Shape) -> range | None:

@@ -22,7 +22,7 @@ def _is_thin(node: Node, policy: Policy) -> bool:
     return has_thin_side and hint(node.numel * depth) >= policy.thin_multiplications
 
 
-def _written_out(node: Node) -> Node:
+def as_sum(node: Node) -> Node:
     a, b, *bias = map(ir.widen, node.inputs)
     shared = node.ndim - 1
     total = ir.squeeze(ir.reduce_sum(ir.unsqueeze(a, node.ndim) * ir.unsqueeze(b, shared - 1), [shared]), [shared])
@@ -33,4 +33,4 @@ def write_out_thin_products(graph: Graph, policy: Policy) -> Graph:
     """For a simplified graph."""
     if not any(_is_thin(node, policy) for node in graph.nodes):
         return graph
-    return simplify(graph.rebuilt(rewrite=lambda x: _written_out(x) if _is_thin(x, policy) else x), policy)
+    return simplify(graph.rebuilt(rewrite=lambda x: as_sum(x) if _is_thin(x, policy) else x), policy)

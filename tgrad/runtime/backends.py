@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import warnings
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ import torch
 from tgrad import compile, policy
 from tgrad.errors import BackendUnavailable, EagerFallbackWarning, NotCompilable, Unsupported
 from tgrad.ir.calls import MATMUL
+from tgrad.ir.conditions import Facts, current_facts
+from tgrad.ir.loop import loop_of
 from tgrad.kernels.renderer import Renderer
 from tgrad.kernels.triton import requirements
 from tgrad.policy import Policy
@@ -87,10 +90,13 @@ class Compiler:
         return Interpreted(compile.rewrite(job, self.policy), job.requests)
 
     def _generate(self, job: compile.Job, renderer: Renderer[Any]) -> Program:
-        schedule = compile.schedule(job, renderer, self.name, self.policy)
-        built, new = renderer.build(schedule.launches)
-        self.kernels_built += new
-        kernels = {launch.kernel: kernel for launch, kernel in zip(schedule.launches, built, strict=True)}
-        matmuls = [call.node for call in schedule.calls if call.node.op is MATMUL]
-        products = {node: own for node in matmuls if (own := renderer.product(node))}
-        return make_program(schedule, kernels, products, job.device, f"{self.name} {job.phase}")
+        has_loops = any(map(loop_of, job.graph.nodes))
+        with Facts().open() if has_loops and current_facts() is None else contextlib.nullcontext():
+            schedule = compile.schedule(job, renderer, self.name, replace(self.policy, shares_lengths=has_loops))
+            launches = [launch for each in schedule.with_bodies for launch in each.launches]
+            built, new = renderer.build(launches)
+            self.kernels_built += new
+            kernels = {launch.kernel: kernel for launch, kernel in zip(launches, built, strict=True)}
+            matmuls = [call.node for each in schedule.with_bodies for call in each.calls if call.node.op is MATMUL]
+            products = {node: own for node in matmuls if (own := renderer.product(node))}
+            return make_program(schedule, kernels, products, job.device, f"{self.name} {job.phase}")

@@ -17,6 +17,7 @@ from tgrad.frontend.trace import Trace, Write
 from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real, packed_type
 from tgrad.ir.calls import ValueChanged
+from tgrad.ir.loop import node_count
 from tgrad.ir.size import concrete, symbols_in
 from tgrad.ir.strides import span
 from tgrad.ir.updates import UPDATE, Transaction, present_journal
@@ -42,6 +43,7 @@ class CompiledCall:
         self._versioned = [write.target for write in trace.writes if write.bumps_version]
         source = compile.differentiable(trace, compiler.policy, save_inputs=save_inputs)
         self.forward, self.policy = compiled_graph(source, compiler, rescue), compiler.policy
+        self.planned_nodes = node_count(source.graph)
         saved = set(map(memory_of, self.forward.saved))
         self._must_own_memory = [at for at in trace.trusted if trace.graph.inputs[at] in saved]
         self.may_write_in_place = bool(trace.writes) and any(node.op is UPDATE for node in trace.graph.nodes)

@@ -24,6 +24,7 @@ from tgrad.kernels.renderer import BuiltKernel, Launch, Product
 from tgrad.planner.plan import LibraryCall, View
 from tgrad.planner.schedule import Allocate, Free, Schedule
 from tgrad.runtime.interpreter import as_operand, at_present_sizes, conformed, left_conditions
+from tgrad.runtime.loops import run_rounds
 from tgrad.runtime.workspace import workspace_of
 from tgrad.runtime.writes import LastPhase
 
@@ -248,6 +249,10 @@ class _ProgramWriter(ScheduleWriter):
             value = f"{self.bind(node.op.evaluate)}({', '.join([plain, *operands])})"
             return self.lines.append(value) if node.op is EXPECT else self._take(call, value, [""])
         routine = node.attrs.routine
+        if call.bodies:
+            programs = [self._body(body) for body in call.bodies]
+            run = self.bind(functools.partial(run_rounds, routine, programs))
+            return self._take(call, f"{run}({', '.join(operands)})", [f"[{at}]" for at in range(len(routine.results))])
         for at, like in enumerate(routine.operands):
             if not any(same(call.operands[at].strides, strides) for strides in (like.strides, like.strides_for_copy)):
                 operands[at] = f"{self.bind(as_operand)}({operands[at]}, {self.bind(like)})"
@@ -256,6 +261,10 @@ class _ProgramWriter(ScheduleWriter):
         function = routine.overwriting if isinstance(routine, InPlace) and call.donated is not None else routine
         paths = [f"[{position}]" for position in range(len(routine.results))]
         return self._take(call, f"{self.bind(function)}({', '.join(operands)})", paths)
+
+    def _body(self, body: Schedule) -> Program:
+        shared = self._kernels, self._products, self._checks, self._last_phase
+        return _ProgramWriter(body, *shared, self._labelled).program("a loop's body")
 
     def _op(self, op_call: OpCall, call: LibraryCall, operands: list[str]) -> str:
         """The ATen op itself, with none of its routine's work for the general case."""

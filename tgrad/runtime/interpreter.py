@@ -12,9 +12,11 @@ from tgrad import torch_private
 from tgrad.ir import Graph, Node, Shape, TensorType, size
 from tgrad.ir.calls import LIBRARY, ValueChanged, bindings, copied_as
 from tgrad.ir.conditions import checker, due_at
+from tgrad.ir.loop import Loop
 from tgrad.ir.size import Symbol, Values, concrete
 from tgrad.ir.strides import same_layout
-from tgrad.rewrites.ownership import Request
+from tgrad.rewrites.ownership import Request, Sharing
+from tgrad.runtime.loops import run_rounds
 
 _OTHER_SIZE = "a result whose size depends on the values of a tensor changed its size"
 
@@ -64,6 +66,10 @@ def evaluate(node: Node, *operands: Any) -> Any:
     if node.op is not LIBRARY:
         return node.op.evaluate(at_present_sizes(node), *operands)
     routine = node.attrs.routine
+    if isinstance(routine, Loop):
+        bodies = (routine.main, routine.replay)
+        programs = [Interpreted(x, [Request(None, Sharing.ANY)] * len(x.outputs)) for x in bodies]
+        return run_rounds(routine, programs, *operands)
     results = routine(*map(as_operand, operands, routine.operands))
     for symbol, (position, axis) in getattr(routine, "binds", {}).items():
         size.values.get()[symbol] = results[position].shape[axis]

@@ -11,12 +11,14 @@ import torch
 
 from tgrad import torch_private
 from tgrad.autodiff.differentiable import Differentiable
+from tgrad.compile import differentiable
 from tgrad.errors import Unsupported
 from tgrad.frontend.samples import EagerRun
 from tgrad.frontend.trace import Trace
 from tgrad.frontend.undo import bookmark
 from tgrad.frontend.values import as_real
 from tgrad.ir import Graph, size
+from tgrad.ir.loop import node_count
 from tgrad.lifting.segments import segments
 from tgrad.rewrites.simplify import simplify
 from tgrad.runtime.backends import Compiler
@@ -52,14 +54,12 @@ class LiftedCall:
         self.trace, self._policy, self._dynamic = trace, compiler.policy, dynamic
         self._input_count = len(trace.graph.inputs) - len(trace.constants)
         self._wrappings = self._wrappings_of(externals)
-        # A transform may hand the caller's results to the next one as inputs, so they are never saved.
-        results = [result._replace(may_be_saved=False) for result in trace.results]
-        volatile = trace.volatile_inputs(save_inputs)
-        self._source = Differentiable(trace.graph, trace.input_strides, results, volatile, cuts=trace.cuts)
+        self._save_inputs, self.planned_nodes = save_inputs, 0
         rescue = BackwardRescue(compiler, trace.transcript)
         self._compiled = self._lifted(functools.partial(compiled_graph, compiler=compiler, rescue=rescue))
         # Tangents flow in either grad mode, so the trace was made with it on. Otherwise the guard holds the mode.
-        self._turns_grad_on = not (torch.is_grad_enabled() or torch_private.in_dual_level())
+        needs_grad = bool(trace.cuts) or any(result.requires_grad for result in trace.results)
+        self._turns_grad_on = needs_grad and not (torch.is_grad_enabled() or torch_private.in_dual_level())
         self._batched_like: list[tuple[int, int]] = []  # results that eager batches as it does one of the inputs
 
     def _wrappings_of(self, externals: Sequence[Any]) -> list[Any]:
@@ -68,8 +68,10 @@ class LiftedCall:
     def _lifted(self, compile: Compile) -> Variants[_Chain]:
         def specialise() -> _Chain:
             decide_ranges(self.trace.graph)
+            source = differentiable(self.trace, self._policy, save_inputs=self._save_inputs, lifted=True)
+            self.planned_nodes = node_count(source.graph)
             return _Chain(
-                self._source, functools.partial(Lifted, compile=compile, policy=self._policy, dynamic=self._dynamic)
+                source, functools.partial(Lifted, compile=compile, policy=self._policy, dynamic=self._dynamic)
             )
 
         return Variants(self.trace.facts, specialise, tuned=True)
@@ -94,7 +96,7 @@ class LiftedCall:
 
     def _leaves(self, externals: Sequence[Any], lifted: Variants[_Chain]) -> list[Any]:
         trace = self.trace
-        with torch.enable_grad() if self._turns_grad_on and self._source.needs_grad else contextlib.nullcontext():
+        with torch.enable_grad() if self._turns_grad_on else contextlib.nullcontext():
             inputs = [*externals[: self._input_count], *trace.constants]
             for position in trace.unresolved_inputs:
                 inputs[position] = as_real(inputs[position])

@@ -209,7 +209,7 @@ class Part:
         tracer.recorder.draws.in_kernels = False
         with self._whole.learning_from(tracer):
             yield
-        if tracer.failure is None and tracer.recorder.op_count < _FEWEST_OPS:
+        if tracer.failure is None and tracer.recorder.ops.total < _FEWEST_OPS:
             if not torch_private.has_submodules(module := tracer.args[0]):
                 self._whole.leave_out(module)
             tracer.refuse("it is too small to gain from fusion")

@@ -17,10 +17,13 @@ class SymbolicCall:
 
     def __init__(self, trace: Trace, make: Callable[[], CompiledCall]) -> None:
         self.trace, self.is_random = trace, bool(trace.generators)
+        self.planned_nodes = 0
 
         def specialise() -> CompiledCall:
             decide_ranges(trace.graph)
-            return make()
+            call = make()
+            self.planned_nodes = call.planned_nodes
+            return call
 
         self.specialisations = Variants(trace.facts, specialise, trace.graph.late_symbols, tuned=True)
 

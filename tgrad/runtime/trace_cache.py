@@ -17,7 +17,8 @@ from tgrad.runtime.symbolic_call import SymbolicCall
 
 KEPT_TRACES = 256
 KEPT_BYTES = 256 << 20  # the newest trace stays, whatever it holds
-_BYTES_PER_NODE = 8 << 10  # with its derivative, its plans and their programs
+_BYTES_PER_NODE = 1 << 10
+_BYTES_PER_PLANNED_NODE = 7 << 10  # for its derivative, its plans and their programs
 _LONGEST_CONTAINER = 16  # of arguments, that a signature looks into
 _VALUES = (int, float, bool, str, type(None), torch.dtype)
 
@@ -83,7 +84,8 @@ def _footprint(entry: Entry) -> int:
     trace = entry.call.trace
     routines = {node.attrs.routine for node in trace.graph.nodes if node.op is LIBRARY}
     samples = (x for routine in routines for x in getattr(routine, "known_operands", {}).values())
-    return _BYTES_PER_NODE * len(trace.graph.nodes) + sum(x.nbytes for x in (*trace.constants, *samples))
+    graphs = _BYTES_PER_NODE * len(trace.graph.nodes) + _BYTES_PER_PLANNED_NODE * entry.call.planned_nodes
+    return graphs + sum(x.nbytes for x in (*trace.constants, *samples))
 
 
 def _signature(args: Sequence[Any], kwargs: Mapping[str, Any]) -> Hashable:

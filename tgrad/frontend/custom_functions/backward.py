@@ -6,7 +6,7 @@ import functools
 import inspect
 import itertools
 import sys
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from types import FrameType
 from typing import Any, NamedTuple, NoReturn
@@ -24,6 +24,7 @@ from tgrad.frontend.library import LibraryRoutine, transferred
 from tgrad.frontend.recorder import Recorder
 from tgrad.frontend.values import convert, pack, unpack
 from tgrad.ir import Node, TensorType
+from tgrad.ir.loop import structure
 from tgrad.ir.markers import STOP
 from tgrad.ir.size import concrete
 from tgrad.ir.strides import dense_strides
@@ -73,6 +74,16 @@ class _RecordedBackward(UserRule):
             return False
         (gradients,) = self.variants.values()
         return isinstance(gradients, str) or is_linear([g for g in gradients if g is not None], self.cotangents)
+
+    @functools.cached_property
+    def signature(self) -> Hashable:
+        """Equal for the applications of one Function in the rounds of a loop."""
+        leaves = [*self.cotangents, *self.results, *self.captured]
+
+        def key(gradients: Gradients) -> Hashable:
+            return *(g is None for g in gradients), structure([g for g in gradients if g is not None], leaves)
+
+        return tuple((present, x if isinstance(x, str) else key(x)) for present, x in self.variants.items())
 
     def __call__(
         self, cotangents: Gradients, results: Sequence[Node], operands: Sequence[Node], _: object

@@ -18,7 +18,7 @@ from tgrad.frontend.schemas import Op, aten, name_of
 from tgrad.frontend.values import Complex, pack, packed_type, storage_offset
 from tgrad.ir import Node
 from tgrad.ir.conditions import decide
-from tgrad.ir.size import concrete, is_symbolic, symbols_in
+from tgrad.ir.size import concrete, fixed, is_symbolic, symbols_in
 from tgrad.ir.strides import is_dense, span
 
 _FAR = 2**62  # beyond the end of any axis
@@ -99,7 +99,7 @@ def slice_(x: Node, dim: int = 0, start: int | None = None, end: int | None = No
 
 @lowers(aten.unbind.int, linear=True)
 def unbind(site: Site, x: Node, dim: int = 0) -> Node:
-    assume(decide(x.shape[dim], "==", concrete(x.shape[dim])))  # Python has seen how many pieces there are
+    fixed(x.shape[dim])  # Python has seen how many pieces there are
     return select(x, dim, site.position)
 
 

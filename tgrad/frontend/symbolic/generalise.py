@@ -59,6 +59,12 @@ def generalised(tracer: Tracer, expected: Sequence[Expected], profile: Profile) 
     """For a plain run that has been undone. None if nothing has changed so far, or if the plain trace has to stand."""
     inputs = Inputs(tracer.watcher, tracer.args)
     profile.observe(inputs.seen | tracer.recorder.observed)
+    return _with_symbols(tracer, expected, profile, inputs)
+
+
+def _with_symbols(
+    tracer: Tracer, expected: Sequence[Expected], profile: Profile, inputs: Inputs
+) -> tuple[Trace, Guard] | None:
     varying = set(profile.varying())
     if not varying or len(profile.failures) >= _ATTEMPTS:
         return None
@@ -74,6 +80,9 @@ def generalised(tracer: Tracer, expected: Sequence[Expected], profile: Profile) 
     profile.fixed.update(source for symbol in run.always_fixed for source in symbols.sources.get(symbol, ()))
     if facts.fixed.issuperset(symbol for symbol, (first, *_) in symbols.sources.items() if first.kind != "result"):
         return None
+    if any(source.kind == "size" and source in profile.fixed for source in varying):
+        # Such as the length of a loop. Later traces will have it as a number, and should find this one's kernels.
+        return _with_symbols(tracer, expected, profile, Inputs(tracer.watcher, tracer.args))
     return run.trace, inputs.guard(run.externals, facts, run.items)
 
 

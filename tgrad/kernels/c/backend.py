@@ -16,19 +16,22 @@ import torch
 from tgrad.errors import BackendUnavailable
 from tgrad.ir import Node
 from tgrad.ir.elementwise import RequirementFailed
+from tgrad.ir.loop import BlockLimits
 from tgrad.ir.printer import DTYPE_NAMES, UniqueNames
-from tgrad.ir.size import Real, hint, same
+from tgrad.ir.size import Real, same
 from tgrad.kernels.arguments import Number, choose_arguments, filled, symbolic
 from tgrad.kernels.c import toolchain
 from tgrad.kernels.c.loops import LoopNest
 from tgrad.kernels.c.prelude import prelude
 from tgrad.kernels.c.products import product_for
+from tgrad.kernels.c.rounds import CLoop, built_loop
 from tgrad.kernels.c.scatters import own_copies, privatised
 from tgrad.kernels.c.short_axes import without_short_axis
 from tgrad.kernels.c.sweeps import SweepNest, prepared
 from tgrad.kernels.c.tiling import choose_tiling
 from tgrad.kernels.c.toolchain import vector_bytes
 from tgrad.kernels.kernel import Expr, Kernel, expr, side_by_side
+from tgrad.kernels.loop import LoopKernel
 from tgrad.kernels.renderer import BuiltKernel, Limits, Product, Renderer, description
 from tgrad.kernels.transforms import coalesced, split
 
@@ -120,9 +123,9 @@ def _launch(nest: LoopNest | SweepNest, name: str) -> CLaunch:
     run = f"run_tiles(@name@_tile, args, {mark(tiles, 'tiles')}, {mark(nest.scratch_bytes, 'scratch')})"
     fresh = written.difference(load.buffer for load in kernel.loads)
     advice = "".join(
-        f"    use_huge_pages(args[{k + 1}].p, {mark(nbytes, (buffer, 'bytes'))});\n"
+        f"    use_huge_pages(args[{k + 1}].p, {mark(buffer.span * buffer.dtype.itemsize, (buffer, 'bytes'))});\n"
         for k, buffer in enumerate(kernel.buffers)
-        if buffer in fresh and hint(nbytes := buffer.span * buffer.dtype.itemsize) >= _HUGE_PAGE_BYTES
+        if buffer in fresh and buffer.elements * buffer.dtype.itemsize >= _HUGE_PAGE_BYTES
     )
     lines = [
         *nest.functions.values(),
@@ -170,7 +173,10 @@ _Unbuilt = Mapping[Hashable, tuple[CLaunch, Sequence[int]]]  # with the position
 _functions: dict[Hashable, Callable[..., int]] = {}  # all that were built, by `CLaunch.key`
 
 
-class CRenderer(Renderer[CLaunch | CBatch]):
+_Launch = CLaunch | CBatch | CLoop
+
+
+class CRenderer(Renderer[_Launch]):
     limits = Limits(
         enough_rows=16,
         longest_lone_row=1 << 17,
@@ -178,31 +184,44 @@ class CRenderer(Renderer[CLaunch | CBatch]):
         longest_column=256,
         small_kernel_ops=400,
         owns_whole_matrices=True,
+        loop_blocks=BlockLimits(wanted=2048, least=256, enough=16, most=1 << 13, multiplications=1 << 20),
     )
 
-    def render(self, kernel: Kernel, name: str, is_finisher: bool = False) -> list[CLaunch | CBatch]:
+    def render(self, kernel: Kernel, name: str, is_finisher: bool = False) -> list[_Launch]:
         kernel = _without_masks(kernel)
         nest, finishers = _as_sweep(kernel) if kernel.matrix else _as_loops(kernel, is_finisher)
-        launches: list[CLaunch | CBatch] = [_launch(nest, name)] if nest else []
+        launches: list[_Launch] = [_launch(nest, name)] if nest else []
         for count, finisher in enumerate(finishers, start=1):
             suffix = f"_finish{count}" if len(finishers) > 1 else "_finish"
             launches += self.render(finisher, name + suffix, is_finisher=True)
         return launches
 
-    def batch(self, launches: Sequence[CLaunch | CBatch], new_name: Callable[[], str]) -> list[CLaunch | CBatch]:
+    def batch(self, launches: Sequence[_Launch], new_name: Callable[[], str]) -> list[_Launch]:
         members = [x for x in launches if isinstance(x, CLaunch) and not x.can_fail]
         if len(members) < 2:
             return list(launches)
         others = [x for x in launches if not isinstance(x, CLaunch) or x.can_fail]
         return [*others, CBatch(new_name(), side_by_side([x.kernel for x in members]), members)]
 
-    def build(self, launches: Sequence[CLaunch | CBatch]) -> tuple[list[BuiltKernel], int]:
-        singles = [single for x in launches for single in (x.members if isinstance(x, CBatch) else [x])]
-        built, new = self._build(singles)
+    def loop(self, loop: LoopKernel, name: str) -> CLoop:
+        return CLoop(name, loop)
+
+    def build(self, launches: Sequence[_Launch]) -> tuple[list[BuiltKernel], int]:
+        built, new = self._build(
+            [single for x in launches for single in ([x] if isinstance(x, CLaunch) else x.members)]
+        )
         each = iter(built)
-        return [
-            _batch(x, [next(each) for _ in x.members]) if isinstance(x, CBatch) else next(each) for x in launches
-        ], new
+
+        def whole(launch: _Launch) -> BuiltKernel:
+            if isinstance(launch, CLaunch):
+                return next(each)
+            members = [next(each) for _ in launch.members]
+            if isinstance(launch, CBatch):
+                return _batch(launch, members)
+            on_failure = functools.partial(_fail, launch.messages) if any(x.on_failure for x in members) else None
+            return built_loop(launch, members)._replace(on_failure=on_failure)
+
+        return list(map(whole, launches)), new
 
     def _build(self, launches: Sequence[CLaunch]) -> tuple[list[BuiltKernel], int]:
         variables = choose_arguments([(launch.template, launch.numbers) for launch in launches])

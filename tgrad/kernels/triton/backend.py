@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -9,14 +10,17 @@ from typing import Any
 import torch
 
 from tgrad.ir.elementwise import RequirementFailed
+from tgrad.ir.loop import BlockLimits
 from tgrad.kernels.arguments import Number, choose_arguments
 from tgrad.kernels.kernel import Kernel
+from tgrad.kernels.loop import LoopKernel
 from tgrad.kernels.renderer import BuiltKernel, Limits, Renderer
 from tgrad.kernels.triton import requirements
 from tgrad.kernels.triton.autotune import tuned
 from tgrad.kernels.triton.batches import in_batches
 from tgrad.kernels.triton.launches import TritonLaunch, launches_of, module_source
 from tgrad.kernels.triton.loading import load
+from tgrad.kernels.triton.rounds import TritonLoop
 from tgrad.kernels.triton.scalars import is_float
 from tgrad.kernels.triton.tiling import Device
 
@@ -39,7 +43,12 @@ class TritonRenderer(Renderer[TritonLaunch]):
     device: Device
     emulated: bool = False
     tuned_on: torch.device | None = None
-    limits = Limits(enough_rows=48, longest_lone_row=1 << 17, longest_held_row=1 << 11)
+    limits = Limits(
+        enough_rows=48,
+        longest_lone_row=1 << 17,
+        longest_held_row=1 << 11,
+        loop_blocks=BlockLimits(wanted=512, least=128, enough=512, most=1 << 13, multiplications=math.inf),
+    )
 
     @staticmethod
     def for_device(device: torch.device, autotune: bool = False) -> TritonRenderer:
@@ -61,6 +70,12 @@ class TritonRenderer(Renderer[TritonLaunch]):
             with torch.cuda.device(self.tuned_on):
                 model = tuned(kernel, model, torch.cuda.get_device_name())
         return launches_of(kernel, model, name)
+
+    def render_in_loop(self, kernel: Kernel, name: str) -> list[TritonLaunch]:
+        return launches_of(kernel, replace(self.device, processors=1), name, may_split=False)
+
+    def loop(self, loop: LoopKernel, name: str) -> TritonLaunch:
+        return TritonLoop.of(loop, name)
 
     def batch(self, launches: Sequence[TritonLaunch], new_name: Callable[[], str]) -> list[TritonLaunch]:
         return in_batches(launches, new_name)

@@ -51,7 +51,7 @@ class TileWriter:
             buffer: self.names.new(f"{stem}_ptr") for buffer, stem in self._buffer_names.items()
         }
         self.masks: dict[Axis, str] = {}
-        self.load_hint = ""
+        self.load_hint, self.program = "", "tl.program_id(0)"
         self.issued_bytes = 0  # by all programs, counting an element each time that it is loaded or stored
         self._temporaries = 0
         self._contiguous = {
@@ -94,7 +94,7 @@ class TileWriter:
         return name
 
     @contextlib.contextmanager
-    def loop(self, axis: Axis, header: str) -> Iterator[None]:
+    def loop(self, axis: Axis | None, header: str) -> Iterator[None]:
         self.scopes.append(Scope(axis))
         yield
         body = self.scopes.pop()
@@ -107,7 +107,7 @@ class TileWriter:
         """
         starts = {}
         on_grid = [axis for axis in self.kernel.axes if not same(self.tiling.programs[axis], 1)]
-        rest = self.assign(self.as_offset("tl.program_id(0)"), "program") if on_grid else ""
+        rest = self.assign(self.as_offset(self.program), "program") if on_grid else ""
         for axis in reversed(on_grid):
             number = rest
             if axis is not on_grid[0]:
@@ -289,10 +289,10 @@ class TileWriter:
             return
         value, address = self.text(first.value), self.address(first.target)
         masking = f", mask={mask}" if mask else ""
+        if self.shape(first.target.offset.axes) != self.shape(first.axes):  # each lane needs an address of its own
+            address += f" + tl.zeros({self.shape(first.axes)}, tl.int32)"
         if first.combine is None:
             self.emit(f"tl.store({address}, {value}{masking})")
             return
-        if self.shape(first.target.offset.axes) != self.shape(first.axes):  # each lane needs an address of its own
-            address += f" + tl.zeros({self.shape(first.axes)}, tl.int32)"
         atomic = "tl.atomic_add" if first.combine == "sum" else "tl.atomic_max"
         self.emit(f"{atomic}({address}, {value}{masking}, sem='relaxed')")

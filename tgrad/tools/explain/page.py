@@ -39,7 +39,7 @@ class Page(NamedTuple):
     saved: Sequence[SavedValue]
     saved_bytes: int
     recomputed: Sequence[str]
-    trades: Sequence[str]
+    notes: Sequence[str]
     symbols: Sequence[ReportSymbol]
     conditions: Mapping[str, Sequence[str]]
 

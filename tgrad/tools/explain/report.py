@@ -46,6 +46,7 @@ class Report(Displayed):
         self.saved = saved_values(forward) if forward else []
         self.saved_bytes = sum(value.bytes for value in self.saved)
         self.trades = stages[0].job.trades  # what checkpoints or a budget make of each backward pass
+        self.unrolled = [refusal.text for refusal in stages[0].job.of.refusals]  # why each such loop is written out
 
     @cached_property
     def recomputed(self) -> list[str]:
@@ -93,8 +94,12 @@ class Report(Displayed):
             rows = ([x.name, x.type, size_text(x.bytes), "an input" if x.is_input else ""] for x in self.saved)
             yield table(["saved for backward", "", f">{size_text(self.saved_bytes)}", ""], rows)
             yield from (text(f" recomputed: {line}") for line in self.recomputed)
-        if self.trades:
-            yield from (text(""), *(text(f" {trade_text(trade)}") for trade in self.trades))
+        if notes := self._notes:
+            yield from (text(""), *(text(f" {note}") for note in notes))
+
+    @property
+    def _notes(self) -> list[str]:
+        return [*map(trade_text, self.trades), *(f"{line}." for line in self.unrolled)]
 
     def show(self, *, graphs: bool = False, sources: bool = False, resources: bool = False) -> None:
         """Prints the summary, and more on request. `resources` compiles each kernel for a GPU target."""
@@ -116,7 +121,7 @@ class Report(Displayed):
             self.saved,
             self.saved_bytes,
             self.recomputed,
-            list(map(trade_text, self.trades)),
+            self._notes,
             self.symbols,
             self.conditions,
         )

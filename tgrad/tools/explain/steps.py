@@ -13,13 +13,16 @@ import torch
 
 from tgrad.ir.barriers import Barrier
 from tgrad.ir.calls import LIBRARY, MATMUL, matmul_function
+from tgrad.ir.loop import loop_of
 from tgrad.ir.printer import short_line
 from tgrad.ir.size import concrete
 from tgrad.ir.updates import InPlace
 from tgrad.kernels.kernel import Buffer, Kernel
+from tgrad.kernels.loop import LoopSummary
 from tgrad.kernels.renderer import Launch, description
 from tgrad.kernels.triton.backend import TritonLaunch
 from tgrad.planner.plan import LibraryCall, View
+from tgrad.planner.schedule import Schedule
 from tgrad.tools.display import size_text
 from tgrad.tools.explain.planning import Stage
 from tgrad.tools.explain.symbols import Sizes
@@ -41,9 +44,10 @@ class ReportStep:
     phase: str
     order: int
     anchor: str = field(repr=False)
+    repeats: int = field(default=1, kw_only=True)  # by a loop on the host. `bytes` are those of all its rounds
 
     def notes(self, resources: bool) -> list[str]:
-        return []
+        return [f"runs {self.repeats:,} times, in a loop on the host"] * (self.repeats > 1)
 
 
 @dataclass
@@ -69,7 +73,7 @@ class KernelStep(ReportStep):
     def issued_bytes(self) -> int | None:
         """Like `bytes`, but counting every load and store, so that re-reads show. None for the CPU."""
         with self.sizes.present():
-            return self.launch.issued_bytes if isinstance(self.launch, TritonLaunch) else None
+            return self.repeats * self.launch.issued_bytes if isinstance(self.launch, TritonLaunch) else None
 
     @cached_property
     def resources(self) -> Resources | None:
@@ -84,7 +88,10 @@ class KernelStep(ReportStep):
         return compiled[0]
 
     def notes(self, resources: bool) -> list[str]:
-        notes = [f"fusion stops: {why}" for why in self.stops]
+        notes = [*super().notes(resources), *(f"fusion stops: {why}" for why in self.stops)]
+        if isinstance(kernel := self.launch.kernel, LoopSummary):
+            with self.sizes.present():
+                notes.append(kernel.describe())
         if resources and (used := self.resources):
             memory = f"{size_text(used.spill_bytes)} spilled, {size_text(used.shared_bytes)} shared"
             notes.append(f"{used.grid[0]} programs of {used.num_warps} warps, {used.registers} registers, {memory}")
@@ -108,22 +115,35 @@ def _call_step(call: LibraryCall, place: Mapping[str, Any]) -> ReportStep:
         moved = sum(map(_view_bytes, operands)) + routine.write.elements * writes[0].dtype.itemsize + copied
     if node.op is LIBRARY and isinstance(routine, Barrier):
         moved = 2 * _view_bytes(call.operands[0]) if routine.copies else 0
+    if (loop := loop_of(node)) is not None:  # its body's steps count the rest
+        moved = sum(2 * x.span * x.dtype.itemsize for at, x in call.results.items() if at >= loop.carries)
     lines = [short_line(node.origin.line)] if node.origin else []
     reads = [view.buffer for view in call.operands]
     name = node.attrs.routine.name if node.op is LIBRARY else name
     return ReportStep(name, concrete(moved), lines, reads, writes, **place)
 
 
-def _stops(kernel: Kernel, stage: Stage, feeders: Sequence[ReportStep]) -> list[str]:
-    if kernel not in stage.schedule.stops:  # made by the renderer, when it split a reduction
+def _stops(kernel: Kernel, schedule: Schedule, feeders: Sequence[ReportStep]) -> list[str]:
+    if isinstance(kernel, LoopSummary):
+        return []
+    if kernel not in schedule.stops:  # made by the renderer, when it split a reduction
         return [f"it needs the partial results of every program of {step.name}" for step in feeders[-1:]]
     calls = dict.fromkeys(step.name for step in feeders if step.kind == "library")
-    return [*stage.schedule.stops[kernel], *(f"it reads the result of {name}, a library call" for name in calls)]
+    return [*schedule.stops[kernel], *(f"it reads the result of {name}, a library call" for name in calls)]
+
+
+def _with_bodies(schedule: Schedule, repeats: int) -> Iterator[tuple[Schedule, Launch | LibraryCall, int]]:
+    """A loop on the host comes after the steps of its body."""
+    for work in schedule.work:
+        if isinstance(work, LibraryCall):
+            for body in work.bodies:
+                yield from _with_bodies(body, repeats * concrete(work.node.attrs.routine.length))
+        yield schedule, work, repeats
 
 
 def steps_of(stage: Stage, target: str, sizes: Sizes) -> Iterator[ReportStep]:
     makers: dict[Buffer, ReportStep] = {}
-    for position, work in enumerate(stage.schedule.work):
+    for position, (schedule, work, repeats) in enumerate(_with_bodies(stage.schedule, 1)):
         place: dict[str, Any] = {"phase": stage.job.phase, "order": stage.order, "anchor": f"s{stage.order}-{position}"}
         if isinstance(work, LibraryCall):
             step = _call_step(work, place)
@@ -132,8 +152,9 @@ def steps_of(stage: Stage, target: str, sizes: Sizes) -> Iterator[ReportStep]:
             reads = list(dict.fromkeys(load.buffer for load in kernel.loads))
             writes = [store.target.buffer for store in kernel.stores]
             place |= {"target": target, "launch": work, "sizes": sizes}
-            stops = _stops(kernel, stage, [makers[buffer] for buffer in reads if buffer in makers])
+            stops = _stops(kernel, schedule, [makers[buffer] for buffer in reads if buffer in makers])
             moved = concrete(kernel.nbytes)
             step = KernelStep(work.name, moved, description(kernel), reads, writes, stops=stops, **place)
+        step.repeats, step.bytes = repeats, step.bytes * repeats
         makers |= dict.fromkeys(step.writes, step)
         yield step

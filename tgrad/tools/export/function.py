@@ -51,7 +51,7 @@ class _ReadableWriter(ScheduleWriter):
         assert isinstance(launch, TritonLaunch)
         self.kernels.append(launch.function())
         arguments = [*tensors, *map(self.spell, launch.scalars), portable_options(launch)]
-        self.lines.append(f"{launch.name}[{self.spell((launch.tiling.grid,))}]({', '.join(arguments)})")
+        self.lines.append(f"{launch.name}[{self.spell((launch.grid,))}]({', '.join(arguments)})")
 
     def library_call(self, call: LibraryCall) -> None:
         name = call.node.attrs.routine.name if call.node.op is LIBRARY else call.node.op.name
