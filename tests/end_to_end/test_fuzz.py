@@ -25,7 +25,7 @@ from tgrad.kernels.index import Axis, Index, digits, weighted
 from tgrad.kernels.triton import backend as triton_backend
 from tgrad.kernels.triton.tiles import TileWriter
 from tgrad.planner import scalarise
-from tgrad.runtime import first_call
+from tgrad.runtime import comparison
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 _EMULATE = triton_backend.emulate
@@ -86,7 +86,7 @@ def first_failure(backend, tries):
 @pytest.fixture
 def unchecked(monkeypatch):
     """Or tgrad's own check of the first call would find the planted bugs before the fuzzer could."""
-    monkeypatch.setattr(first_call, "_wrong_elements", lambda *_: 0)
+    monkeypatch.setattr(comparison, "_wrong_elements", lambda *_: 0)
 
 
 def test_a_bug_in_the_planner_is_found_shrunk_and_printed(monkeypatch, unchecked):

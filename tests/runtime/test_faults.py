@@ -22,12 +22,12 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import tgrad
-from tests.support import leaf
-from tgrad import torch_private
+from tests.support import gradients, leaf, moved
+from tgrad import ir, torch_private
 from tgrad.frontend import lowerings
 from tgrad.frontend.guards import Watcher
 from tgrad.frontend.tracer import active_tracer
-from tgrad.runtime import first_call
+from tgrad.runtime import comparison
 from tgrad.runtime.backends import Compiler
 
 jit = functools.partial(tgrad.jit, backend="interpreter", strict=True)
@@ -66,12 +66,19 @@ def off_by_one(program):
     return lambda inputs: [y + 1 for y in program(inputs)]
 
 
+@ir.differentiated_by(lambda g, y, x: g * ir.sin(x))
+def wrongly_derived_sine(x):
+    return ir.sin(x)
+
+
 FAULTS = {
     "wrong lowering": lambda patch: plant_in_lowering(patch, lambda site, x: x + 3),
     "failing lowering": lambda patch: plant_in_lowering(patch, broken),
     "failing build": lambda patch: plant_in_programs(patch, "forward", broken),
     "failing kernel": lambda patch: plant_in_programs(patch, "forward", lambda program: broken),
     "wrong kernel": lambda patch: plant_in_programs(patch, "forward", off_by_one),
+    "wrong derivative": lambda patch: plant_in_lowering(patch, lambda site, x: wrongly_derived_sine(x)),
+    "wrong backward kernel": lambda patch: plant_in_programs(patch, "backward", off_by_one),
     "failing backward build": lambda patch: plant_in_programs(patch, "backward", broken),
     "failing backward kernel": lambda patch: plant_in_programs(patch, "backward", lambda program: broken),
 }
@@ -138,7 +145,7 @@ def test_one_wrong_element_is_found_in_any_piece(monkeypatch):
 
         return run
 
-    monkeypatch.setattr(first_call, "_PIECE", 16)
+    monkeypatch.setattr(comparison, "_PIECE", 16)
     plant_in_programs(monkeypatch, "forward", spoil)
     with pytest.raises(tgrad.NotCompilable, match="in 1 of 77 elements"):
         jit(wave)(torch.randn(7, 11))
@@ -152,6 +159,39 @@ def test_rounding_does_not_trip_the_check(dtype, backend, device):
     jitted = tgrad.jit(sensitive, backend=backend, strict=True)
     jitted(torch.randn(9, 300, dtype=dtype, device=device))
     assert tgrad.stats(jitted).compiled_calls == 1
+
+
+def test_rounding_does_not_trip_the_check_of_gradients(backend, device):
+    def sensitive(x, shift):
+        centred = (x - x.mean(1, keepdim=True)).sum(1)
+        return (x + shift).softmax(1), centred.abs(), (x.sin() ** 2 + x.cos() ** 2 - 1).relu()
+
+    jitted, args = tgrad.jit(sensitive, backend=backend, strict=True), moved((leaf(9, 300), leaf(9, 1)), device)
+    gradients(jitted(*args), args)
+    assert tgrad.stats(jitted).compiled_calls == 1
+
+
+def test_a_chaotic_loop_does_not_trip_the_checks():
+    def logistic(x):
+        for _ in range(64):
+            x = 3.9 * x.sigmoid().logit() * (1 - x)
+        return x
+
+    jitted, x = tgrad.jit(logistic, backend="c", strict=True), torch.rand(4096, requires_grad=True)
+    gradients(jitted(x), x)
+    assert tgrad.stats(jitted).compiled_calls == 1
+
+
+def test_the_check_of_gradients_runs_no_hook_and_draws_nothing():
+    seen, x, state = [], leaf(3), torch.get_rng_state()
+    hooked, retaining = x * 2, x * 3
+    hooked.register_hook(seen.append)
+    retaining.retain_grad()
+    for args in ((x, x * 1), (hooked, leaf(3).detach()), (retaining, x.detach()), (x * 4, x.detach())):
+        state = torch.get_rng_state()
+        jit(lambda a, b: wave(a) * b)(*args)
+        assert torch.equal(torch.get_rng_state(), state)
+    assert not seen and x.grad is None and retaining.grad is None
 
 
 # Interrupts

@@ -103,7 +103,7 @@ class Tracer:
         self.modules: dict[int, torch.nn.Module] = {}  # those that it has called, by their id
         self.calls_jitted = False
         self.backward_readers: dict[int, tuple[Watcher, list[torch.Tensor]]] = {}  # by the id of each BackwardState
-        self._leaves: list[Any] = []
+        self.leaves: list[Any] = []  # of what it returns or stores, until it is rewound
         self._inputs: dict[Node, Cell] = {}
         self._first_writes: dict[int, int] = {}  # by the input's id, autograd's sequence number at that time
         self._differentiated: list[torch.Tensor] = []
@@ -178,7 +178,7 @@ class Tracer:
 
     @property
     def _outputs(self) -> list[torch.Tensor]:
-        return [leaf for leaf in self._leaves if isinstance(leaf, torch.Tensor)]
+        return [leaf for leaf in self.leaves if isinstance(leaf, torch.Tensor)]
 
     def nodes_of(self, tensors: Iterable[torch.Tensor]) -> list[Node]:
         """Their values, in terms of the inputs of the trace's graph."""
@@ -220,7 +220,7 @@ class Tracer:
 
     def _values(self) -> list[Expected]:
         expected: list[Expected] = [None] * len(self.trace.results)
-        for leaf, spec in zip(self._leaves, self.trace.output_specs, strict=True):
+        for leaf, spec in zip(self.leaves, self.trace.output_specs, strict=True):
             if not (spec.is_external or spec.view_ops):
                 expected[spec.position] = as_real(plain(leaf).detach())
         for write in self.trace.writes:
@@ -229,7 +229,7 @@ class Tracer:
                 expected[write.result] = WrittenParts(parts, target.stride(), WrittenParts.read(parts, target.detach()))
             else:
                 expected[write.result] = as_real(target.detach()).clone()
-        self._leaves.clear()
+        self.leaves.clear()
         return expected
 
     @contextlib.contextmanager
@@ -362,21 +362,21 @@ class Tracer:
         effects = Effects(self._changes, hooked_inputs) if self._changes or hooked_inputs else None
         value = (output, Effects.operands(self._changes)) if effects else output
         structure = Structure(value, origins, self.hooks.registrations())
-        self._leaves = structure.leaves
+        self.leaves = structure.leaves
         self.watcher.pin_addresses_in(structure.constants)
         recorder, constants = self.recorder, self.recorder.constants
         for tensor in (*self._outputs, *self._differentiated):
             recorder.memory.alias(tensor)
         self.externals = list(self.inputs)
-        results, output_specs = plan_outputs(self._leaves, recorder.memory, self._external_position)
-        for leaf, spec in zip(self._leaves, output_specs, strict=True):
+        results, output_specs = plan_outputs(self.leaves, recorder.memory, self._external_position)
+        for leaf, spec in zip(self.leaves, output_specs, strict=True):
             if not spec.is_external:
                 node = self._backward.with_freed_history(leaf, results[spec.position].node, list(self._inputs))
                 results[spec.position] = results[spec.position]._replace(node=node)
         writes = self._add_written_inputs(results)
         inputs = [*self._inputs, *constants]
         finder = CutFinder(recorder.memory, inputs, results)
-        output_specs = finder.add_outputs(self._leaves, output_specs)
+        output_specs = finder.add_outputs(self.leaves, output_specs)
         differentiable = [y for y in self._outputs if not self._backward.has_freed(y)] if self.hooks.count else []
         hooked = self.hooks.add_cuts(finder, differentiable, self._first_autograd_node)
         recorder.check_unused_ops(self._inputs, [result.node for result in results])

@@ -21,6 +21,7 @@ from tgrad.ir.size import concrete
 from tgrad.rewrites.simplify import simplify
 from tgrad.runtime.autograd_node import Gradients, make_function, usual_backward
 from tgrad.runtime.backends import Compiler
+from tgrad.runtime.comparison import Tensors, coarsest_rounding, compare, is_affordable, is_capturing, suspicious
 from tgrad.runtime.executor import Program
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.interpreter import Interpreted, evaluate
@@ -45,7 +46,7 @@ class _Runnable:
         if not (self._job.of.order and self.rescue):
             return self._built(self.compiler.build)
         build, interpret = partial(self._built, self.compiler.build), partial(self._built, self._interpreted)
-        return self.rescue(build, interpret, partial(setattr, self, "program"))
+        return self.rescue(build, interpret, self._check, partial(setattr, self, "program"))
 
     def _built(self, build: Callable[[compile.Job], Program]) -> Program:
         """A program with symbols is built for their present values, and again whenever they leave its conditions."""
@@ -55,8 +56,23 @@ class _Runnable:
         plans.get()
         return lambda inputs: plans.get()(inputs)
 
-    def _interpreted(self, job: compile.Job) -> Program:
-        return Interpreted(compile.rewrite(job, replace(self.compiler.policy, by_size=False)), job.requests)
+    def _interpreted(self, job: compile.Job, evaluate: Callable[..., Any] = evaluate) -> Program:
+        return Interpreted(compile.rewrite(job, replace(self.compiler.policy, by_size=False)), job.requests, evaluate)
+
+    def _check(self, inputs: Tensors, outputs: Tensors) -> None:
+        """Holds the first run of a backward pass's kernels against the interpreter."""
+        job = self._job
+        if job.graph.late_symbols or is_capturing() or not is_affordable(job.graph):
+            return
+
+        def interpreted(evaluate: Callable[..., Any], *, with_checks: bool) -> Tensors:
+            return self._built(partial(self._interpreted, evaluate=evaluate))(list(inputs))
+
+        with torch.no_grad():
+            pairs = dict(enumerate(zip(outputs, interpreted(evaluate, with_checks=True), strict=True)))
+            compare(
+                suspicious(pairs), interpreted, coarsest_rounding(job.graph), "gradient {}".format, "the interpreter's"
+            )
 
 
 def compiled_graph(source: Differentiable, compiler: Compiler, rescue: BackwardRescue | None = None) -> CompiledGraph:

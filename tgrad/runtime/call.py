@@ -41,7 +41,7 @@ class CompiledCall:
         self._spans_vary = bool(symbols_in(self._input_bytes))
         self._written = {write.target for write in trace.writes}
         self._versioned = [write.target for write in trace.writes if write.bumps_version]
-        source = compile.differentiable(trace, compiler.policy, save_inputs=save_inputs)
+        self.source = source = compile.differentiable(trace, compiler.policy, save_inputs=save_inputs)
         self.forward, self.policy = compiled_graph(source, compiler, rescue), compiler.policy
         self.planned_nodes = node_count(source.graph)
         saved = set(map(memory_of, self.forward.saved))

@@ -16,6 +16,7 @@ from tgrad.frontend.transcript import Transcript
 from tgrad.ir.printer import as_comment
 from tgrad.kernels import cache
 from tgrad.runtime.backends import Compiler
+from tgrad.runtime.comparison import Tensors
 from tgrad.runtime.executor import Program
 from tgrad.version import __version__
 
@@ -60,9 +61,13 @@ class BackwardRescue:
         self._compiler, self._transcript = compiler, transcript
 
     def __call__(
-        self, build: Callable[[], Program], interpret: Callable[[], Program], install: Callable[[Program], None]
+        self,
+        build: Callable[[], Program],
+        interpret: Callable[[], Program],
+        check: Callable[[Tensors, Tensors], None],
+        install: Callable[[Program], None],
     ) -> Program:
-        """A program for the first run, which hands the one that worked to `install`."""
+        """A program for the first run, which has its outputs checked, and hands the one that worked to `install`."""
 
         def first_run(inputs: list[torch.Tensor]) -> Sequence[torch.Tensor]:
             kept: list[torch.Tensor] | None = list(inputs)
@@ -71,6 +76,8 @@ class BackwardRescue:
                 # Triton compiles a kernel when it is first launched. By then some inputs are freed, unless kept here.
                 kept = kept if sum(x.nbytes for x in inputs) <= _KEPT_INPUT_BYTES else None
                 outputs = program(inputs)
+                if kept is not None:
+                    check(kept, outputs)
             except Exception as error:
                 if is_for_the_caller(error) or kept is None:
                     raise

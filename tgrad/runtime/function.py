@@ -28,9 +28,11 @@ from tgrad.runtime.backends import Compiler
 from tgrad.runtime.call import CompiledCall
 from tgrad.runtime.capture import FunctionLike, call_under_dynamo
 from tgrad.runtime.checkpoints import Record, Saved, packing_afterwards, record_for
+from tgrad.runtime.comparison import is_capturing
 from tgrad.runtime.failures import Failures, without_frames
 from tgrad.runtime.faults import BackwardRescue, is_for_the_caller, write_script
-from tgrad.runtime.first_call import DURING_CAPTURE, checked_first_run, is_capturing
+from tgrad.runtime.first_call import DURING_CAPTURE, checked_first_run
+from tgrad.runtime.first_gradients import EagerGradients, check_gradients, eager_gradients
 from tgrad.runtime.kernel_draws import KernelDraws
 from tgrad.runtime.messages import warn_caller, with_own_line
 from tgrad.runtime.module_calls import call_with
@@ -83,11 +85,17 @@ class _FirstRun(NamedTuple):
 
 
 def _first_results(
-    call: CompiledCall | SymbolicCall, externals: Sequence[Any], expected: Sequence[Expected]
+    call: CompiledCall | SymbolicCall,
+    externals: Sequence[Any],
+    expected: Sequence[Expected],
+    gradients: EagerGradients | None,
 ) -> Sequence[torch.Tensor]:
     # Saved-tensor hooks must not be given the tensors of a run that fails.
     with without_saved_tensor_hooks(), call.specialised(externals) as first:
-        return checked_first_run(first, externals, expected)
+        results = checked_first_run(first, externals, expected)
+        if gradients is not None:
+            check_gradients(first, externals, results, gradients)
+        return results
 
 
 class JitFunction(FunctionLike):
@@ -287,15 +295,18 @@ class JitFunction(FunctionLike):
 
     def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs, draws: CallDraws, record: Record | None) -> Any:
         """The traced run is undone first, so that a failure or an interrupt from here on finds nothing changed."""
-        expected, rewind = tracer.rewind(), bookmark(tracer.trace.generators)
-        symbolic = self._first_symbolic_run(tracer, expected, draws)
+        try:
+            gradients = eager_gradients(tracer)
+        finally:
+            expected, rewind = tracer.rewind(), bookmark(tracer.trace.generators)
+        symbolic = self._first_symbolic_run(tracer, expected, gradients, draws)
         guard = symbolic.guard if symbolic else tracer.watcher.guard(tracer.externals)
         try:
             if symbolic:
                 _, call, externals, results = symbolic
             else:
                 call, externals = self._compiled(tracer.trace), tracer.externals
-                results = _first_results(call, externals, expected)
+                results = _first_results(call, externals, expected, gradients)
         except ValueChanged as miss:
             cause = Unsupported(f"{miss} between the eager and the compiled run")
             # If rounding moved the value, the trace may serve later. A random branch would be taken too often.
@@ -314,7 +325,7 @@ class JitFunction(FunctionLike):
             with call.specialised(externals) as first:
                 if record is None and not first.may_write_in_place and not call.trace.graph.late_symbols:
                     return first.finish(externals, results)
-            del results, expected, symbolic
+            del results, expected, gradients, symbolic
             rewind()
             return record.run(guard, call, externals, (args, kwargs)) if record else call.run(externals)
         return self._run_eagerly(cause, args, kwargs)
@@ -326,7 +337,9 @@ class JitFunction(FunctionLike):
         )
         return make() if trace.facts is None else SymbolicCall(trace, make)
 
-    def _first_symbolic_run(self, tracer: Tracer, expected: Sequence[Expected], draws: CallDraws) -> _FirstRun | None:
+    def _first_symbolic_run(
+        self, tracer: Tracer, expected: Sequence[Expected], gradients: EagerGradients | None, draws: CallDraws
+    ) -> _FirstRun | None:
         """None if the trace at fixed sizes has to serve."""
         with _drawing_as(draws.earlier):
             found = generalised(tracer, expected, self._profile) if self.options.dynamic else None
@@ -337,7 +350,7 @@ class JitFunction(FunctionLike):
             if (externals := guard.check(tracer.fn, tracer.args, tracer.kwargs)) is None:
                 raise Bug(f"its guard fails at once: {guard.why_not(tracer.fn, tracer.args, tracer.kwargs)}")
             call = self._compiled(trace)
-            return _FirstRun(guard, call, externals, _first_results(call, externals, expected))
+            return _FirstRun(guard, call, externals, _first_results(call, externals, expected, gradients))
         except Exception as error:
             if is_for_the_caller(error):
                 raise

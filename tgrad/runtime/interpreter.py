@@ -62,13 +62,14 @@ def at_present_sizes(node: Node) -> Node:
     return plain
 
 
-def evaluate(node: Node, *operands: Any) -> Any:
+def evaluate(node: Node, *operands: Any, in_loops: Callable[..., Any] | None = None) -> Any:
+    """`in_loops` takes its place for the nodes of a loop's body."""
     if node.op is not LIBRARY:
         return node.op.evaluate(at_present_sizes(node), *operands)
     routine = node.attrs.routine
     if isinstance(routine, Loop):
         bodies = (routine.main, routine.replay)
-        programs = [Interpreted(x, [Request(None, Sharing.ANY)] * len(x.outputs)) for x in bodies]
+        programs = [Interpreted(x, [Request(None, Sharing.ANY)] * len(x.outputs), in_loops or evaluate) for x in bodies]
         return run_rounds(routine, programs, *operands)
     results = routine(*map(as_operand, operands, routine.operands))
     for symbol, (position, axis) in getattr(routine, "binds", {}).items():

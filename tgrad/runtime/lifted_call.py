@@ -23,8 +23,8 @@ from tgrad.lifting.segments import segments
 from tgrad.rewrites.simplify import simplify
 from tgrad.runtime.backends import Compiler
 from tgrad.runtime.bridge import compiled_graph
+from tgrad.runtime.comparison import coarsest_rounding, compare
 from tgrad.runtime.faults import BackwardRescue
-from tgrad.runtime.first_call import coarsest_rounding, compare
 from tgrad.runtime.interpreter import Interpreted
 from tgrad.runtime.levels import Compile, Lifted, Run
 from tgrad.runtime.variants import Variants, decide_ranges

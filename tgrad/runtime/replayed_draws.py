@@ -14,7 +14,7 @@ import torch
 
 from tgrad import torch_private
 from tgrad.frontend.undo import fingerprint, generators_of
-from tgrad.runtime.first_call import is_capturing
+from tgrad.runtime.comparison import is_capturing
 
 _KEPT_CALLS = 1 << 16
 

@@ -13,9 +13,10 @@ from tgrad.frontend.samples import EagerRun, grad_mode_for_trace, traces_of_samp
 from tgrad.frontend.symbolic import Profile
 from tgrad.ir.calls import ValueChanged
 from tgrad.runtime.backends import Compiler
+from tgrad.runtime.comparison import is_capturing
 from tgrad.runtime.failures import SET_UP_CALLS, without_frames
 from tgrad.runtime.faults import is_for_the_caller
-from tgrad.runtime.first_call import DURING_CAPTURE, is_capturing
+from tgrad.runtime.first_call import DURING_CAPTURE
 from tgrad.runtime.lifted_call import LiftedCall
 from tgrad.runtime.patience import NOT_REUSED, Patience
 from tgrad.runtime.stats import Stats

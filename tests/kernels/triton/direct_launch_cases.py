@@ -22,7 +22,7 @@ from tgrad.kernels.triton.backend import TritonRenderer
 from tgrad.kernels.triton.expressions import HEADER
 from tgrad.kernels.triton.loading import load
 from tgrad.kernels.triton.private import direct_launch
-from tgrad.runtime import first_call
+from tgrad.runtime import comparison
 
 # The sum across warps needs shared memory.
 SOURCE = f"""{HEADER}
@@ -141,7 +141,7 @@ def test_a_misaligned_tensor_gets_a_binary_of_its_own(warm, offsets):
     assert warm.check(*tensors(4, 8), direct=True).function != misaligned.function
 
 
-def test_a_misaligned_first_call_is_not_kept(driver):
+def test_a_misaligned_comparison_is_not_kept(driver):
     subject = Subject(driver)
     for offset, direct in [(1, False), (0, False), (0, True), (1, False)]:
         subject.check(*tensors(offset, 0), direct=direct)
@@ -348,7 +348,7 @@ def test_a_changed_triton_is_found_out_once_and_launched_the_ordinary_way(driver
 
 def test_a_jitted_function_launches_directly_forward_and_backward(driver, monkeypatch):
     monkeypatch.setattr(TritonRenderer, "for_device", lambda *_: driver.renderer)
-    monkeypatch.setattr(first_call, "_wrong_elements", lambda *_: 0)  # the stand-in driver computes nothing
+    monkeypatch.setattr(comparison, "_wrong_elements", lambda *_: 0)  # the stand-in driver computes nothing
     jitted = tgrad.jit(lambda x, w: (x * w).softmax(1), backend="triton", strict=True)
     x, w = torch.randn(64, 256, requires_grad=True), torch.randn(256, requires_grad=True)
 
@@ -368,7 +368,7 @@ def test_a_jitted_function_launches_directly_forward_and_backward(driver, monkey
 
 def test_a_symbolic_plan_launches_directly_at_new_sizes_and_numbers(driver, monkeypatch):
     monkeypatch.setattr(TritonRenderer, "for_device", lambda *_: driver.renderer)
-    monkeypatch.setattr(first_call, "_wrong_elements", lambda *_: 0)
+    monkeypatch.setattr(comparison, "_wrong_elements", lambda *_: 0)
     jitted = tgrad.jit(lambda x, scale: (x * scale).sin(), backend="triton", strict=True)
 
     def call(length):
