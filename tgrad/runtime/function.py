@@ -137,6 +137,9 @@ class JitFunction(FunctionLike):
         if context is not None and ((tracer := active_tracer.get()) is not None or is_capturing_program()):
             if tracer is not None:
                 tracer.calls_jitted = True
+                if type(tracer) is Tracer and has_saved_tensor_hooks():
+                    with tracer.paused():  # if the traced run's result stands, a checkpoint in it replays this call
+                        record_for(fn, (args, kwargs))
             return fn(*args, **kwargs)  # becomes part of the outer trace
         if has_saved_tensor_hooks():
             record, is_replay = record_for(fn, (args, kwargs))

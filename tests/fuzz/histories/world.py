@@ -134,6 +134,25 @@ class World:
             found[0].square().sum().backward()
         return [g if g is None else g.detach().clone() for g in found]
 
+    @action(rows=rows, number=numbers, way=one_of(["retain_grad", "in place", "inputs", "detached input"]))
+    def unusual_pass(self, rows, number, way):
+        x = self._random(rows, WIDTH).requires_grad_(way != "detached input")
+        found, shown = self._call(x, number, None, records=False)
+        if way == "retain_grad":
+            found["hidden"].retain_grad()
+        if way == "in place":
+            found["logits"].mul_(2)
+        named = [x, self.net.second_bias] if way == "inputs" and not self.net.reentrant else None
+        model.loss_of(found, ("signed", "logits")).backward(inputs=named)
+        return shown, x.grad, found["hidden"].grad if way == "retain_grad" else None
+
+    @action(rows=rows, number=numbers, samples=one_of([2, 5]))
+    def per_sample_gradients(self, rows, number, samples):
+        def loss(x):
+            return self._call(x, number, None, records=False)[1][2].sin().sum()
+
+        return torch.vmap(torch.func.grad(loss), randomness="different")(self._random(samples, rows, WIDTH))
+
     @action(2, rows=rows, number=numbers, mode=one_of(["no_grad", "inference", "autocast"]))
     def evaluate(self, rows, number, mode):
         if self.net.extra in ("branch", "mask", "caught error") and mode == "autocast":  # rounding would pick the path

@@ -1,0 +1,43 @@
+"""Takes out the fix of one kind of silent fault at a time, to show that the histories would have found it."""
+
+import sys
+from unittest import mock
+
+from tests.fuzz.histories import machine
+
+FIXES = {
+    "gradients that share memory": ("compile.separate", lambda graph, *_: graph),
+    "a replay that saves other tensors": ("runtime.checkpoints._replayed", lambda key: None),
+    "a replay that draws other numbers": ("runtime.replayed_draws.CallDraws.done", lambda *_: None),
+    "a caught error that is baked in": ("frontend.recorder.Recorder._record_error", lambda *_: None),
+    "objects told apart by identity": ("frontend.guards.identity.test_addresses", lambda *_: None),
+    "a backward that reads the grad mode": ("frontend.custom_functions.backward._asks_for_grad_mode", lambda *_: False),
+    "a buffer that moves before the backward pass": ("frontend.history.is_trusted", lambda *_: True),
+    "a hook on an unused parameter": ("runtime.bridge.WithGrad.staging_for", lambda self, _: (True, ())),
+}
+
+
+def without(fix):
+    name, replacement = FIXES[fix]
+    return mock.patch(f"tgrad.{name}", replacement)
+
+
+def search(fix, most=400):
+    """How many histories it took, and the shrunk Mismatch. The check of first gradients must not get there first."""
+    count = 0
+    with without(fix), mock.patch("tgrad.runtime.function.eager_gradients", lambda _: None):
+        for seed in range(most // machine.BATCH):
+            totals, mismatch = machine.run(seed, machine.BATCH)
+            count += totals["histories"]
+            if mismatch is not None:
+                return count, machine.shrunk(mismatch)
+    return count, None
+
+
+if __name__ == "__main__":
+    missed = 0
+    for fix in sys.argv[1:] or FIXES:
+        count, mismatch = search(fix)
+        missed += mismatch is None
+        print(f"{fix}: {'found in' if mismatch else 'missed by'} {count} histories", mismatch and mismatch.history)
+    sys.exit(missed)
