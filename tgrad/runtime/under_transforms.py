@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, cast
 
 from tgrad import torch_private
 from tgrad.errors import Unsupported, as_unsupported
+from tgrad.frontend.caught_errors import is_about_values
 from tgrad.frontend.samples import EagerRun, grad_mode_for_trace, traces_of_sample
 from tgrad.frontend.symbolic import Profile
 from tgrad.ir.calls import ValueChanged
@@ -110,7 +111,7 @@ class _Calls:
         except Exception as error:
             if is_for_the_caller(error):
                 raise
-            cause = as_unsupported(error)
+            cause = _cause_of(error)
         is_unsure = run.side_effect is not None or run.watcher.problem is not None
         guard = run.watcher.argument_guard() if is_unsure else run.watcher.guard([])
         self._traces.use(Entry(guard, without_frames(cause), is_last_resort=True), args, kwargs)
@@ -149,10 +150,17 @@ class _Calls:
         except Exception:
             caller.stats.count_eager_call("it raised an error")
             raise
-        cause = as_unsupported(error)
+        cause = _cause_of(error)
         entry.call = without_frames(cause)
         caller.note_eager_call(cause)
         return output
+
+
+def _cause_of(error: Exception) -> Unsupported:
+    """For a program's error, where the function itself has raised none."""
+    if is_about_values(error):
+        return Unsupported("it catches an error that depends on values, under a transform")
+    return as_unsupported(error)
 
 
 def _run_eagerly(caller: Caller, cause: Unsupported, args: Args, kwargs: Kwargs) -> Any:

@@ -1,5 +1,6 @@
 """Takes out the fix of one kind of silent fault at a time, to show that the histories would have found it."""
 
+import contextlib
 import sys
 from unittest import mock
 
@@ -17,20 +18,25 @@ FIXES = {
 }
 
 
+@contextlib.contextmanager
 def without(fix):
+    """The check of first gradients is taken out too, or it might get there first."""
     name, replacement = FIXES[fix]
-    return mock.patch(f"tgrad.{name}", replacement)
+    with mock.patch(f"tgrad.{name}", replacement), mock.patch("tgrad.runtime.function.eager_gradients", lambda _: None):
+        yield
 
 
 def search(fix, most=400):
-    """How many histories it took, and the shrunk Mismatch. The check of first gradients must not get there first."""
+    """How many histories it took, and the shrunk Mismatch."""
     count = 0
-    with without(fix), mock.patch("tgrad.runtime.function.eager_gradients", lambda _: None):
-        for seed in range(most // machine.BATCH):
+    for seed in range(most // machine.BATCH):
+        with without(fix):
             totals, mismatch = machine.run(seed, machine.BATCH)
-            count += totals["histories"]
-            if mismatch is not None:
-                return count, machine.shrunk(mismatch)
+            mismatch = mismatch and machine.shrunk(mismatch)
+        count += totals["histories"]
+        if mismatch is not None:
+            machine.replay(mismatch.history)  # with the fix, there must be none
+            return count, mismatch
     return count, None
 
 

@@ -39,7 +39,7 @@ PARAMETERS = ["token", "first_bias", "blocks.0.linear.weight", "blocks.1.linear.
 
 one_of = st.sampled_from
 rows, numbers = one_of([3, 3, 3, 5, LONGEST, LONGEST, 2, 1]), one_of([0.5, 0.5, 0.5, 0.25, -1.5, 1, 2])
-reentrant = one_of([None, None, None, False, True])
+reentrant = one_of([None, False, None, False, True])
 outputs = one_of([("signed",), ("signed", "logits"), ("logits",), ("hidden", "logits")])
 
 
