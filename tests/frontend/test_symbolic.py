@@ -6,6 +6,7 @@ import functools
 import math
 import re
 import types
+import warnings
 
 import numpy as np
 import pytest
@@ -301,3 +302,39 @@ def test_chunked_products_with_early_gradients(monkeypatch):
         return double(n, 4), double(96, 4), torch.randint(96, (n,))
 
     assert traces_for(lambda x, w, t: F.cross_entropy(x @ w.T, t), make, (40, 57, 64, 33, 150, 3), order=1) == 2
+
+
+@functools.lru_cache(maxsize=64)
+def split_heads(shape, heads):
+    return [shape[0], heads, shape[1] // heads], {"dims": (1, 0, 2)}
+
+
+@functools.cache
+def ramp(n):
+    return torch.arange(float(n))
+
+
+NOTED = []
+
+
+@functools.cache
+def noting(n):
+    NOTED.append(n)
+    return n + 1
+
+
+def test_shapes_that_are_computed_under_an_lru_cache_stay_symbolic():
+    def fn(x):
+        shape, order = split_heads(x.shape, 2)
+        return x.reshape(shape).permute(**order).softmax(1)
+
+    assert traces_for(fn, lambda n: (double(n, 6),)) == 2
+    assert all(type(n) is int for size in SIZES[:2] for n in split_heads((size, 6), 2)[0])
+
+
+def test_a_cached_tensor_or_effect_is_for_one_size():
+    jitted = tgrad.jit(lambda x: x * ramp(len(x)) + noting(len(x)))
+    with warnings.catch_warnings(action="ignore"):
+        for n in (*SIZES, *SIZES):
+            torch.testing.assert_close(jitted(torch.ones(n)), torch.arange(float(n)) + n + 1)
+    assert list(SIZES) == NOTED

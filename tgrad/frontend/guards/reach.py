@@ -61,6 +61,7 @@ class Reach:
         self.places: defaultdict[int, list[Place | None]] = defaultdict(list)  # of each tensor and tuple, by its id
         self.cached_code: set[int] = set()  # of functions under lru_cache
         self.problems: list[str] = []  # why the call cannot be guarded
+        self.cached_containers: set[int] = set()  # in their results. Each is for one key, so its numbers never vary
         self.pinned: set[int] = set()  # the ids of objects that no equal one can stand in for
         self._found: deque[Found] = deque()
         self._readings: list[Reading] = []
@@ -83,7 +84,7 @@ class Reach:
             self.containers.read_whole(obj)
         if is_value(obj):
             self.script.test_value(source, obj, name)
-            if place is not None and _holds_numbers(obj):
+            if place is not None and _holds_numbers(obj) and id(place.holder) not in self.cached_containers:
                 self.numbers.append(Number(name, obj, place, self.script.lines[-1]))
             return None
         if issubclass(type(obj), torch.Tensor | tuple):
@@ -139,6 +140,11 @@ class Reach:
         is_users = module_author(kind.__module__) is Author.USER
         if (is_container or is_users or values.holds_tensors(result)) and not is_value(result):
             self.add_constant(result, name)
+            pending = [result]
+            while pending:
+                if type(each := pending.pop()) in (list, tuple, dict) and id(each) not in self.cached_containers:
+                    self.cached_containers.add(id(each))
+                    pending += each.values() if type(each) is dict else each
 
     def add_gradient_hooks(self, tensor: torch.Tensor) -> None:
         if id(tensor) in self._hooked:

@@ -2,6 +2,8 @@
 
 For the one instruction that loads such a function to call it, the module's globals hold a stand-in. Without the trace
 hook, as under a debugger, the real functions run and fix the numbers that they are given.
+
+A function under `lru_cache` gets a stand-in too, since the cache would hash its arguments.
 """
 
 from __future__ import annotations
@@ -12,13 +14,17 @@ import itertools
 import math
 import sys
 import types
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from types import CodeType, FrameType
 from typing import Any
 
 import torch
 
-from tgrad.frontend.symbolic.numbers import SizeWithProduct, TracedFloat, applied, at_present, is_traced
+from tgrad.errors import Unsupported
+from tgrad.frontend.guards.caches import CACHED_FUNCTION
+from tgrad.frontend.guards.changes import Change
+from tgrad.frontend.guards.values import is_value, same
+from tgrad.frontend.symbolic.numbers import SizeWithProduct, TracedFloat, applied, at_present, is_traced, untraced
 from tgrad.frontend.symbolic.tensors import SizedTensor
 from tgrad.ir import size
 from tgrad.ir.conditions import decide
@@ -86,10 +92,10 @@ _MATH_MODULE = types.SimpleNamespace(**vars(math) | _MATH)  # whole, since anoth
 
 
 @functools.lru_cache(maxsize=4096)
-def _loads(code: CodeType) -> Mapping[int, tuple[str, bool]]:
+def _loads(code: CodeType, cached: tuple[str, ...]) -> Mapping[int, tuple[str, bool]]:
     """By offset, each global that may be such a function, or the module that it is taken from, and which of the two."""
     loads: dict[int, tuple[str, bool]] = {}
-    if _NAMES.isdisjoint(code.co_names):
+    if _NAMES.isdisjoint(code.co_names) and not cached:
         return loads
     start, ops = None, []
     for op in dis.get_instructions(code):  # an instruction's event comes at its prefix
@@ -99,29 +105,65 @@ def _loads(code: CodeType) -> Mapping[int, tuple[str, bool]]:
             start = None
     for (op, offsets), (following, _) in itertools.pairwise(ops):
         reads_attribute = following.opname in ("LOAD_ATTR", "LOAD_METHOD")
-        is_called = bool((op.arg or 0) & 1) and not reads_attribute and op.argval in _NAMES
+        is_called = bool((op.arg or 0) & 1) and not reads_attribute and op.argval in (*_NAMES, *cached)
         if op.opname == "LOAD_GLOBAL" and (is_called or (reads_attribute and following.argval in _MATH)):
             loads |= dict.fromkeys(offsets, (op.argval, reads_attribute))
     return loads
 
 
+def _loads_in(frame: FrameType) -> Mapping[int, tuple[str, bool]]:
+    code, scope = frame.f_code, frame.f_globals
+    return _loads(code, tuple(name for name in code.co_names if type(scope.get(name)) is CACHED_FUNCTION))
+
+
+def _are_same(before: Sequence[Change], after: Sequence[Change]) -> bool:
+    return len(before) == len(after) and all(same(a.new, b.new) for a, b in zip(before, after, strict=True))
+
+
+def _is_plain_data(x: Any) -> bool:
+    if type(x) is dict:
+        return _is_plain_data([*x.items()])
+    return all(map(_is_plain_data, x)) if type(x) in (list, tuple) else is_value(x)
+
+
 class StandIns:
-    def __init__(self) -> None:
+    """`changes` tells what the run has changed in Python's state so far."""
+
+    def __init__(self, changes: Callable[[], Sequence[Change]]) -> None:
+        self._changes, self._pure = changes, set[Any]()
         self._replaced: tuple[dict[str, Any], str, Any] | None = None
 
     def follow(self, frame: FrameType) -> None:
-        if _loads(frame.f_code):
-            frame.f_trace, frame.f_trace_lines, frame.f_trace_opcodes = self._on_event, False, True
+        if loads := _loads_in(frame):
+            frame.f_trace, frame.f_trace_lines = functools.partial(self._on_event, loads), False
+            frame.f_trace_opcodes = True
 
-    def _on_event(self, frame: FrameType, event: str, argument: Any) -> Any:
+    def _past_the_cache(self, cached: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """Where it only computes numbers from sizes, as einops does with shapes, that is done on the symbols."""
+        if not size.symbols_in(untraced((args, [*kwargs.values()]))):
+            return cached(*args, **kwargs)
+        known = cached(*at_present(args), **at_present(kwargs))
+        if known is not None and _is_plain_data(known):
+            before = None if cached in self._pure else self._changes()
+            found = cached.__wrapped__(*args, **kwargs)
+            if before is not None and not _are_same(before, self._changes()):
+                raise Unsupported(f"`{cached.__name__}` is under lru_cache, and changes Python's state")
+            self._pure.add(cached)
+            if at_present(found) == known:
+                return found
+        return cached(*args, **kwargs)
+
+    def _on_event(self, loads: Mapping[int, tuple[str, bool]], frame: FrameType, event: str, argument: Any) -> Any:
         self.restore()
         if event == "return":
             frame.f_trace = None
-        elif event == "opcode" and (load := _loads(frame.f_code).get(frame.f_lasti)) is not None:
+        elif event == "opcode" and (load := loads.get(frame.f_lasti)) is not None:
             (name, is_module), scope = load, frame.f_globals
             own = scope.get(name, _ABSENT)
             real = frame.f_builtins.get(name) if own is _ABSENT else own
             stand_in = (_MATH_MODULE if real is math else None) if is_module else _STAND_INS.get(id(real))
+            if type(real) is CACHED_FUNCTION and not is_module:
+                stand_in = functools.partial(self._past_the_cache, real)
             if stand_in is not None:
                 self._replaced = scope, name, own
                 scope[name] = stand_in

@@ -48,7 +48,7 @@ class _Follower(Watcher):
     def __init__(self, watcher: Watcher, substitution: Substitution, on_frame: Hook) -> None:
         self.problem, self.on_frame = None, on_frame
         self._watcher, self._original = watcher, substitution.original
-        self._hooks, self._stand_ins = Hooks(), StandIns()
+        self._hooks, self._stand_ins = Hooks(), StandIns(watcher.changes)
         self._substituted = {change.place: change for change in watcher.changes()}
 
     def watching(self) -> AbstractContextManager[None]:
