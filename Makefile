@@ -3,7 +3,7 @@ PYTHON ?= python3
 PYTHON314 ?= python3.14
 BIN := .venv/bin
 
-.PHONY: test demo lint test-targets test-oldest test-python314 test-install test-third-party test-sizes opinfo opinfo-sizes fuzz bench bench-jobs bench-memory gpu
+.PHONY: test demo lint test-targets test-oldest test-python314 test-install test-third-party test-sizes opinfo opinfo-sizes fuzz fuzz-histories bench bench-jobs bench-memory gpu
 
 test: .venv/installed
 	$(BIN)/python -m pytest -n 2 --dist worksteal $(ARGS)
@@ -48,12 +48,18 @@ opinfo-sizes: .venv/installed
 
 # Random programs against eager, each at five sizes, on each back end. ARGS="--seed N --jobs J" gives other programs.
 FUZZ = $(BIN)/python -m tests.fuzz --jobs 2
-fuzz: .venv/installed
+fuzz: .venv/installed fuzz-histories
 	$(FUZZ) --backend interpreter --programs 8000 $(ARGS)
 	$(FUZZ) --backend planner --programs 4000 --steps 20 $(ARGS)
 	$(FUZZ) --backend c --programs 1200 $(ARGS)
 	$(FUZZ) --backend c --programs 150 --asan $(ARGS)
 	$(FUZZ) --backend triton --programs 400 --target sm_90 $(ARGS)
+
+# Random histories of a training loop against eager. Then again without some fixes, whose faults they must find.
+fuzz-histories: .venv/installed
+	$(BIN)/python -m tests.fuzz.histories --jobs 2 --histories 5000 $(ARGS)
+	$(BIN)/python -m tests.fuzz.histories --jobs 2 --histories 200 --backend c $(ARGS)
+	$(BIN)/python -m tests.fuzz.histories.fixes
 
 # Installs from a wheel and from a git URL, and runs each outside the checkout.
 test-install: .venv/installed

@@ -187,3 +187,25 @@ def test_past_a_limit_a_function_runs_eagerly_and_builds_nothing(fn, message, mo
     with pytest.warns(tgrad.EagerFallbackWarning, match=message):
         torch.testing.assert_close([jitted(x), jitted(x)], [fn(x)] * 2)
     assert (tgrad.stats(jitted).traces, tgrad.stats(jitted).compiled_calls) == (1, 0)
+
+
+@pytest.mark.parametrize("way", ["early states", "late results", "every fourth"])
+def test_no_zero_flows_through_rounds_that_get_no_gradient(way):
+    def fn(x, gate):
+        h, states, roots = x[0], [], []
+        for x_t, open_t in zip(x, gate, strict=True):
+            states.append(
+                h := (open_t * (h.square() + x_t.square())).sqrt() if way != "late results" else h.sin() + x_t
+            )
+            roots.append((open_t * h.square()).sqrt())
+        if way == "late results":
+            return torch.stack(roots[:-ROUNDS]), torch.stack(roots[-ROUNDS:])
+        return torch.stack(states[: -ROUNDS : 4 if way == "every fourth" else 1]), h
+
+    x, gate = leaf(2 * ROUNDS, 3), torch.ones(2 * ROUNDS, 3, dtype=torch.float64)
+    jitted = tgrad.jit(fn, strict=True, backend="interpreter")
+    jitted(x, gate)
+    gate[-5] = 0
+    got, expected = (torch.autograd.grad(f(x, gate)[0].sum(), x)[0] for f in (jitted, fn))
+    assert expected.isfinite().all() and loops_of(tgrad.explain(fn, (x, gate)))
+    torch.testing.assert_close(got, expected)

@@ -364,19 +364,20 @@ def test_a_debugger_or_coverage_sees_the_traced_lines():
 # Size and memory
 
 
-def test_a_hundred_thousand_calls_leak_nothing():
-    jitted, x, seed = tgrad.jit(wave, strict=True), leaf(4), torch.ones(4)
+def test_a_hundred_thousand_calls_at_changing_sizes_leak_nothing():
+    jitted = tgrad.jit(lambda x, scale: wave(x).sum(1) * scale, strict=True)
 
-    def blocks_after(steps):
+    def blocks_after(steps, longest):
         for step in range(steps):
-            y = jitted(x)
+            y = jitted(torch.ones(2 + step % longest, 2 + step % 7, requires_grad=True), 0.5 + step)
             if step % 10 == 0:
-                y.backward(seed)
+                y.backward(torch.ones_like(y))
         gc.collect()
         return sys.getallocatedblocks()
 
-    before = blocks_after(100)
-    assert blocks_after(100_000) - before < 500
+    before = blocks_after(200, 20)
+    assert blocks_after(100_000, 251) - before < 500
+    assert tgrad.stats(jitted).traces <= 3
 
 
 @pytest.fixture

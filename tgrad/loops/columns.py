@@ -93,9 +93,10 @@ class Sequences:
         if is_cheap and (operands := operand_columns(column)):
             with ir.coming_from(like.origin):
                 return like.op.build(*(self.value(x, is_constant, is_weight) for x in operands), *like.attrs)
-        odd = first_different([(_viewed(x).op, _viewed(x).origin) for x in column])
-        if odd in (0, len(column) - 1):
-            raise NotALoop("one round reads another kind of value", odd)
+        kinds = [(_viewed(x).op, _viewed(x).origin, x.tracked) for x in column]
+        changes = [at for at in range(1, len(column)) if kinds[at] != kinds[at - 1]]
+        if 0 < len(changes) <= 2:
+            raise NotALoop("some rounds read another kind of value", changes[0] if changes[0] > 1 else 0)
         is_short = like.tracked and len(column) < self._policy.fewest_stacked_rounds
         if is_short or (is_weight and like.nbytes > self._policy.stacked_weight_bytes):
             raise NotALoop("each round reads other tensors, as the layers of a model do")

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
+import operator
 from collections import defaultdict
 from collections.abc import Container, Iterator, Sequence
 
@@ -60,6 +62,12 @@ class _Roller:
                 self._readers[x].append(node)
             if node.op.kind is Kind.OPAQUE or not self._variable.isdisjoint(node.inputs):
                 self._variable.add(node)
+        self._reached: dict[Node, int] = defaultdict(int)  # a bit for each result whose gradient flows to a node
+        for position, y in enumerate(graph.outputs):
+            self._reached[y] |= y.tracked << position
+        for node in filter(self._reached.get, reversed(graph.nodes)):
+            for x in node.inputs:
+                self._reached[x] |= self._reached[node] * x.tracked
         self._original = set(graph.nodes)
         self._new: dict[Node, Node] = {}
         self._stacked: dict[Node, tuple[Node, int]] = {}  # the sequence that has a round's value, and its place
@@ -120,6 +128,23 @@ class _Roller:
                     pending += [rounds[refusal.round + 1 :], rounds[: refusal.round]]
         return None if is_rolled else reasons[0] if reasons else "too few of its rounds are alike"
 
+    def _is_read_unevenly(self, column: Column, body: _Body) -> bool:
+        def reached_from_outside(node: Node) -> int:
+            return functools.reduce(
+                operator.or_, (self._reached[x] for x in self.readers(node) if x not in body.members or x is node), 0
+            )
+
+        return (
+            column[-1].tracked
+            and len(set(map(reached_from_outside, column[:-1] if body.is_carried(column) else column))) > 1
+        )
+
+    def _check_gradients_reach_alike(self, columns: Sequence[Column]) -> None:
+        """Zeros would flow through the rounds that eager leaves alone, and zero times an infinite slope is NaN."""
+        for at in range(1, len(columns[0])):
+            if any(self._reached[column[at]] != self._reached[column[at - 1]] for column in columns):
+                raise NotALoop("its results' gradients reach different rounds", at)
+
     def _roll(self, rounds: Rounds) -> None:
         body = _Body(self, rounds)
         places = range(len(rounds))[:: -1 if body.reverse else 1]
@@ -135,6 +160,8 @@ class _Roller:
                 raise NotALoop("one round uses another result of a call", readers[0])
             stacked += [column] if readers != [len(rounds) - 1] or not body.updates else []
             last += [column] if column not in stacked else []
+        if any(self._is_read_unevenly(column, body) for column in stacked):
+            self._check_gradients_reach_alike(body.columns)
         carries = [body.carry_of(column) for column in last]
         with ir.coming_from(rounds[0][-1].origin):
             found = body.builder.finish(body.updates, [body.values[column] for column in stacked])
@@ -227,6 +254,9 @@ class _Body:
                 pending += [each for each in x.inputs if each not in seen]
                 seen.update(x.inputs)
         return False
+
+    def is_carried(self, column: Column) -> bool:
+        return column in self._followed.values()
 
     def carry_of(self, column: Column) -> Node:
         """One whose last value is the column's."""

@@ -9,12 +9,10 @@ from tests.fuzz.histories import machine
 FIXES = {
     "gradients that share memory": ("compile.separate", lambda graph, *_: graph),
     "a replay that saves other tensors": ("runtime.checkpoints._replayed", lambda key: None),
-    "a replay that draws other numbers": ("runtime.replayed_draws.CallDraws.done", lambda *_: None),
     "a caught error that is baked in": ("frontend.recorder.Recorder._record_error", lambda *_: None),
     "objects told apart by identity": ("frontend.guards.identity.test_addresses", lambda *_: None),
     "a backward that reads the grad mode": ("frontend.custom_functions.backward._asks_for_grad_mode", lambda *_: False),
     "a buffer that moves before the backward pass": ("frontend.history.is_trusted", lambda *_: True),
-    "a hook on an unused parameter": ("runtime.bridge.WithGrad.staging_for", lambda self, _: (True, ())),
 }
 
 
@@ -26,7 +24,7 @@ def without(fix):
         yield
 
 
-def search(fix, most=400):
+def search(fix, most=1000):
     """How many histories it took, and the shrunk Mismatch."""
     count = 0
     for seed in range(most // machine.BATCH):

@@ -30,7 +30,7 @@ ATTRIBUTES = [
     *(("scale", x) for x in (0.5, 2, 1.0)),
     *(("reentrant", x) for x in (None, False, True)),
     *(("extra", x) for x in (None, "NumPy", "branch", "item", "mask", "custom", "hook", "loop", "caught error")),
-    *((f"{owner}has_dropout", x) for owner in ("", "blocks.0.") for x in (True, False)),
+    *((f"{owner}has_dropout", x) for owner in ("", "blocks.0.") for x in (True, True, False)),
     *((f"blocks.{at}.has_table", True) for at in range(2)),
     ("blocks.1.table", None),
     ("blocks.1.activation", "sin"),
