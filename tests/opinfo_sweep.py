@@ -10,6 +10,7 @@ import fnmatch
 import functools
 import math
 import random
+import re
 import sys
 import textwrap
 import warnings
@@ -251,7 +252,9 @@ def run_case(op, sample, variant, dtype, backend, device, order):
     for reason in tgrad.stats(jitted).eager_reasons:
         reason = reason.split(": ", 1)[-1]
         return (
-            (DIFFERS, f"{label}: {reason}") if "bug in tgrad" in reason or "tgrad failed" in reason else (EAGER, reason)
+            (DIFFERS, f"{label}: {reason}")
+            if re.search("bug in tgrad|tgrad failed|differed from", reason)
+            else (EAGER, reason)
         )
     calls = sorted(set(calls) - {"random_seed"})
     return (LIBRARY_CALLS, ", ".join(calls)) if calls else (FUSED, "")

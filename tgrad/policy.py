@@ -10,6 +10,7 @@ import torch
 @dataclass(frozen=True)
 class Policy:
     verify: bool = False  # check the graph after every pass; the tests and the fuzzer do
+    checks_gradients: bool = True  # on a first call. `gradcheck` does that itself, and says more about a fault
     by_size: bool = True  # False leaves out the choices that would give a plan other steps at another size
     shares_lengths: bool = False  # kernels take the lengths of loops as arguments. A report shows them as numbers
 

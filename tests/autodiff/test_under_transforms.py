@@ -238,6 +238,7 @@ def test_gradients_of_a_few_inputs_leave_out_the_rest(create_graph, monkeypatch)
     products, evaluate = [], torch.mm
     f, x, w = jit(lambda x, w: (x @ w).sin().sum()), data(3, 5).requires_grad_(), data(5, 5).requires_grad_()
     for inputs in ((x, w), (x, w), (x,), (w,), (x, w)):
+        torch.autograd.grad(f(x, w), inputs, create_graph=create_graph)  # a first run is checked, which takes more
         y, expected = f(x, w), torch.autograd.grad((x @ w).sin().sum(), inputs)
         with monkeypatch.context() as patched:
             patched.setattr(torch, "mm", lambda a, b: products.append(a) or evaluate(a, b))

@@ -113,6 +113,7 @@ def test_calls_that_settle_down_are_compiled_again():
 def test_the_cache_is_bounded_by_memory(monkeypatch):
     monkeypatch.setattr(trace_cache, "KEPT_BYTES", 100_000)  # each trace holds a constant of 40,000 bytes
     monkeypatch.setattr(trace_cache, "_BYTES_PER_NODE", 100)
+    monkeypatch.setattr(trace_cache, "_BYTES_PER_PLANNED_NODE", 100)
     jitted = jit(lambda x: x.sum() + torch.tensor([0.5] * 5_000, dtype=torch.float64), dynamic=False)
     for n in range(1, 6):
         jitted(torch.ones(n))

@@ -21,7 +21,15 @@ from tgrad.ir.size import concrete
 from tgrad.rewrites.simplify import simplify
 from tgrad.runtime.autograd_node import Gradients, make_function, usual_backward
 from tgrad.runtime.backends import Compiler
-from tgrad.runtime.comparison import Tensors, coarsest_rounding, compare, is_affordable, is_capturing, suspicious
+from tgrad.runtime.comparison import (
+    Tensors,
+    coarsest_rounding,
+    compare,
+    compares_saved_values,
+    is_affordable,
+    is_capturing,
+    suspicious,
+)
 from tgrad.runtime.executor import Program
 from tgrad.runtime.faults import BackwardRescue
 from tgrad.runtime.interpreter import Interpreted, evaluate
@@ -61,18 +69,19 @@ class _Runnable:
 
     def _check(self, inputs: Tensors, outputs: Tensors) -> None:
         """Holds the first run of a backward pass's kernels against the interpreter."""
-        job = self._job
-        if job.graph.late_symbols or is_capturing() or not is_affordable(job.graph):
+        graph, policy = self._job.graph, self.compiler.policy
+        if not policy.checks_gradients or graph.late_symbols or is_capturing() or not is_affordable(graph):
             return
+        with contextlib.nullcontext() if self.facts is None else Facts(self.facts).open():
+            if compares_saved_values(simplify(graph, policy)):
+                return
 
         def interpreted(evaluate: Callable[..., Any], *, with_checks: bool) -> Tensors:
             return self._built(partial(self._interpreted, evaluate=evaluate))(list(inputs))
 
         with torch.no_grad():
             pairs = dict(enumerate(zip(outputs, interpreted(evaluate, with_checks=True), strict=True)))
-            compare(
-                suspicious(pairs), interpreted, coarsest_rounding(job.graph), "gradient {}".format, "the interpreter's"
-            )
+            compare(suspicious(pairs), interpreted, coarsest_rounding(graph), "gradient {}".format, "the interpreter's")
 
 
 def compiled_graph(source: Differentiable, compiler: Compiler, rescue: BackwardRescue | None = None) -> CompiledGraph:

@@ -7,11 +7,14 @@ from typing import Any
 
 import torch
 
+from tgrad import torch_private
 from tgrad.errors import Bug
 from tgrad.ir import HALVES, Graph, Kind, Node
 from tgrad.ir.calls import MATMUL
 from tgrad.ir.loop import loop_of
 from tgrad.ir.size import concrete
+from tgrad.ir.sources import CONST
+from tgrad.rewrites.ownership import viewed_base
 from tgrad.runtime.interpreter import evaluate
 
 _TOLERANCE = 0.02  # of a result's largest magnitude
@@ -48,12 +51,27 @@ def _work(graph: Graph) -> int:
     return sum(map(of, graph.nodes))
 
 
+def compares_saved_values(graph: Graph) -> bool:
+    """Whether it looks for a saved maximum among values that it computes again, which takes the same rounding."""
+
+    def is_saved(x: Node) -> bool:
+        return viewed_base(x).op.kind is Kind.INPUT
+
+    def compares(node: Node) -> bool:
+        if (loop := loop_of(node)) is not None:
+            return compares_saved_values(loop.body)
+        operands = [x for x in node.inputs if x.dtype.is_floating_point and x.op is not CONST]
+        return node.op.name in ("eq", "ne") and len(set(map(is_saved, operands))) > 1
+
+    return any(map(compares, graph.nodes))
+
+
 def suspicious(gradients: Mapping[int, Pair]) -> dict[int, Pair]:
     """The pairs of gradients that differ as a whole. A rounding on the other side of a kink moves single elements."""
     finite = {
         at: (torch.where(y.isfinite(), x, 0), y.nan_to_num(0, 0, 0))
         for at, (x, y) in gradients.items()
-        if y.numel() and y.is_floating_point() and not y.is_meta
+        if y.numel() and y.is_floating_point() and torch_private.is_in_memory(y) and not y.is_meta
     }
     floor = _NEGLIGIBLE * max((float(y.abs().max()) for _, y in finite.values()), default=0)
 

@@ -299,7 +299,7 @@ class JitFunction(FunctionLike):
     def _run_first(self, tracer: Tracer, args: Args, kwargs: Kwargs, draws: CallDraws, record: Record | None) -> Any:
         """The traced run is undone first, so that a failure or an interrupt from here on finds nothing changed."""
         try:
-            gradients = eager_gradients(tracer)
+            gradients = eager_gradients(tracer) if self.compiler.policy.checks_gradients else None
         finally:
             expected, rewind = tracer.rewind(), bookmark(tracer.trace.generators)
         symbolic = self._first_symbolic_run(tracer, expected, gradients, draws)

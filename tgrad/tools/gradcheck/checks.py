@@ -6,14 +6,14 @@ import contextlib
 import itertools
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 import torch
 from torch import Tensor
 from torch.autograd.gradcheck import GradcheckError as TorchGradcheckError
 
-from tgrad._jit import Options, jit, stats, unwrap
+from tgrad._jit import JitFunction, Options, jit, jit_function_of, stats, unwrap
 from tgrad.errors import EagerFallbackWarning, NotCompilable
 from tgrad.tools.calling import check_count, options_of
 from tgrad.tools.gradcheck import contracts
@@ -159,6 +159,8 @@ class _Check:
         self._subject, self._how, self._generator = subject, how, torch.Generator().manual_seed(1)
         self._backend: str | None = options.backend
         self._fn = jit(subject.fn, backend=options.backend, strict=True, save_inputs=options.save_inputs)
+        compiler = cast(JitFunction, jit_function_of(self._fn)).compiler
+        compiler.policy = replace(compiler.policy, checks_gradients=False)
         if not (how.backward or subject.replaceable):
             raise ValueError("gradcheck has nothing to check: forward mode needs an argument that requires grad")
         for at in subject.variables:
