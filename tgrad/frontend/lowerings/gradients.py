@@ -14,7 +14,7 @@ from tgrad.frontend.lowerings.derivatives import gradient_of
 from tgrad.frontend.lowerings.moments import squared_deviations
 from tgrad.frontend.lowerings.norms import batch_axes, per_channel
 from tgrad.frontend.lowerings.reductions import count, mean_over
-from tgrad.frontend.lowerings.registry import Scalars, lowers, pointwise
+from tgrad.frontend.lowerings.registry import Scalars, Site, lowers, pointwise
 from tgrad.frontend.schemas import aten
 from tgrad.ir import Node, Scalar
 
@@ -80,8 +80,8 @@ def elu_backward(g: Node, alpha: float, scale: float, input_scale: float, is_res
 
 
 @lowers(aten.native_dropout_backward.default)
-def dropout_backward(g: Node, mask: Node, scale: float) -> Node:
-    g = ir.widen(g)
+def dropout_backward(site: Site, g: Node, mask: Node, scale: float) -> Node:
+    g = ir.widen(ir.cast(g, site.dtype))
     return g * ir.cast(mask, g.dtype) * scale
 
 
