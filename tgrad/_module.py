@@ -7,7 +7,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from types import MethodType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -46,6 +46,8 @@ def _compiled_forward(module: JitModule) -> Callable[..., Any]:
     """The original's `forward` as it is now, compiled."""
     plain = module._tgrad_original.forward
     function: JitFunction = module._tgrad_function
+    if is_dynamo_compiling() and isinstance(function, functools.partial):  # torch 2.11 binds it, as if it were a method
+        function = cast(JitFunction, function.func)
     if type(plain) is not MethodType:
         return function if function.__wrapped__ is plain else _follow(module, plain)
     if function.__wrapped__ is not plain.__func__:

@@ -239,6 +239,7 @@ def test_tangents_and_gradcheck(small):
 
 CAPPED_RUN = """
 import resource, torch, tgrad
+import torch._dynamo  # some releases import it on their first meta op, which is no part of a step
 from benchmarks.workloads import WORKLOADS
 
 def kib(field):

@@ -143,6 +143,18 @@ def _linspace(start: Any, end: Any, steps: int, dtype: Any = None, device: Any =
     return torch.where(at < steps // 2, start + step * at, end - step * (steps - 1 - at)).to(dtype)
 
 
+@_instead_of(torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
+def _matmul(a: torch.Tensor, b: Any) -> Any:
+    """Torch 2.11 reads plain sizes for a batch of products. This is the route that it then takes."""
+    if not (isinstance(b, torch.Tensor) and a.ndim == b.ndim > 2 and _has_symbols(a.shape, b.shape)):
+        return NotImplemented
+    if not same(*untraced((a.shape[:-2], b.shape[:-2]))) or torch_private.in_transform():
+        return NotImplemented
+    count = math.prod(a.shape[:-2])
+    product = torch.bmm(a.reshape(count, *a.shape[-2:]), b.reshape(count, *b.shape[-2:]))
+    return aten._unsafe_view(product, (*a.shape[:-1], b.shape[-1]))
+
+
 def _pair_indices(is_upper: bool, row: int, col: int, offset: int = 0, dtype: Any = None, device: Any = None) -> Any:
     if not (is_traced(row) and row == col and 0 <= (offset if is_upper else -offset) < row):
         return NotImplemented
