@@ -87,7 +87,7 @@ def test_attention_takes_one_kernel_forward_and_one_for_each_kept_axis_backward(
     on_gpu, on_cpu = (tgrad.explain(attention_cases.causal, args, target=target) for target in ("sm_90", "cpu"))
     assert [step.source.count("tl.dot(") for step in on_gpu.steps] == [2, 5, 4]
     assert len(on_cpu.steps) == 2
-    assert [value.type for value in on_gpu.saved[3:]] == ["f32[4, 8, 2048, 1]"] * 2
+    assert [value.type for value in on_gpu.saved if not value.is_input] == ["f32[4, 8, 2048, 1]"] * 2
 
 
 @pytest.mark.parametrize("backend", ["c", "triton"])

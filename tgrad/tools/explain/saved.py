@@ -30,7 +30,10 @@ def _saved_value(node: Node, is_input: bool) -> SavedValue:
 
 
 def saved_values(forward: Forward) -> list[SavedValue]:
-    return [_saved_value(x, x in forward.graph.inputs) for x in forward.saved]
+    """In the order in which the function makes them, or first reads them."""
+    inputs = set(forward.graph.inputs)
+    first_reads = {x: node.serial for node in reversed(forward.graph.nodes) for x in node.inputs if x in inputs}
+    return [_saved_value(x, x in inputs) for x in sorted(forward.saved, key=lambda x: first_reads.get(x, x.serial))]
 
 
 def recomputed_lines(forward: Forward) -> list[str]:
