@@ -3,6 +3,7 @@
 import collections
 import contextvars
 import dataclasses
+import gc
 import sys
 import types
 import warnings
@@ -112,6 +113,7 @@ def interrupted(fn, countdown):
         return on_event
 
     outer = sys.gettrace()
+    gc.disable()  # the collector would swallow an interrupt in one of its callbacks or finalizers
     sys.settrace(on_event)
     try:
         contextvars.copy_context().run(fn)  # an interrupt can skip the reset of a variable
@@ -119,5 +121,6 @@ def interrupted(fn, countdown):
         return True
     finally:
         sys.settrace(outer)
+        gc.enable()
         torch.set_grad_enabled(True)  # an interrupt can skip the end of any `with` block
     return False
