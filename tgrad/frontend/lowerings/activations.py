@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import math
 
+import torch
+
 from tgrad import ir
 from tgrad.frontend.lowerings.derivatives import with_derivatives
 from tgrad.frontend.lowerings.logic import clamped
@@ -136,7 +138,10 @@ def shrunk(x: Node, limit: Operand) -> Node:
 @pointwise(aten.softshrink.default)
 def softshrink(site: Site, x: Node, limit: float = 0.5) -> Node:
     assume(limit >= 0)
-    return shrunk(x, rounded_to(convertible(limit, site.dtype), site.dtype, x.dtype, x.device))
+    rounded = rounded_to(convertible(limit, site.dtype), site.dtype, x.dtype, x.device)
+    if x.dtype != site.dtype and x.device.type == "cpu" and torch.__version__ < "2.14":  # rounds it only in backward
+        return shrunk(ir.where(ir.absolute(x) <= rounded, ir.stop_gradient(x), x), limit)
+    return shrunk(x, rounded)
 
 
 @pointwise(aten.glu.default)
