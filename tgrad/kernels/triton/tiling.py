@@ -304,13 +304,20 @@ def _tile_rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
     _fill_tile(blocks, [*reduced[::-1], *outer[::-1]], tile)
     threads = min(threads, max(math.prod(blocks.values()) // (1 if kernel.holds_rows else vector), device.warp_size))
     tiling = _with_programs(Tiling(kernel, blocks, {}, threads // device.warp_size, row_loop=row_loop), reduced, device)
-    # With 16-bit data, the assembler may spill a few values to fit one more program on a processor. An explicit
-    # register limit stops that.
-    may_spill = vector >= 8 and (tiling.reduction_loop or 2 * len(kernel.values) <= _MANY_VALUES)
-    if row_loop and may_spill and device.is_nvidia:
-        resident = max(threads, device.resident_row_threads if tiling.reduction_loop else device.resident_threads)
-        tiling.registers = min(max(device.registers // resident, 64), 255)
+    tiling.registers = _register_limit(tiling, device, vector) if device.is_nvidia else None
     return tiling
+
+
+def _register_limit(tiling: Tiling, device: Device, vector: int) -> int | None:
+    """The assembler may spill a few values to fit one more program on a processor. An explicit limit stops that."""
+    kernel, threads = tiling.kernel, tiling.warps * device.warp_size
+    resident = max(threads, device.resident_row_threads if tiling.reduction_loop else device.resident_threads)
+    limit = min(max(device.registers // resident, 64), 255)
+    if tiling.row_loop:
+        may_spill = vector >= 8 and (tiling.reduction_loop or 2 * len(kernel.values) <= _MANY_VALUES)
+        return limit if may_spill else None
+    needed = _OTHER_REGISTERS + _registers_per_element(kernel) * math.prod(tiling.blocks.values()) // threads
+    return limit if tiling.reduction_loop and 4 * needed <= 3 * limit else None  # the grid has no such program anyway
 
 
 def _loop_or_hold(kernel: Kernel, blocks: dict[Axis, int], per_thread: int, device: Device) -> tuple[Axis | None, int]:
