@@ -7,7 +7,7 @@ import copy
 import functools
 from collections.abc import Callable, Iterator
 from types import MethodType
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -45,16 +45,29 @@ class _Forward:
 def _compiled_forward(module: JitModule) -> Callable[..., Any]:
     """The original's `forward` as it is now, compiled."""
     plain = module._tgrad_original.forward
+    if is_dynamo_compiling():
+        return _forward_under_dynamo(module, plain)
     function: JitFunction = module._tgrad_function
-    if is_dynamo_compiling() and isinstance(function, functools.partial):  # torch 2.11 binds it, as if it were a method
-        function = cast(JitFunction, function.func)
     if type(plain) is not MethodType:
         return function if function.__wrapped__ is plain else _follow(module, plain)
     if function.__wrapped__ is not plain.__func__:
         function = _follow(module, plain.__func__)
-    if is_dynamo_compiling():  # it names submodules by its path to them, which should not lead through the original
-        return functools.partial(function, module if plain.__self__ is module._tgrad_original else plain.__self__)
     return MethodType(function, plain.__self__)
+
+
+def _forward_under_dynamo(module: JitModule, plain: Callable[..., Any]) -> Callable[..., Any]:
+    """Does not read the JitFunction: torch 2.11 would take it for a method."""
+    if not torch_private.dynamo_needs_one_graph():
+        return functools.partial(_forward_after_graph_break, module)
+    # Dynamo names submodules by its path to them, which should not lead through the original.
+    if type(plain) is MethodType and plain.__self__ is module._tgrad_original:
+        return functools.partial(plain.__func__, module)
+    return plain
+
+
+@torch_private.outside_dynamo
+def _forward_after_graph_break(module: JitModule, /, *args: Any, **kwargs: Any) -> Any:
+    return _compiled_forward(module)(*args, **kwargs)
 
 
 def _follow(module: JitModule, plain: Callable[..., Any]) -> JitFunction:

@@ -1,5 +1,6 @@
 """torch.fx, torch.export and TorchScript see the plain code. torch.compile leaves a jitted call to tgrad."""
 
+import contextlib
 import functools
 import inspect
 import io
@@ -81,12 +82,44 @@ def with_function(wrap):
     class Calling(Block):
         def __init__(self):
             super().__init__()
-            self.activation, self.held = wrap(wave), in_closure
+            self.held = in_closure
 
         def forward(self, x):
-            return self.activation(in_closure(self.linear(x), 3.0))
+            return in_closure(self.linear(x), 3.0)
 
     return Calling()
+
+
+class Holding(Block):
+    def __init__(self, wrap):
+        super().__init__()
+        self.activation = wrap(wave)
+
+    def forward(self, x):
+        return self.activation(self.linear(x))
+
+
+class Binding:
+    """The least that a decorator of methods needs, and nothing of tgrad's."""
+
+    def __init__(self, fn):
+        self.fn = fn
+
+    def __call__(self, *args):
+        return self.fn(*args)
+
+    def __get__(self, instance, owner):
+        return functools.partial(self, instance)
+
+
+def as_far_as_dynamo_can(form):
+    """In one graph, torch 2.11 refuses any instance attribute that has `__get__`. A jitted one gets the same error."""
+    try:
+        if form == "attribute":
+            torch.export.export(Holding(Binding), (X,), strict=True)
+    except torch._dynamo.exc.Unsupported as error:
+        return pytest.raises(type(error), match=str(error).splitlines()[0])
+    return contextlib.nullcontext()
 
 
 FORMS = {
@@ -96,6 +129,7 @@ FORMS = {
     "nested": lambda wrap: wrap(Parent(wrap)),
     "method": with_method,
     "function": with_function,
+    "attribute": Holding,
 }
 
 
@@ -132,13 +166,14 @@ def test_a_tracer_sees_the_plain_module(form, tracer):
     jitted, plain = both(form)
     jitted(X)  # a trace that is at hand must not be used
     before = counts(jitted)
-    got, expected = TRACERS[tracer](jitted), TRACERS[tracer](plain)
-    assert counts(jitted) == before
-    assert operations(got) == operations(expected)
-    same(got.state_dict(), expected.state_dict())
-    same(jitted(OTHER), plain(OTHER))
-    assert counts(jitted) == (2 * before[0], 0)
-    same(got(OTHER), plain(OTHER))
+    with as_far_as_dynamo_can(form) if tracer == "strict export" else contextlib.nullcontext():
+        got, expected = TRACERS[tracer](jitted), TRACERS[tracer](plain)
+        assert counts(jitted) == before
+        assert operations(got) == operations(expected)
+        same(got.state_dict(), expected.state_dict())
+        same(jitted(OTHER), plain(OTHER))
+        assert counts(jitted) == (2 * before[0], 0)
+        same(got(OTHER), plain(OTHER))
 
 
 def scaled_sum(*xs, gain=2.0):
@@ -247,11 +282,12 @@ def test_torch_compile_of_the_jitted_thing_itself(dynamo):
     assert dynamo.operations == []
 
 
-@pytest.mark.parametrize("form", ["nested", "method", "function"])
+@pytest.mark.parametrize("form", ["nested", "method", "function", "attribute"])
 def test_fullgraph_takes_the_plain_code(form, dynamo):
     jitted, plain = both(form)
-    same(dynamo.compile(lambda x: jitted(x), fullgraph=True)(X), plain(X))
-    assert "gelu" in dynamo.operations
+    with as_far_as_dynamo_can(form):
+        same(dynamo.compile(lambda x: jitted(x), fullgraph=True)(X), plain(X))
+        assert "gelu" in dynamo.operations
     same(jitted(X), plain(X))
     assert counts(jitted)[0] > 0
 
