@@ -195,13 +195,13 @@ eq: Build = _declare("eq", torch.eq, compares=True)
 ne = _declare("ne", torch.ne, compares=True)
 lt = _declare("lt", torch.lt, compares=True)
 le = _declare("le", torch.le, compares=True)
-bit_and = _declare("and", torch.bitwise_and, shortcut=_without_neutral(lambda x: constant_of(x) is True))
-bit_or = _declare("or", torch.bitwise_or, shortcut=_without_neutral(_is_integer_zero))
-bit_xor = _declare("xor", torch.bitwise_xor)
-bit_not = _declare("not", torch.bitwise_not, shortcut=_undoing("not"))
+_declare("and", torch.bitwise_and, shortcut=_without_neutral(lambda x: constant_of(x) is True))
+_declare("or", torch.bitwise_or, shortcut=_without_neutral(_is_integer_zero))
+_declare("xor", torch.bitwise_xor)
+_declare("not", torch.bitwise_not, shortcut=_undoing("not"))
 # Shifts are defined only for counts below the width of the dtype; `shr` copies the sign bit.
-shift_left = _declare("shl", torch.bitwise_left_shift)
-shift_right = _declare("shr", torch.bitwise_right_shift)
+_declare("shl", torch.bitwise_left_shift)
+_declare("shr", torch.bitwise_right_shift)
 
 
 def where(condition: Node, a: Operand, b: Operand) -> Node:
