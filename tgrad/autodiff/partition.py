@@ -15,10 +15,12 @@ from tgrad.autodiff.recomputation import (
     Checkpoints,
     checkpoint_of,
     choices,
+    compared_sources,
     compared_values,
     has_checkpoints,
     is_alias,
     is_repeatable,
+    is_rounded_anew,
     spellings,
     unaliased,
 )
@@ -81,11 +83,11 @@ def choose_recomputed(
 def _choose(
     needed: set[Node], costs: _Costs, forward: Graph, gradients: Sequence[Node], policy: Policy
 ) -> tuple[list[Node], Trade | None]:
-    costs.recompute_extremes_of_implicit_matrices(gradients)
+    costs.compared = list(compared_values(gradients))
     saved = usual = _cut_with_whole_calls(needed, costs)
     if not (policy.has_budget or has_checkpoints(forward)) or not costs.held(usual):
         return saved, None
-    compared = list(compared_values(gradients))
+    compared = [between for between in costs.compared if all(map(is_repeatable, between))]
     costs.kept |= choices(forward)
     if has_checkpoints(forward):
         saved = _cut_at_checkpoints(needed, costs, Checkpoints(forward, compared), gradients)
@@ -129,7 +131,7 @@ def _cut_with_whole_calls(needed: set[Node], costs: _Costs) -> list[Node]:
         # A second-order gradient may reach a result that the first order only read, and then needs the whole call.
         calls = {x.inputs[0] for x in saved if x.op is RESULT and x.tracked and x not in costs.differentiated}
         whole_calls = {x for call in calls | costs.loops for x in costs.read_by_derivative(call)}
-        if whole_calls <= needed:
+        if whole_calls <= needed and not costs.keep_extremes_with_their_values(set(saved)):
             return saved
         needed = needed | whole_calls
 
@@ -152,14 +154,14 @@ class _Costs:
         self._needs_copy = {viewed_base(x) for x in needs_copy}
         self._in_memory = _operands_of_calls(forward.nodes) | {viewed_base(x) for x in forward.outputs}
         self._never_whole = {x for region in loss_regions(forward, policy) for x in region.rows if region.is_large(x)}
-        self._implicit = set(implicit_matrices(forward, policy))
-        self._never_whole |= self._implicit
+        self._never_whole.update(implicit_matrices(forward, policy))
         # Recomputed, these would be differentiated by the next order for a part of their cotangent.
         self._never_recomputed = {x for x in forward.nodes if has_nonlinear_rule(x) and x in differentiated}
         self._never_whole -= self._never_recomputed
         self._in_memory_twice = self._in_memory & _operands_of_calls(backward_only) - self._needs_copy
         self._reads: dict[Node, set[Node]] = {}
         self.loops = {x.inputs[0] for x in differentiated if x.op is RESULT and loop_of(x.inputs[0])}
+        self.compared: list[set[Node]] = []
         self.dropped: set[Node] = set()  # never saved, like the values inside a checkpoint
         self.pinned: set[Node] = set()  # never recomputed, like those at a checkpoint's border
         self.kept: set[Node] = set()  # not recomputed for a checkpoint or a budget
@@ -167,11 +169,21 @@ class _Costs:
         self.price: float | None = None  # of a saved byte, under a budget
         self._places = {node: position / len(forward.nodes) for position, node in enumerate(forward.nodes)}
 
-    def recompute_extremes_of_implicit_matrices(self, gradients: Sequence[Node]) -> None:
-        """Those that the gradients compare with the matrix, which another program's kernels may round differently."""
-        for between in compared_values(gradients) if self._implicit else ():
-            if any(not self._implicit.isdisjoint(x.inputs) for x in between):
-                self._never_whole |= between
+    def keep_extremes_with_their_values(self, saved: set[Node]) -> bool:
+        """Keeps a saved maximum from meeting values that are rounded anew. Returns whether the next cut may differ.
+
+        The backward pass may run on other kernels, or on the interpreter. So it finds the maximum again, unless that
+        takes a call, whose operands are then saved as in eager.
+        """
+        before = len(self.dropped), len(self.pinned)
+        for between in self.compared:
+            values = compared_sources(between)
+            if not saved.isdisjoint(between) and is_rounded_anew(values, saved):
+                if not values <= self.pinned and any(x.op is RESULT or not is_repeatable(x) for x in between):
+                    self.pinned |= values
+                elif all(map(is_repeatable, between)):
+                    self.dropped |= between
+        return before != (len(self.dropped), len(self.pinned))
 
     def read_by_derivative(self, call: Node) -> Collection[Node]:
         """Whichever of its results get a gradient."""

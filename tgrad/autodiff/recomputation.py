@@ -9,7 +9,7 @@ import torch
 from tgrad import ir
 from tgrad.autodiff.custom_rules import has_nonlinear_rule
 from tgrad.ir import Graph, Kind, Node
-from tgrad.ir.calls import LIBRARY, RESULT
+from tgrad.ir.calls import LIBRARY, RESULT, rounds
 from tgrad.ir.markers import CUSTOM_RESULT, KEPT, NAMED, STOP
 from tgrad.ir.movement import VIEWS
 
@@ -69,6 +69,8 @@ def choices(forward: Graph) -> set[Node]:
 
 
 def _sources(node: Node) -> Sequence[Node]:
+    if node.op is CUSTOM_RESULT:
+        return [node.inputs[0].inputs[node.attrs.position]]
     return node.inputs[0].inputs if node.op is RESULT else node.inputs
 
 
@@ -91,7 +93,7 @@ def _selects(node: Node) -> bool:
 def compared_values(roots: Iterable[Node]) -> Iterator[set[Node]]:
     """For each comparison of a value with its own maximum or the like, all that lies between the value and it.
 
-    A recomputed product or sum may round differently, and then no element would equal the saved maximum. So none of
+    A recomputed value may round differently, and then no element would equal the saved maximum. So none of
     these may be saved if the value is recomputed.
     """
     for node in ir.ancestors(roots):
@@ -104,8 +106,18 @@ def compared_values(roots: Iterable[Node]) -> Iterator[set[Node]]:
                 for x in sorted((near | behind) - (common := near & behind), key=lambda x: x.serial):
                     if any(source in common or source in between for source in _sources(x)):
                         between.add(x)
-                if between and all(map(is_repeatable, between)):
+                if between:
                     yield between
+
+
+def compared_sources(between: set[Node]) -> set[Node]:
+    """The values whose maximum, or the like, is taken."""
+    return {x for node in between for x in _sources(node) if x.dtype.is_floating_point} - between
+
+
+def is_rounded_anew(values: Iterable[Node], saved: Collection[Node]) -> bool:
+    again = set(ir.ancestors(values, stop_at=saved)).difference(saved)
+    return any(x.op is RESULT or rounds(x) for x in again)
 
 
 class Checkpoints:

@@ -175,3 +175,12 @@ def bindings(effect: Node) -> Mapping[Symbol, tuple[int, int] | None]:
     if effect.op is MEASURE:
         return {effect.attrs.symbol: None}
     return getattr(effect.attrs.routine, "binds", {}) if effect.op is LIBRARY else {}
+
+
+_EXACT = {"max", "min", "maximum", "minimum", "where", "neg", "abs"}
+
+
+def rounds(node: Node) -> bool:
+    """Whether this primitive computes new floats, whose last digits may depend on the back end."""
+    is_arithmetic = node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCE, Kind.SCAN) or node.op is MATMUL
+    return is_arithmetic and node.op.name not in _EXACT and node.dtype.is_floating_point

@@ -10,7 +10,7 @@ import torch
 from tgrad import torch_private
 from tgrad.errors import Bug
 from tgrad.ir import HALVES, Graph, Kind, Node
-from tgrad.ir.calls import MATMUL
+from tgrad.ir.calls import MATMUL, rounds
 from tgrad.ir.loop import loop_of
 from tgrad.ir.size import concrete
 from tgrad.ir.sources import CONST
@@ -21,7 +21,6 @@ _TOLERANCE = 0.02  # of a result's largest magnitude
 _NEGLIGIBLE = 1e-4  # of the largest gradient. A true zero, as of a bias before a softmax, comes out as noise
 _NOISE_IN_ULPS = 8
 _NOISY_RUNS = 8
-_EXACT = {"max", "min", "maximum", "minimum", "where", "neg", "abs"}  # never round, and are compared with operands
 _PIECE = 1 << 20  # elements compared at a time, which bounds the check's own memory
 _INTERPRETED_ELEMENTS = 1 << 27  # over all of a graph's nodes
 _ELEMENTS_PER_CALL = 4096  # take as long as starting an op
@@ -137,8 +136,7 @@ def _rounding_differently(seed: int, coarsest: float) -> Callable[..., Any]:
 
     def noisily(node: Node, *operands: Any) -> Any:
         value = evaluate(node, *operands, in_loops=noisily)
-        rounds = node.op.kind in (Kind.ELEMENTWISE, Kind.REDUCE, Kind.SCAN) or node.op is MATMUL
-        if rounds and node.op.name not in _EXACT and node.dtype.is_floating_point:
+        if rounds(node):
             dtype = torch.promote_types(node.dtype, torch.float32)
             noise = torch.randn(concrete(node.shape), generator=generator, dtype=dtype, device="cpu").to(node.device)
             size = max(_NOISE_IN_ULPS * torch.finfo(node.dtype).eps, coarsest)
