@@ -66,6 +66,18 @@ def binary(b, x):
 
 
 @weight(2)
+def select(b, x):
+    """A size that comes from values. It stays within its line, and is often 0 or 1."""
+    if any("chosen" in line for line in b.lines):  # each has three kinds of outcome, and they multiply
+        raise Rejected
+    uses = ["chosen.sin().sum()", f"{x} * len(chosen)", f"{x} + (chosen * 2).sum()", f"{x} * chosen.softmax(0).sum()"]
+    uses += [f"torch.cat([{x}.flatten(), chosen]).mean()", f"{x} * torch.arange(len(chosen), device={x}.device).sum()"]
+    mask = f"{x} > {b.pick([0, 2, 99, b.scalar])}"
+    ways = [f"{x}[{mask}]", f"{x}.masked_select({mask})", f"{x}[torch.where({mask})]"]
+    b.let(f"(lambda chosen: {b.pick(uses)})({b.pick(ways)})")
+
+
+@weight(2)
 def outer(b, x):
     axis = b.number(0, x.ndim)
     other = b.partner((*x.shape[:axis], b.size(), *x.shape[axis:]))

@@ -70,6 +70,7 @@ class LibraryRoutine:
     linear_in: Sequence[int] = ()  # operands in each of which it is known to be linear
     constant_operands: Sequence[int] = ()  # those that the op refuses if they require grad, such as a mask
     is_symbolic: bool = False
+    may_resize: bool = False  # its results may come out at other sizes than these, which are then a guess
     binds: Mapping[Symbol, tuple[int, int]] = field(default_factory=dict)  # see `ir.calls.bindings`
     own_derivative: Derivative | None = None  # for an op that torch cannot differentiate
 
@@ -250,6 +251,7 @@ def routine_for(
         if not types[at].dtype.is_floating_point and plain(tensor).numel() <= _KEPT_SAMPLE_SIZE
     }
     is_random = schemas.is_random(op, args, kwargs)
+    follows_from_types = op.namespace == "aten" and not schemas.shape_depends_on_values(op, args)
     result_types = [_dense(library_type(tensor)) for tensor in results]
     symbols = symbols_in((slotted, types, result_types))
     routine = LibraryRoutine(
@@ -259,9 +261,7 @@ def routine_for(
         [*result_types, FLAG] if has_flag else result_types,
         random=is_random,
         # Another library's op may have effects, so it is never run on made-up operands.
-        record_formula=record_formula
-        if op.namespace == "aten" and not schemas.shape_depends_on_values(op, args)
-        else None,
+        record_formula=record_formula if follows_from_types else None,
         signature=(op, repr(slotted), symbols, tuple(types), tuple(tensor.is_complex() for tensor in operands)),
         known_operands=known,
         generators=generators_of(args, kwargs) if is_random else (),
@@ -269,6 +269,7 @@ def routine_for(
         linear_in=_linear_operands(op, len(operands)),
         constant_operands=[mask.position] if (mask := schemas.argument(op, "attn_mask", *slotted)) is not None else (),
         is_symbolic=bool(symbols),
+        may_resize=bool(symbols) or not follows_from_types,
     )
     return routine, operands, results
 

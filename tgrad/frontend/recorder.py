@@ -278,6 +278,10 @@ class Recorder(torch_private.DispatchMode):
             self.data_dependent = True
             self.sized_by.append(results[0].inputs[0])
             self._always_run.add(results[0].inputs[0])
+        elif op.namespace != "aten" and not torch_private.inside_backward():  # nothing says what its sizes follow
+            self.sized_by.append(results[0].inputs[0])
+            if not all(result.numel for result in results):
+                self._always_run.add(results[0].inputs[0])
         if flag is not None:
             self._check(flag, True)
 

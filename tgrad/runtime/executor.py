@@ -23,7 +23,7 @@ from tgrad.kernels.kernel import Buffer, Kernel
 from tgrad.kernels.renderer import BuiltKernel, Launch, Product
 from tgrad.planner.plan import LibraryCall, View
 from tgrad.planner.schedule import Allocate, Free, Schedule
-from tgrad.runtime.interpreter import as_operand, at_present_sizes, conformed, left_conditions
+from tgrad.runtime.interpreter import as_operand, at_present_sizes, conformed, left_conditions, other_size
 from tgrad.runtime.loops import run_rounds
 from tgrad.runtime.workspace import workspace_of
 from tgrad.runtime.writes import LastPhase
@@ -307,6 +307,12 @@ class _ProgramWriter(ScheduleWriter):
                 f"if {tests} or {name}.dtype is not {self.bind(buffer.dtype)}: "
                 f"{name} = {self.bind(conformed)}({name}, {expected})"
             )
+        routine = call.node.attrs.routine if call.node.op is LIBRARY else None
+        if isinstance(routine, LibraryRoutine) and routine.may_resize:  # Python may have used the size alone
+            for position, like in enumerate(routine.results):
+                if position not in call.results:
+                    test = f"results{paths[position]}.shape != {self.spell(like.shape)}"
+                    self.lines.append(f"if {test}: raise {self.bind(other_size)}()")
         self.lines.append("del results")
 
     def divert(self, condition: str, to: Callable[[Program, list[torch.Tensor]], Sequence[torch.Tensor]]) -> None:

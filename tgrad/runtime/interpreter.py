@@ -18,7 +18,9 @@ from tgrad.ir.strides import same_layout
 from tgrad.rewrites.ownership import Request, Sharing
 from tgrad.runtime.loops import run_rounds
 
-_OTHER_SIZE = "a result whose size depends on the values of a tensor changed its size"
+
+def other_size() -> ValueChanged:
+    return ValueChanged("a result whose size depends on the values of a tensor changed its size")
 
 
 def with_strides(tensor: torch.Tensor, strides: Shape) -> torch.Tensor:
@@ -34,7 +36,7 @@ def conformed(tensor: torch.Tensor, expected: TensorType) -> torch.Tensor:
     """A library call's result, which the rest of the program takes to be of the type seen in tracing."""
     expected = concrete(expected)
     if tensor.shape != expected.shape or tensor.dtype != expected.dtype:
-        raise ValueChanged(_OTHER_SIZE)
+        raise other_size()
     return with_strides(tensor, expected.strides)
 
 
@@ -75,7 +77,7 @@ def evaluate(node: Node, *operands: Any, in_loops: Callable[..., Any] | None = N
     for symbol, (position, axis) in getattr(routine, "binds", {}).items():
         size.values.get()[symbol] = results[position].shape[axis]
     if any(x.shape != concrete(expected.shape) for x, expected in zip(results, routine.results, strict=True)):
-        raise ValueChanged(_OTHER_SIZE)
+        raise other_size()
     return results
 
 
