@@ -338,3 +338,15 @@ def test_a_cached_tensor_or_effect_is_for_one_size():
         for n in (*SIZES, *SIZES):
             torch.testing.assert_close(jitted(torch.ones(n)), torch.arange(float(n)) + n + 1)
     assert list(SIZES) == NOTED
+
+
+def test_a_size_as_a_key_under_a_handler_for_type_errors():
+    scales = {9: 10.0}
+
+    def fn(x):
+        try:
+            return x * scales[len(x)]
+        except (KeyError, TypeError):
+            return x * 1
+
+    assert traces_for(fn, rows, order=1) == len(SIZES)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import operator
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -233,9 +232,6 @@ class _Traced:
         return self
 
     def __hash__(self) -> int:
-        """Code that caches by size often expects torch's TypeError, and then computes without its cache."""
-        if "TypeError" in sys._getframe(1).f_code.co_names:
-            raise TypeError("unhashable type: a symbolic number")
         return hash(fixed(self.node.number))
 
 
