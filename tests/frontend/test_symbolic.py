@@ -340,6 +340,22 @@ def test_a_cached_tensor_or_effect_is_for_one_size():
     assert list(SIZES) == NOTED
 
 
+NO_LIMIT = 9
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, n: x * (n is NO_LIMIT),
+        lambda x, n: x * (x.shape[0] is not NO_LIMIT),
+        lambda x, n: x * x.is_same_size(x.new_zeros(9, 4)),
+    ],
+    ids=["a number's identity", "a size's identity", "is_same_size"],
+)
+def test_questions_that_reach_no_symbol_get_each_calls_answer(fn):
+    assert traces_for(fn, lambda n: (*rows(n), n), order=1) > 2
+
+
 def test_a_size_as_a_key_under_a_handler_for_type_errors():
     scales = {9: 10.0}
 

@@ -48,6 +48,7 @@ class Reads:
         self._containers = reach.containers
         self._globals: set[tuple[int, str]] = set()  # those already guarded
         self._scanned: set[tuple[int, int]] = set()  # the globals and code of the frames that were not followed
+        self.compares_numbers_by_identity = False
 
     def escape(self, operands: Iterable[Any]) -> None:
         for operand in operands:

@@ -26,6 +26,7 @@ MAX_INSTRUCTIONS = 100_000  # of one frame, which following slows down about a h
 _NULL = object()  # what Python puts beside a callee that has no `self`
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
 _KEY_TYPES = (int, str)
+_NUMBERS = (int, float)
 _TORCH_OPERANDS = TENSORS | {int, float}
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 _RERAISES = ("RERAISE", "RAISE_VARARGS", "END_ASYNC_FOR", "CLEANUP_THROW")  # may unwind without an event
@@ -281,7 +282,10 @@ class ShadowFrame:
         self._stack.append(MISSING)
 
     def _is(self, frame: FrameType, op: Any) -> None:
-        self._pop_many(2)
+        left, right = self._pop_many(2)
+        self._reads.compares_numbers_by_identity |= type(right) in _NUMBERS and (
+            left is MISSING or type(left) in _NUMBERS
+        )
         self._stack.append(MISSING)
 
     def _branch(self, frame: FrameType, op: Any) -> None:

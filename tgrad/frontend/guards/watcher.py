@@ -74,6 +74,10 @@ class Watcher:
         self._reads.call(fn, args, list(kwargs.values()), Author.USER)
         self._settle()
 
+    @property
+    def compares_numbers_by_identity(self) -> bool:
+        return self._reads.compares_numbers_by_identity
+
     def watching(self) -> AbstractContextManager[None]:
         """Watches the code that runs in this thread. May be entered more than once."""
         return Installed(self._hooks, self._hook, self._refuse)

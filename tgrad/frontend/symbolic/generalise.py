@@ -23,6 +23,8 @@ _ATTEMPTS = 3  # that fail, after which a function is only ever traced at fixed 
 def _symbolic_run(
     tracer: Tracer, expected: Sequence[Expected], inputs: Inputs, symbols: Symbols, facts: Facts
 ) -> SymbolicTracer:
+    if tracer.watcher.compares_numbers_by_identity:
+        raise Unsupported("it compares a number with `is`, which a symbol cannot answer")
     with inputs.substitution, facts.open():
         inputs.substitute()
         run = SymbolicTracer(tracer, inputs.substitution, symbols, facts)

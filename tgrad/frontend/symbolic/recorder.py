@@ -201,6 +201,12 @@ class SymbolicRecorder(Recorder):
             raise Unsupported(f"it goes on after an error from {schemas.name_of(op)}, which may depend on a size")
         super()._record_error(error, op, args, kwargs)
 
+    def _record(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any], output: Any) -> None:
+        if op is aten.is_same_size.default and args[0].ndim == args[1].ndim:
+            shapes = (TensorType.of(x).shape for x in args)
+            all(decide(a, "==", b) for a, b in zip(*shapes, strict=True))  # which leaves the answer's conditions
+        super()._record(op, args, kwargs, output)
+
     def _record_detached(self, detached: torch.Tensor, source: torch.Tensor) -> None:
         if type(source) is SizedTensor:
             like = sized(detached, *source.symbolic_type[:2], source.symbolic_offset)
