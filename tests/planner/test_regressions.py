@@ -147,3 +147,9 @@ def test_a_short_sum_of_negative_zeros_is_positive(backend, device):
 def test_one_column_of_an_implicit_matrix_is_stored(device, backend):
     inputs = {"a": Input((8, 3), torch.float64), "b": Input((8, 3), torch.float64)}
     check(Program(inputs, ["v0 = (a.mT @ b)[1:, 1]"], ["v0"], settings={"implicit_side": 2}), backend, device)
+
+
+def test_two_columns_of_an_implicit_matrix_are_stored(device, backend):
+    inputs = {"a": Input((2, 12, 4), torch.float64), "b": Input((2, 12, 4), torch.float64)}
+    lines = ["v0 = a.mT @ b", "v1 = v0[..., 1] * 2", "v2 = v0[..., 2] * 3"]
+    check(Program(inputs, lines, ["v1", "v2"], settings={"implicit_side": 2}), backend, device)

@@ -43,6 +43,8 @@ def joined_blockwise(first: Group, second: Group, limits: Limits, policy: Policy
 def _in_axes_of(first: Group, second: Group) -> list[Member]:
     """The members of the second, upright or transposed: whichever way they share more with the first."""
     assert first.matrix is not None and second.matrix is not None
+    if any(same(axis.size, 1) for axis in second.matrix):  # no index names such an axis, so renaming would lose it
+        raise CannotFuse("it takes a single row or column")
     private = {axis: axis for x in second.accesses for axis in x.offset.axes if axis not in second.axes}
     options: list[list[Member]] = []
     for matrix in (first.matrix, first.matrix[::-1]):
