@@ -53,7 +53,7 @@ def _bounds(kernel):
     indices = [x.offset for x in kernel.accesses] + [x.attr for x in kernel.values if x.op in ("index", "shuffle")]
     indices += [x.attr.position for x in kernel.values if x.op == "row"]
     indices += [atom.operand for x in indices for atom in x.atoms() if isinstance(atom, Quotient | Remainder)]
-    return {id(index): index.bounds for index in indices}
+    return {index: index.bounds for index in indices}
 
 
 class _Evaluation:
@@ -98,7 +98,7 @@ class _Evaluation:
                 assert operand.min() >= 0, "a negative number is divided"
                 term = operand // divisor if isinstance(atom, Quotient) else operand % divisor
             total = total + concrete(factor) * term
-        least, greatest = concrete(self.bounds[id(index)])
+        least, greatest = concrete(self.bounds[index])
         assert least <= total.min() <= total.max() <= greatest, "an index leaves its bounds"
         return total
 
