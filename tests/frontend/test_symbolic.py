@@ -295,13 +295,15 @@ def test_strides_that_a_function_asks_for():
     traces_for(lambda x: x.new_empty_strided((10,), (len(x),)).zero_(), rows, order=0)
 
 
-def test_chunked_products_with_early_gradients(monkeypatch):
+@pytest.mark.parametrize("backend", ["interpreter", "c"])
+def test_chunked_products_with_early_gradients(backend, monkeypatch):
     monkeypatch.setattr(policy, "DEFAULT", dataclasses.replace(policy.DEFAULT, chunk_bytes=8 * 96 * 8))
 
     def make(n):
         return double(n, 4), double(96, 4), torch.randint(96, (n,))
 
-    assert traces_for(lambda x, w, t: F.cross_entropy(x @ w.T, t), make, (40, 57, 64, 33, 150, 3), order=1) == 2
+    sizes = (40, 57, 64, 33, 150, 3)
+    assert traces_for(lambda x, w, t: F.cross_entropy(x @ w.T, t), make, sizes, order=1, backend=backend) == 2
 
 
 @functools.lru_cache(maxsize=64)

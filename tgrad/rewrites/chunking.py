@@ -12,6 +12,7 @@ from collections.abc import Callable, Collection, Sequence
 from tgrad import ir
 from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import MATMUL
+from tgrad.ir.conditions import decide
 from tgrad.ir.loop import ChunkLoop
 from tgrad.ir.markers import copy
 from tgrad.ir.movement import BROADCAST, RESHAPE
@@ -34,7 +35,7 @@ def in_chunks(graph: Graph, repeated: Collection[Shape], policy: Policy) -> Grap
         graph = graph.rebuilt(_chunked(regions[0]))
         if len(find_regions(graph, policy)) >= len(regions):
             break  # so many rows that even a chunk is huge
-    while whole := [x for x in graph.nodes if x.op is MATMUL and dimensions(x) in repeated]:
+    while whole := [x for x in graph.nodes if x.op is MATMUL and dimensions(x) in repeated and _has_chunks(x, policy)]:
         graph = graph.rebuilt(_chunked(RowRegion(whole[:1], policy, {whole[0]: range(1)}, escaping={whole[0]: None})))
     return graph
 
@@ -50,11 +51,18 @@ def _rows_of(x: Node, axes: range, start: int, count: int) -> Node:
 
 
 def _equal_chunks(rows: int, step: int) -> tuple[int, int]:
-    """How many there are, and their rows. Symbolic rows go in a fixed number of chunks, which grow with them."""
+    """How many there are, and their rows. Symbolic rows go in a fixed number of chunks, which grow with them.
+
+    Too few rows to fill those stay whole.
+    """
     if not is_symbolic(rows):
         return rows // step, step
     count = math.ceil(hint(rows) / step)
-    return count - 1, rows // count
+    return (count - 1, rows // count) if decide(rows, ">=", 2 * count) else (0, 0)
+
+
+def _has_chunks(product: Node, policy: Policy) -> bool:
+    return _equal_chunks(product.shape[0], rows_per_chunk(product, policy))[0] > 0
 
 
 def _chunked(region: RowRegion) -> dict[Node, Node]:
