@@ -366,3 +366,18 @@ def test_other_threads_and_other_jitted_functions_are_unaffected():
     assert [compiled(step()) for _ in range(5)][-1]
     assert flags == [(False, True)] * 5
     assert tgrad.stats(whole).traces == 1
+
+
+@pytest.mark.parametrize("table", [nn.Embedding, nn.EmbeddingBag])
+def test_a_table_with_sparse_gradients_stays_eager_and_the_rest_is_compiled(table):
+    rest = nn.Sequential(nn.LayerNorm(3), nn.Tanh(), nn.Softmax(-1))
+    model, ids = nn.Sequential(table(6, 3, sparse=True), rest), torch.tensor([[1, 2], [1, 4]])
+    expected = torch.autograd.grad(model(ids).sin().sum(), [*model.parameters()])
+    jitted = tgrad.jit(model, backend="c")
+    with pytest.warns(tgrad.EagerFallbackWarning, match="sparse gradient") as caught:
+        for _ in range(4):
+            torch.testing.assert_close(torch.autograd.grad(jitted(ids).sin().sum(), [*model.parameters()]), expected)
+    assert len(caught) == 1 and tgrad.stats(jitted).partial_calls > 0
+    output = tgrad.jit(model, backend="c", strict=True)(ids)
+    with pytest.raises(tgrad.NotCompilable, match="sparse gradient"):
+        output.sin().sum().backward()

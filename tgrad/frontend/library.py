@@ -71,6 +71,8 @@ class LibraryRoutine:
     constant_operands: Sequence[int] = ()  # those that the op refuses if they require grad, such as a mask
     is_symbolic: bool = False
     may_resize: bool = False  # its results may come out at other sizes than these, which are then a guess
+    has_sparse_gradient: bool = False
+    is_sparse: bool = False  # it computes such a gradient
     binds: Mapping[Symbol, tuple[int, int]] = field(default_factory=dict)  # see `ir.calls.bindings`
     own_derivative: Derivative | None = None  # for an op that torch cannot differentiate
 
@@ -129,6 +131,7 @@ class LibraryRoutine:
 
         operands = [*self.operands, *(_dense(self.results[at]) for at in given)]
         routine = LibraryRoutine(f"{self.name}_vjp", function, operands, [_dense(self.operands[at]) for at in wanted])
+        routine.is_sparse = self.has_sparse_gradient
         gradients = dict(zip(wanted, ir.library(routine, [*node.inputs, *given.values()]), strict=True))
         return [gradients.get(at) for at in range(count)]
 
@@ -269,6 +272,7 @@ def routine_for(
         linear_in=_linear_operands(op, len(operands)),
         constant_operands=[mask.position] if (mask := schemas.argument(op, "attn_mask", *slotted)) is not None else (),
         is_symbolic=bool(symbols),
+        has_sparse_gradient=any(schemas.argument(op, name, args, kwargs) is True for name in ("sparse", "sparse_grad")),
         may_resize=bool(symbols) or not follows_from_types,
     )
     return routine, operands, results

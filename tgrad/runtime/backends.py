@@ -11,7 +11,9 @@ import torch
 
 from tgrad import compile, policy
 from tgrad.errors import BackendUnavailable, EagerFallbackWarning, NotCompilable, Unsupported
-from tgrad.ir.calls import MATMUL
+from tgrad.frontend.library import LibraryRoutine
+from tgrad.ir import Graph
+from tgrad.ir.calls import LIBRARY, MATMUL
 from tgrad.ir.conditions import Facts, current_facts
 from tgrad.ir.loop import loop_of
 from tgrad.kernels.renderer import Renderer
@@ -79,6 +81,7 @@ class Compiler:
             raise _NoKernels(f"tgrad has no kernels for {job.device.type} tensors")
         try:
             if (renderer := _renderer(self.backend, job.device, self.autotune)) is not None:
+                self._refuse_sparse_gradients(job.graph)
                 return self._generate(job, renderer)
         except BackendUnavailable as error:
             if self.strict:
@@ -88,6 +91,16 @@ class Compiler:
                 message = f"`{self.name}` runs on tgrad's interpreter, without fused kernels, because {error}"
                 warnings.warn(message, EagerFallbackWarning, stacklevel=1)
         return Interpreted(compile.rewrite(job, self.policy), job.requests)
+
+    def _refuse_sparse_gradients(self, graph: Graph) -> None:
+        """Under `strict`, only once one is computed: the caller may never ask for it."""
+        for call in graph.nodes:
+            if call.op is LIBRARY and isinstance(routine := call.attrs.routine, LibraryRoutine):
+                is_due = routine.has_sparse_gradient and call.inputs[0].tracked and not self.strict
+                if routine.is_sparse or is_due:
+                    raise Unsupported(
+                        "it has a sparse gradient, which kernels cannot read", call.origin and call.origin.line
+                    )
 
     def _generate(self, job: compile.Job, renderer: Renderer[Any]) -> Program:
         has_loops = any(map(loop_of, job.graph.nodes))
