@@ -19,7 +19,11 @@ from tgrad.kernels import cache
 from tgrad.version import __version__
 
 # Contraction is off so that two kernels which compute the same value get the same bits.
-FLAGS = ("-std=gnu11", "-O2", "-fwrapv", "-fno-math-errno", "-ffp-contract=off", "-fno-strict-aliasing", "-Wno-psabi")
+# The vectors are explicit: GCC 12's vectoriser adds nothing to them, and gets the maximum of some flags wrong.
+FLAGS = (
+    *("-std=gnu11", "-O2", "-fwrapv", "-fno-math-errno", "-fno-strict-aliasing", "-Wno-psabi"),
+    *("-ffp-contract=off", "-fno-tree-vectorize"),
+)
 # A misspelt function would otherwise be found only on loading.
 _LIBRARY_FLAGS = ("-Werror=implicit-function-declaration", "-fPIC", "-shared", "-pipe")
 _CPU_FIELDS = ("vendor_id", "cpu family", "model", "flags", "CPU implementer", "CPU part", "Features", "cpu", "isa")
