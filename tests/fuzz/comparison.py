@@ -138,12 +138,16 @@ def _slack(expected, eps):
     return (4 if eps > 1e-4 else 32) * eps * (size + size.mean().clamp(min=1))
 
 
+def _jitted(program, backend):
+    return tgrad.jit(program.function(), backend=backend, strict=True, save_inputs=program.seed % 5 > 0)
+
+
 class _Judge:
     """Decides whether a value is close enough. It runs the program again only as a difference calls for it."""
 
     def __init__(self, program, device, order):
         self._run = functools.partial(_observe, program=program, device=device, order=order)
-        self._function = program.function()
+        self._program, self._function = program, program.function()
         self._noisy = functools.cache(lambda seed: self._run(self._function, mode=_Rounding(seed)).values)
 
     @functools.cached_property
@@ -153,7 +157,9 @@ class _Judge:
 
     @functools.cached_property
     def _interpreted(self):
-        return self._run(tgrad.jit(self._function, backend="interpreter")).values
+        """With the same formulas: the settings choose what is rolled, saved and replayed."""
+        with prepared("interpreter", self._program.settings) as name:
+            return self._run(_jitted(self._program, name)).values
 
     def wrong_elements(self, name, got, expected):
         error = _distance(got, expected)
@@ -184,7 +190,7 @@ def _error(function, program):
 def check(program, backend, device="cpu"):
     """Raises Mismatch, or whatever tgrad raises. Returns the jitted function's stats."""
     with prepared(backend, program.settings) as name:
-        jitted = tgrad.jit(program.function(), backend=name, strict=True, save_inputs=program.seed % 5 > 0)
+        jitted = _jitted(program, name)
     valid = []
     for at, call in enumerate(program.calls()):
         try:
