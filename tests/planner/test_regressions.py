@@ -153,3 +153,13 @@ def test_two_columns_of_an_implicit_matrix_are_stored(device, backend):
     inputs = {"a": Input((2, 12, 4), torch.float64), "b": Input((2, 12, 4), torch.float64)}
     lines = ["v0 = a.mT @ b", "v1 = v0[..., 1] * 2", "v2 = v0[..., 2] * 3"]
     check(Program(inputs, lines, ["v1", "v2"], settings={"implicit_side": 2}), backend, device)
+
+
+def test_any_of_a_few_numbers(backend, device):
+    assert_like_eager(lambda x: x.any(0), (torch.tensor([1.0, 2.0, 0.0, 4.0]),), backend, device)
+
+
+def test_an_early_gradient_that_follows_from_an_implicit_matrix_is_saved():
+    inputs = {"a": Input((32, 32), grad=True), "b": Input((32, 32))}
+    lines = ["v0 = a * 0.5 + a.flip(0)", "v1 = ((v0 @ b.mT / 33) @ v0).sum()"]
+    check(Program(inputs, lines, ["v1"], settings={"implicit_side": 2, "chunk_bytes": 64}), "planner")

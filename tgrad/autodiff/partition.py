@@ -157,7 +157,7 @@ class _Costs:
         self._never_whole.update(implicit_matrices(forward, policy))
         # Recomputed, these would be differentiated by the next order for a part of their cotangent.
         self._never_recomputed = {x for x in forward.nodes if has_nonlinear_rule(x) and x in differentiated}
-        self._never_whole -= self._never_recomputed
+        self._never_whole = {x for x in self._never_whole - self._never_recomputed if x.op is not KEPT}
         self._in_memory_twice = self._in_memory & _operands_of_calls(backward_only) - self._needs_copy
         self._reads: dict[Node, set[Node]] = {}
         self.loops = {x.inputs[0] for x in differentiated if x.op is RESULT and loop_of(x.inputs[0])}
