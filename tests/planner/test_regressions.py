@@ -163,3 +163,12 @@ def test_an_early_gradient_that_follows_from_an_implicit_matrix_is_saved():
     inputs = {"a": Input((32, 32), grad=True), "b": Input((32, 32))}
     lines = ["v0 = a * 0.5 + a.flip(0)", "v1 = ((v0 @ b.mT / 33) @ v0).sum()"]
     check(Program(inputs, lines, ["v1"], settings={"implicit_side": 2, "chunk_bytes": 64}), "planner")
+
+
+def test_the_depth_of_an_implicit_matrix_may_be_a_loops_length(device, backend):
+    shapes = {"s": (8,), "x": (13, 8), "w": (8, 13)}
+    inputs = {name: Input(shape, torch.float64, grad=True) for name, shape in shapes.items()}
+    lines = ["h = torch.zeros_like(s[0])", "for t in range(7):", "    h = (h - s[t + 1]).tanh()"]
+    lines += ["v0 = F.linear(s, x)", "v1 = F.cross_entropy(x @ w, torch.arange(13, device=x.device))"]
+    settings = {"implicit_side": 4, "fewest_rounds": 4, "launch_elements": 1, "chunk_bytes": 64}
+    check(Program(inputs, lines, ["h", "v0", "v1"], settings=settings), backend, device)

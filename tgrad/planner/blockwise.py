@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from tgrad import ir
 from tgrad.ir import Kind, Node, Shape
 from tgrad.ir.contractions import CONTRACT, is_implicit_product
-from tgrad.ir.size import exact_quotient, hint
+from tgrad.ir.size import exact_quotient, fixed, hint
 from tgrad.kernels.index import Axis, Index, weighted
 from tgrad.kernels.kernel import Access, Buffer, Expr, Factors, Reduction, Store, expr
 from tgrad.planner.layout import Layout
@@ -25,7 +25,7 @@ class ImplicitMatrices:
     def __init__(self, nodes: Sequence[Node], layout: Layout, policy: Policy) -> None:
         self._nodes, self._layout, self._policy = nodes, layout, policy
         self._frames = frames = frames_of(nodes, lambda x: is_implicit_product(x) and not layout.is_call(x), policy)
-        self._private_axis = functools.cache(Axis)  # one for each width, so that equal products are one expression
+        self._axis_of_width = functools.cache(Axis)  # so that equal products are one expression
         self._domains: dict[Node, tuple[Node, Frame]] = {x: (x, frame) for x, frame in frames.items()}
         self.stored: set[Node] = set()
         for node in nodes:
@@ -41,6 +41,10 @@ class ImplicitMatrices:
             elif node not in frames and not layout.is_call(node):
                 self.stored.update(read)
         self.inlined = self._as_large() - self.stored
+
+    def _private_axis(self, width: int) -> Axis:
+        """Its width may be spelled as a loop's length, and kernels need the number."""
+        return self._axis_of_width(fixed(width))
 
     def _as_large(self) -> set[Node]:
         """The matrices, and the masks, biases and random draws that are as large as one member of their batch."""
