@@ -333,6 +333,19 @@ def product(b, x):
         b.let(f"{y} + {b.partner(y.shape, y.dtype, avoid=y)}")
 
 
+@weight(2)
+def residual(b, x):
+    """Products that add into a buffer of the program's own, among other buffers of that shape."""
+    b.axis(x)
+    x = b.let(f"{b.real(x)}.unsqueeze(0).flatten(0, -2)")
+    for _ in range(b.number(1, 2)):
+        w = b.partner([x.shape[-1]] * 2, x.dtype, exact=True)
+        y = b.let(f"torch.addmm({x}.sin(), {x}, {w})")
+        x = b.let(b.pick([f"{y}.flip(0).cos()", f"{y} / 2 + {y}.roll(1, -1).tanh()"]))
+    _product(b, x, x.shape[-1])
+    b.vars.append(y)
+
+
 @weight(3)
 def classify(b, x):
     """A product that widens and then ends in a loss, which is what the planner computes in chunks."""

@@ -172,3 +172,11 @@ def test_the_depth_of_an_implicit_matrix_may_be_a_loops_length(device, backend):
     lines += ["v0 = F.linear(s, x)", "v1 = F.cross_entropy(x @ w, torch.arange(13, device=x.device))"]
     settings = {"implicit_side": 4, "fewest_rounds": 4, "launch_elements": 1, "chunk_bytes": 64}
     check(Program(inputs, lines, ["h", "v0", "v1"], settings=settings), backend, device)
+
+
+def test_a_bias_that_a_product_overwrites_is_not_used_again(backend, device):
+    def fn(x, w):
+        y = torch.addmm(x.sin(), x, w)
+        return y.flip(0).cos() @ w, y
+
+    assert_like_eager(fn, (torch.randn(12, 12), torch.randn(12, 12)), backend, device)

@@ -147,6 +147,8 @@ def make_schedule(
         dead = [buffer for buffer in dict.fromkeys(_buffers(step)) if last_use[buffer] == position]
         if isinstance(step, LibraryCall):
             step = step._replace(donated=_donated(step, dead, owned))
+            if step.donated is not None:  # its memory lives on in the result
+                allocated.pop(step.operands[step.donated].buffer, None)
             if step.node.op is MATMUL or (_in_place(step) and not step.node.attrs.routine.into_input):
                 owned.update(step.results.values())
             elif _in_place(step):
