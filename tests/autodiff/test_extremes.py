@@ -39,8 +39,10 @@ SELECTIONS = {
 }
 
 
-def derivatives(fn, x, w):
+def derivatives(fn, x, w, order):
     first = torch.autograd.grad(fn(x, w).square().sum(), (x, w))
+    if order == 1:
+        return first
     (slope,) = torch.autograd.grad(fn(x, w).square().sum(), x, create_graph=True)
     return first, torch.autograd.grad(slope.square().sum(), (x, w))
 
@@ -57,5 +59,6 @@ def test_kernels_forward_and_the_interpreter_backward(name, monkeypatch):
     monkeypatch.setattr(Compiler, "build", mixed)
     x, w = (torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in [(16, 300), (300,)])
     jitted = tgrad.jit(fn, backend="c", strict=True)
-    torch.testing.assert_close(derivatives(jitted, x, w), derivatives(fn, x, w))
-    assert tgrad.stats(jitted).compiled_calls == 2
+    order = 1 if name == "chebyshev distance" else 2  # torch 2.11 has no second derivative of cdist
+    torch.testing.assert_close(derivatives(jitted, x, w, order), derivatives(fn, x, w, order))
+    assert tgrad.stats(jitted).compiled_calls == order
