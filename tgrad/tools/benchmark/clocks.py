@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import time
+from collections import Counter
 from collections.abc import Callable
 
 import torch
@@ -35,8 +35,14 @@ class HostClock:
             run()
         assert profiler.kineto_results is not None
         events = [event for event in profiler.kineto_results.events() if event.name() == "[memory]"]
-        changes = [event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())]
-        return int(max(itertools.accumulate(changes, initial=0)))
+        live, held, peak = Counter[int](), 0, 0
+        for change in (event.nbytes() for event in sorted(events, key=lambda event: event.start_ns())):
+            # The profiler reports the release of an older block only if an earlier profile saw its address.
+            if change > 0 or live[-change]:
+                live[abs(change)] += 1 if change > 0 else -1
+                held += change
+                peak = max(peak, held)
+        return peak
 
 
 class DeviceClock(HostClock):
