@@ -50,10 +50,11 @@ def _with_private_axes(kernel):
 
 def _bounds(kernel):
     """Taken while the program is built, since with symbolic sizes they rest on its conditions."""
-    indices = [x.offset for x in kernel.accesses] + [x.attr for x in kernel.values if x.op in ("index", "shuffle")]
+    accesses = [x.attr for x in kernel.values if x.op == "load"] + [x.target for x in kernel.stores]
+    indices = [x.offset for x in accesses] + [x.attr for x in kernel.values if x.op in ("index", "shuffle")]
     indices += [x.attr.position for x in kernel.values if x.op == "row"]
     indices += [atom.operand for x in indices for atom in x.atoms() if isinstance(atom, Quotient | Remainder)]
-    return {index: index.bounds for index in indices}
+    return {id(index): index.bounds for index in indices}  # comparing two could ask about a symbol
 
 
 class _Evaluation:
@@ -98,7 +99,7 @@ class _Evaluation:
                 assert operand.min() >= 0, "a negative number is divided"
                 term = operand // divisor if isinstance(atom, Quotient) else operand % divisor
             total = total + concrete(factor) * term
-        least, greatest = concrete(self.bounds[index])
+        least, greatest = concrete(self.bounds[id(index)])
         assert least <= total.min() <= total.max() <= greatest, "an index leaves its bounds"
         return total
 
