@@ -4,6 +4,7 @@ import collections
 import dataclasses
 import functools
 import math
+import operator
 import re
 import types
 import warnings
@@ -345,17 +346,39 @@ def test_a_cached_tensor_or_effect_is_for_one_size():
 NO_LIMIT = 9
 
 
+def identity_in_an_unfollowed_frame(x, n):
+    return x * (locals()["n"] is NO_LIMIT)
+
+
 @pytest.mark.parametrize(
     "fn",
     [
         lambda x, n: x * (n is NO_LIMIT),
         lambda x, n: x * (x.shape[0] is not NO_LIMIT),
+        lambda x, n: x * (x.size(0) is NO_LIMIT),
+        lambda x, n: x * (NO_LIMIT is x.size(0)),
+        lambda x, n: x * (x.size(0) is x.new_zeros(9).numel()),
+        lambda x, n: x * operator.is_(n, NO_LIMIT),
+        identity_in_an_unfollowed_frame,
         lambda x, n: x * x.is_same_size(x.new_zeros(9, 4)),
     ],
-    ids=["a number's identity", "a size's identity", "is_same_size"],
+    ids=["number", "size", "torch's result", "reversed", "both unknown", "operator", "unfollowed", "is_same_size"],
 )
 def test_questions_that_reach_no_symbol_get_each_calls_answer(fn):
     assert traces_for(fn, lambda n: (*rows(n), n), order=1) > 2
+
+
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda x, y: x * (x.dtype is y.dtype) * (x.sin().dtype is torch.float64) * (x.contiguous() is x),
+        lambda x, y: x * (type(x.sin()) is type(y.cos())) * ((x.size(0) > 1) is True),
+        lambda x, y: x * (locals()["y"] is x) * (locals().get("z") is None),
+    ],
+    ids=["dtypes and tensors", "types and truths", "unfollowed"],
+)
+def test_the_identity_of_other_things_leaves_sizes_symbolic(fn):
+    assert traces_for(fn, lambda n: (*rows(n), *rows(n)), order=1) == 2
 
 
 def test_a_size_as_a_key_under_a_handler_for_type_errors():

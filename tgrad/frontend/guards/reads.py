@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections import defaultdict, deque
 from collections.abc import Iterable, Sequence
 from types import BuiltinFunctionType, FrameType, FunctionType, MethodWrapperType, WrapperDescriptorType
@@ -84,6 +85,8 @@ class Reads:
                 attributes.open(resolve(opened, frame))
             for owner, name in uses_in(code).asked_for_names:
                 attributes.native.read(resolve(owner, frame), name)
+            for chains in uses_in(code).identity_tests.values():
+                self.identity([resolve(chain, frame) for chain in chains])
 
     def escape_variables(self, frame: FrameType) -> None:
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED or frame.f_locals is not frame.f_globals:
@@ -186,6 +189,11 @@ class Reads:
             self._containers.read_membership(container, key)
             self._reach.settle()
 
+    def identity(self, operands: Iterable[Any]) -> None:
+        """A symbol is not told of an `is`. Torch and the standard library are taken not to use that on numbers."""
+        if all(x is MISSING or type(x) in (int, float, _TorchResult) for x in operands):
+            self.compares_numbers_by_identity = True
+
     def truth(self, operand: Any) -> None:
         if type(operand) in CONTAINERS:
             self._attributes.open_dict(operand)
@@ -218,6 +226,8 @@ class Reads:
             return len(first)
         if callee is type and not rest:
             return MISSING if first is MISSING or type(first) is _TorchResult else type(first)
+        if callee is operator.is_ or callee is operator.is_not:
+            self.identity(arguments)
         if callee is isinstance:
             self.escape(rest)
             return MISSING

@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from tgrad.frontend.guards.bytecode import Author
 from tgrad.frontend.guards.lookup import ResultOf, has_ordinary_lookup
 from tgrad.frontend.guards.reads import TENSORS, TORCH_RESULT, Reads, evaluate
+from tgrad.frontend.guards.uses import uses_in
 from tgrad.frontend.guards.values import MISSING
 
 MAX_INSTRUCTIONS = 100_000  # of one frame, which following slows down about a hundredfold
@@ -26,7 +27,6 @@ MAX_INSTRUCTIONS = 100_000  # of one frame, which following slows down about a h
 _NULL = object()  # what Python puts beside a callee that has no `self`
 _ARITHMETIC = {"+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod}
 _KEY_TYPES = (int, str)
-_NUMBERS = (int, float)
 _TORCH_OPERANDS = TENSORS | {int, float}
 _RETURNS = ("RETURN_VALUE", "RETURN_CONST")
 _RERAISES = ("RERAISE", "RAISE_VARARGS", "END_ASYNC_FOR", "CLEANUP_THROW")  # may unwind without an event
@@ -282,10 +282,9 @@ class ShadowFrame:
         self._stack.append(MISSING)
 
     def _is(self, frame: FrameType, op: Any) -> None:
-        left, right = self._pop_many(2)
-        self._reads.compares_numbers_by_identity |= type(right) in _NUMBERS and (
-            left is MISSING or type(left) in _NUMBERS
-        )
+        operands = self._pop_many(2)
+        if self._author is Author.USER and op.offset in uses_in(frame.f_code).identity_tests:
+            self._reads.identity(operands)
         self._stack.append(MISSING)
 
     def _branch(self, frame: FrameType, op: Any) -> None:

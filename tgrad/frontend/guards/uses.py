@@ -33,6 +33,7 @@ class Uses:
     """What one code object does with particular objects, on any of its branches."""
 
     read_whole: set[Chain] = field(default_factory=set)  # compared, or turned into text
+    identity_tests: dict[int, list[Chain]] = field(default_factory=dict)  # by offset, those that may be of numbers
     called_from_c: list[tuple[str, Chain]] = field(default_factory=list)  # each with the builtin that it is handed to
     asked_for_names: set[tuple[Chain | None, str]] = field(default_factory=set)  # as in `act.__name__`; None for any
     tensor_facts: set[str] = field(default_factory=set)  # keys of TENSOR_FACTS
@@ -62,6 +63,9 @@ def uses_in(code: CodeType) -> Uses:
             operands, _ = _operands(ops, at, 2)
             if not any(isinstance(operand, str) for operand in operands):
                 uses.read_whole.update(_chains(operands))
+        elif op.opname == "IS_OP" and _may_compare_numbers(ops, at):
+            chains = _chains(_operands(ops, at, 2)[0] or _operands(ops, at, 1)[0])
+            uses.identity_tests[op.offset] = [chain for chain in chains if chain[0] not in assigned]
         elif op.opname in _FORMATS or (op.opname == "BINARY_OP" and op.argrepr == "%"):
             uses.read_whole.update(_chains(_operands(ops, at, 1)[0]))
         elif _is_subscript(op):
@@ -157,6 +161,20 @@ def _is_tested(ops: Instructions, maker: int) -> bool:
     if ops[at].opname == "IS_OP":
         return ops[at - 1].argval is None
     return ops[at].opname.startswith(("POP_JUMP", "TO_BOOL"))
+
+
+def _may_compare_numbers(ops: Instructions, at: int) -> bool:
+    """Whether the spelling of both operands of an `is` leaves open that they are numbers."""
+    _, right_start = _operands(ops, at, 1)
+    for end in filter(None, (at, right_start)):
+        last = ops[end - 1]
+        if last.opname == "LOAD_CONST" and type(last.argval) not in (int, float):
+            return False
+        if (last.opname == "LOAD_ATTR" and last.argval in ("dtype", "device", "layout")) or _gives_a_class(
+            ops, end - 1
+        ):
+            return False
+    return True
 
 
 def _gives_a_class(ops: Instructions, at: int) -> bool:

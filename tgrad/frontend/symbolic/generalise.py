@@ -24,7 +24,7 @@ def _symbolic_run(
     tracer: Tracer, expected: Sequence[Expected], inputs: Inputs, symbols: Symbols, facts: Facts
 ) -> SymbolicTracer:
     if tracer.watcher.compares_numbers_by_identity:
-        raise Unsupported("it compares a number with `is`, which a symbol cannot answer")
+        raise Unsupported("it may compare numbers with `is`, which a symbol cannot answer")
     with inputs.substitution, facts.open():
         inputs.substitute()
         run = SymbolicTracer(tracer, inputs.substitution, symbols, facts)
