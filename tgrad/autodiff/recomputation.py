@@ -54,11 +54,16 @@ def unaliased(node: Node) -> Node:
     return node
 
 
+def _marked(node: Node) -> Node:
+    """What an alias, or a custom Function's result, stands for."""
+    return node.inputs[0].inputs[node.attrs.position] if node.op is CUSTOM_RESULT else node.inputs[0]
+
+
 def spellings(node: Node) -> Iterator[Node]:
     """The node, and in turn each that it only views or marks."""
     yield node
     while node.op is CUSTOM_RESULT or is_alias(node):
-        node = node.inputs[0].inputs[node.attrs.position] if node.op is CUSTOM_RESULT else node.inputs[0]
+        node = _marked(node)
         yield node
 
 
@@ -70,7 +75,7 @@ def choices(forward: Graph) -> set[Node]:
 
 def _sources(node: Node) -> Sequence[Node]:
     if node.op is CUSTOM_RESULT:
-        return [node.inputs[0].inputs[node.attrs.position]]
+        return [_marked(node)]
     return node.inputs[0].inputs if node.op is RESULT else node.inputs
 
 

@@ -276,14 +276,17 @@ class Recorder(torch_private.DispatchMode):
         self.library_results.append(results)
         if schemas.shape_depends_on_values(op, args):
             self.data_dependent = True
-            self.sized_by.append(results[0].inputs[0])
-            self._always_run.add(results[0].inputs[0])
+            self._guess_sizes(results[0].inputs[0], must_run=True)
         elif op.namespace != "aten" and not torch_private.inside_backward():  # nothing says what its sizes follow
-            self.sized_by.append(results[0].inputs[0])
-            if not all(result.numel for result in results):
-                self._always_run.add(results[0].inputs[0])
+            self._guess_sizes(results[0].inputs[0], must_run=not all(result.numel for result in results))
         if flag is not None:
             self._check(flag, True)
+
+    def _guess_sizes(self, call: Node, must_run: bool) -> None:
+        """Only running the call checks the sizes of its results. Nothing reads an empty one, so that must run."""
+        self.sized_by.append(call)
+        if must_run:
+            self._always_run.add(call)
 
     def _shape_of_new(self, op: Op, args: Sequence[Any], tensor: torch.Tensor) -> ir.Shape:
         return tuple(tensor.shape)

@@ -280,9 +280,7 @@ class SymbolicRecorder(Recorder):
             call.attrs.routine.binds = binds
             self.checks.append(call)
         elif is_symbolic and not torch_private.inside_backward():
-            self.sized_by.append(call)
-            if not all(real.numel() for real in fresh):
-                self._always_run.add(call)
+            self._guess_sizes(call, must_run=not all(real.numel() for real in fresh))
         if is_symbolic and op.namespace == "aten" and isinstance(output, tuple):  # its numbers are sizes
             self._outcome = tuple(traced(candidates.only(y)) if type(y) is int else y for y in output)
 
