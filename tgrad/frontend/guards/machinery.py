@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 import logging
 import os
@@ -29,6 +30,7 @@ REFUSED = {
 }
 READS_SIGNATURE = inspect.signature.__code__
 WRITES_LOG = logging.Logger.findCaller.__code__
+_ENTERS_CONTEXT = contextlib._GeneratorContextManager.__enter__.__code__
 # Torch fills in tables of its own when these first run.
 _LAZY_LOOKUPS = {
     *(id(type(x).__getattr__.__code__) for x in (torch.ops, torch.ops.aten, torch.ops.aten.add)),
@@ -55,6 +57,12 @@ def is_machinery(code: CodeType) -> bool:
     if id(code) in _LAZY_LOOKUPS or (code.co_name == "remove" and code.co_filename == torch.utils.weak.__file__):
         return True
     return code.co_name in _UNWATCHED_FUNCTIONS or code.co_filename.startswith(_UNWATCHED_FILES)
+
+
+def enters_own_context(frame: FrameType) -> bool:
+    """One of tgrad's context managers may pause the watch, and its frame could then not be followed to the end."""
+    caller = frame.f_back if frame.f_code is _ENTERS_CONTEXT else None
+    return caller is not None and file_author(caller.f_code.co_filename) is Author.TGRAD
 
 
 def is_checkpointing(frame: FrameType | None) -> bool:

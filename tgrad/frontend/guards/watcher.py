@@ -247,7 +247,7 @@ class Watcher:
     def _on_call(self, frame: FrameType) -> None:
         code = frame.f_code
         author = file_author(code.co_filename)
-        if author is Author.TGRAD:
+        if author is Author.TGRAD or machinery.enters_own_context(frame):
             return
         if self._skips(frame):
             return self._reads.escape_variables(frame)
