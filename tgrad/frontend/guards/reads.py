@@ -85,6 +85,7 @@ class Reads:
                 attributes.open(resolve(opened, frame))
             for owner, name in uses_in(code).asked_for_names:
                 attributes.native.read(resolve(owner, frame), name)
+            self.compares_numbers_by_identity |= not {"is_", "is_not"}.isdisjoint(code.co_names)
             for chains in uses_in(code).identity_tests.values():
                 self.identity([resolve(chain, frame) for chain in chains])
 
