@@ -381,6 +381,15 @@ def test_the_identity_of_other_things_leaves_sizes_symbolic(fn):
     assert traces_for(fn, lambda n: (*rows(n), *rows(n)), order=1) == 2
 
 
+@pytest.mark.parametrize("number", [np.float64(0.1), np.float32(0.1), np.int64(3), np.bool_(True)], ids=repr)
+def test_a_numpy_scalar_becomes_a_tensor_of_eagers_dtype(number):
+    def fn(x):
+        made = torch.tensor(number), torch.as_tensor(number, dtype=torch.float16), x.new_tensor(number)
+        return x * made[2], *made
+
+    assert traces_for(fn, rows, order=1) == 2
+
+
 def test_a_size_as_a_key_under_a_handler_for_type_errors():
     scales = {9: 10.0}
 

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import numpy as np
 import torch
 from torch.overrides import TorchFunctionMode
 
@@ -16,6 +17,17 @@ from tgrad.frontend.unseen import inspect_call
 
 _OVERRIDE_TESTS = (torch.overrides.has_torch_function, torch.overrides.has_torch_function_unary,
                    torch.overrides.has_torch_function_variadic)  # fmt: skip
+_DATA_POSITIONS = {"tensor": 0, "as_tensor": 0, "asarray": 0, "new_tensor": 1}
+
+
+def _with_python_number(
+    func: Callable[..., Any], args: Sequence[Any], kwargs: dict[str, Any], at: int
+) -> tuple[Sequence[Any], dict[str, Any]]:
+    """Torch takes the scalars of newer NumPy releases through DLPack, which shows no literal to the recorder."""
+    with torch_private.outside_modes():
+        made = func(*args, **kwargs)
+        number = made.item()
+    return (*args[:at], number, *args[at + 1 :]), kwargs | {"dtype": made.dtype}
 
 
 class BlindSpots(TorchFunctionMode):
@@ -41,6 +53,9 @@ class BlindSpots(TorchFunctionMode):
             )
             with torch_private.outside_modes():
                 return func(*args, **kwargs)
+        at = _DATA_POSITIONS.get(name, len(args))
+        if at < len(args) and issubclass(type(args[at]), np.number | np.bool_):
+            args, kwargs = _with_python_number(func, args, kwargs, at)
         previous, self._recorder.accepts_literals = self._recorder.accepts_literals, is_open
         try:
             return func(*args, **kwargs)
