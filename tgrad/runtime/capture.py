@@ -6,6 +6,7 @@ graph, so it does, and the call runs through tgrad with Dynamo switched off.
 
 from __future__ import annotations
 
+import functools
 import re
 import sys
 from collections.abc import Callable
@@ -32,7 +33,9 @@ class _OfWrapped:
 class FunctionLike:
     """A wrapper that `inspect`, torch.fx and TorchScript can read as the function that it wraps."""
 
-    __wrapped__: Callable[..., Any]
+    def __init__(self, fn: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, fn, updated=())  # type: ignore[arg-type]
+        self.__wrapped__ = fn  # not annotated in the class, which would hide the annotations of `fn` on Python 3.14
 
     def __prepare_scriptable__(self) -> Any:
         plain = self.__wrapped__

@@ -117,7 +117,7 @@ class JitFunction(FunctionLike):
     )
 
     def __init__(self, fn: Callable[..., Any], options: Options) -> None:
-        functools.update_wrapper(self, fn, updated=())
+        super().__init__(fn)
         self.options, self.stats = options, Stats()
         self.compiler = Compiler(name_of(fn), options.backend, options.strict, options.autotune)
         self.compiler.policy = self.compiler.policy.with_budget(options.memory_budget)
