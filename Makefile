@@ -24,10 +24,10 @@ test-targets: .venv/installed
 test-oldest: .venv-oldest/installed
 	.venv-oldest/bin/python -m pytest -n 2 $(ARGS)
 
-# The guards read bytecode and frames, which change with each release of Python.
-GUARD_TESTS := tests/frontend/guards tests/frontend/test_results.py tests/runtime/test_jit.py
+# Tracing reads bytecode and frames, which change with each release of Python.
+TRACING_TESTS := tests/frontend/guards $(addprefix tests/frontend/test_,effects.py results.py symbolic.py) tests/runtime
 test-python314: .venv-python314/installed
-	.venv-python314/bin/python -m pytest -n 2 $(GUARD_TESTS) $(ARGS)
+	.venv-python314/bin/python -m pytest -n 2 $(TRACING_TESTS) $(ARGS)
 
 # Training jobs on other people's libraries, against eager. Downloads DistilGPT2.
 # Output is not captured: e3nn can reach sys.stderr, and a readable file in its place would make that job eager.

@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 import tgrad
 from tests.support import gradients, leaf, moved, tensors_of
 from tgrad import policy
+from tgrad.frontend.guards.hooks import Hooks
 
 pytestmark = pytest.mark.filterwarnings("error::tgrad.EagerFallbackWarning")
 double = functools.partial(leaf, dtype=torch.float64)
@@ -388,6 +389,12 @@ def test_a_numpy_scalar_becomes_a_tensor_of_eagers_dtype(number):
         return x * made[2], *made
 
     assert traces_for(fn, rows, order=1) == 2
+
+
+def test_a_transform_inside_a_trace_leaves_instructions_visible(monkeypatch):
+    monkeypatch.setattr(Hooks, "is_unreliable", False)
+    assert traces_for(*CASES["tgrad.grad"]) == 2
+    assert not Hooks.is_unreliable
 
 
 def test_a_size_as_a_key_under_a_handler_for_type_errors():

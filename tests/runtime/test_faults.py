@@ -286,6 +286,32 @@ def test_threads_trace_and_call_together(shared, backend, device):
         assert (tgrad.stats(one).traces, tgrad.stats(one).compiled_calls) == (2, 4 * start.parties)
 
 
+def test_a_generator_from_a_trace_runs_while_another_thread_traces():
+    def count():
+        yield from range(len("abc"))
+
+    def starts(x):
+        numbers = count()
+        return x + next(numbers), numbers
+
+    def waits(x):
+        inside.release()
+        assert done.acquire(timeout=60)
+        return x
+
+    inside, done = threading.Lock(), threading.Lock()
+    assert inside.acquire() and done.acquire()
+    with warnings.catch_warnings(), ThreadPoolExecutor(1) as pool:
+        warnings.simplefilter("ignore", tgrad.EagerFallbackWarning)
+        _, numbers = tgrad.jit(starts)(torch.ones(2))
+        other = pool.submit(tgrad.jit(waits), torch.ones(2))
+        assert inside.acquire(timeout=60)
+        rest = list(numbers)
+        done.release()
+        same(other.result(), torch.ones(2))
+    assert rest == [1, 2]
+
+
 @tgrad.jit(strict=True)
 def augment(x):
     return x.sin() * x

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
@@ -15,7 +14,7 @@ from tgrad.errors import Unsupported, as_unsupported
 from tgrad.frontend import caught_errors, cudnn_rnn, foreach, lowerings, schemas
 from tgrad.frontend.aliasing import Cell, Memory
 from tgrad.frontend.draws import Draws
-from tgrad.frontend.guards import own_line, suspend_trace_hook, user_line
+from tgrad.frontend.guards import Unwatched, own_line, user_line
 from tgrad.frontend.library import RecordFormula
 from tgrad.frontend.observed import Observed
 from tgrad.frontend.out_of_memory import is_out_of_memory, run_on_shapes
@@ -133,25 +132,15 @@ class Recorder(torch_private.DispatchMode):
                 self._paused(op, args, kwargs)
             with torch_private.resolving_lazy_views(True):
                 return foreach.moving_versions(op, args, lambda: self._run_unrecorded(op, args, kwargs))
-        hook = sys.getprofile()
-        if callable(hook):  # before Python 3.12 cProfile's is not, and could not be put back
-            sys.setprofile(None)
-        trace_hook = suspend_trace_hook()
-        try:
-            with torch_private.without_torch_function(), torch_private.resolving_lazy_views(True):
-                if self.failure is None and torch_private.is_composite(op):  # autograd expands these, when it runs
-                    with self.recording():
-                        return torch_private.expand_composite(op, *args, **kwargs)
-                if any(self.memory.is_protected(tensor) for tensor, _ in schemas.written(op, args, kwargs)):
-                    raise RuntimeError("it writes to a tensor that it did not create")
-                if self._reaches_whole_storage(op, args):
-                    return self._run_on_whole_storage(op, args, kwargs)
-                return foreach.moving_versions(op, args, lambda: self._run_and_record(op, args, kwargs))
-        finally:
-            if trace_hook is not None:
-                sys.settrace(trace_hook)
-            if callable(hook):
-                sys.setprofile(hook)
+        with Unwatched(), torch_private.without_torch_function(), torch_private.resolving_lazy_views(True):
+            if self.failure is None and torch_private.is_composite(op):  # autograd expands these, when it runs
+                with self.recording():
+                    return torch_private.expand_composite(op, *args, **kwargs)
+            if any(self.memory.is_protected(tensor) for tensor, _ in schemas.written(op, args, kwargs)):
+                raise RuntimeError("it writes to a tensor that it did not create")
+            if self._reaches_whole_storage(op, args):
+                return self._run_on_whole_storage(op, args, kwargs)
+            return foreach.moving_versions(op, args, lambda: self._run_and_record(op, args, kwargs))
 
     def _run_unrecorded(self, op: Op, args: Sequence[Any], kwargs: Mapping[str, Any]) -> Any:
         return op(*args, **kwargs)

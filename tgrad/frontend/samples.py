@@ -7,7 +7,6 @@ plain tensors take the place of the transforms' own, and the tracer runs the fun
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from types import FrameType
 from typing import Any
@@ -20,7 +19,7 @@ from tgrad import torch_private
 from tgrad.errors import Unsupported
 from tgrad.frontend import schemas
 from tgrad.frontend.blind_spots import BlindSpots
-from tgrad.frontend.guards import Author, Guard, Watcher, file_author, user_line
+from tgrad.frontend.guards import Author, Guard, Unwatched, Watcher, file_author, user_line
 from tgrad.frontend.guards.script import Line, Script
 from tgrad.frontend.structure import Origins, Structure
 from tgrad.frontend.symbolic import Profile, generalised
@@ -90,9 +89,7 @@ class EagerRun(torch_private.DispatchMode):
 
     def __torch_dispatch__(self, op: schemas.Op, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
-        hook = sys.getprofile()
-        sys.setprofile(None)  # an op's own Python code is not the function's
-        try:
+        with Unwatched():  # an op's own Python code is not the function's
             written = (x for x, _ in schemas.written(op, args, kwargs) if torch_private.has_bytes(x))
             self._written.update(torch_private.storage_id(x) for x in written if x.numel())
             if op.namespace in ("c10d", "_c10d_functional"):
@@ -100,8 +97,6 @@ class EagerRun(torch_private.DispatchMode):
             if schemas.is_random(op, args, kwargs):
                 self._draws.before_draw(args, kwargs)
             return op(*args, **kwargs)
-        finally:
-            sys.setprofile(hook if callable(hook) else None)
 
 
 class _SampleWatcher(Watcher):

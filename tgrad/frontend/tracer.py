@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from types import FrameType
@@ -26,7 +25,7 @@ from tgrad.frontend.effects import Effects, to_completion
 from tgrad.frontend.formulas import record_formula
 from tgrad.frontend.fused_attention import make_twice_differentiable
 from tgrad.frontend.gradient_hooks import GradientHooks
-from tgrad.frontend.guards import Watcher
+from tgrad.frontend.guards import Unwatched, Watcher
 from tgrad.frontend.guards.changes import Change
 from tgrad.frontend.inner_backward import InnerBackward
 from tgrad.frontend.new_objects import NewObjects
@@ -235,14 +234,12 @@ class Tracer:
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """What runs meanwhile is neither recorded nor watched."""
-        hook, token = sys.getprofile(), active_tracer.set(None)
-        sys.setprofile(None)
+        token = active_tracer.set(None)
         try:
-            with torch_private.outside_modes(), torch_private.resolving_lazy_views(True):
+            with Unwatched(), torch_private.outside_modes(), torch_private.resolving_lazy_views(True):
                 yield
         finally:
             active_tracer.reset(token)
-            sys.setprofile(hook)
 
     def copy_like(self, tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
         """While paused: a clone, with its sizes spelled as those of `like`."""

@@ -34,17 +34,17 @@ Writing the guard:
 from tgrad.frontend.guards.bytecode import Author, file_author, is_installed, own_line, user_line
 from tgrad.frontend.guards.callables import definition_of
 from tgrad.frontend.guards.guard import Guard
-from tgrad.frontend.guards.hooks import suspend_trace_hook
+from tgrad.frontend.guards.hooks import Unwatched
 from tgrad.frontend.guards.watcher import Watcher
 
 __all__ = [
     "Author",
     "Guard",
+    "Unwatched",
     "Watcher",
     "definition_of",
     "file_author",
     "is_installed",
     "own_line",
-    "suspend_trace_hook",
     "user_line",
 ]

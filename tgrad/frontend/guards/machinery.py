@@ -43,6 +43,7 @@ _UNWATCHED_FILES = (
 _FRONTEND = os.path.dirname(os.path.dirname(__file__))
 ON_EVERY_OP = {
     os.path.join(torch.__path__[0], "_library", "simple_registry.py"),
+    os.path.join(_FRONTEND, "guards", "hooks.py"),
     os.path.join(_FRONTEND, "recorder.py"),
     os.path.join(_FRONTEND, "unseen.py"),
 }

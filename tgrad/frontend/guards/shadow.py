@@ -17,6 +17,7 @@ from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 from tgrad.frontend.guards.bytecode import Author
+from tgrad.frontend.guards.hooks import stop_asking_for_instructions
 from tgrad.frontend.guards.lookup import ResultOf, has_ordinary_lookup
 from tgrad.frontend.guards.reads import TENSORS, TORCH_RESULT, Reads, evaluate
 from tgrad.frontend.guards.uses import uses_in
@@ -357,9 +358,9 @@ _RULES_BY_NAMES = {
     "TO_BOOL UNARY_NOT": ShadowFrame._truth,
     "COPY": ShadowFrame._copy,
     "PUSH_NULL": ShadowFrame._push_null,
-    "LOAD_CLOSURE": ShadowFrame._push_unknown,
+    "LOAD_CLOSURE LOAD_COMMON_CONSTANT": ShadowFrame._push_unknown,
     "COMPARE_OP BUILD_LIST BUILD_SET BUILD_MAP BUILD_CONST_KEY_MAP MAKE_FUNCTION": ShadowFrame._combine,
-    "GET_ITER FORMAT_VALUE FORMAT_WITH_SPEC CONVERT_VALUE UNARY_INVERT": ShadowFrame._combine,
+    "GET_ITER FORMAT_VALUE FORMAT_WITH_SPEC CONVERT_VALUE UNARY_INVERT SET_FUNCTION_ATTRIBUTE": ShadowFrame._combine,
     "LOAD_CONST LOAD_SMALL_INT": ShadowFrame._load_constant,
     "LOAD_FAST LOAD_FAST_CHECK": ShadowFrame._load_local,
     "LOAD_FAST_LOAD_FAST": ShadowFrame._load_two_locals,
@@ -420,6 +421,7 @@ def keep_following(frame: FrameType | None) -> None:
 
 
 def _detach(frame: FrameType) -> None:
-    """A generator's frame can outlive the watched call. Its flag for instructions is the whole code's, and stays."""
+    """A generator's frame can outlive the watched call."""
     frame.f_trace = None
     frame.f_trace_lines = True
+    stop_asking_for_instructions(frame)

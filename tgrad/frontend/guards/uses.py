@@ -168,6 +168,8 @@ def _may_compare_numbers(ops: Instructions, at: int) -> bool:
     _, right_start = _operands(ops, at, 1)
     for end in filter(None, (at, right_start)):
         last = ops[end - 1]
+        if last.opname == "LOAD_COMMON_CONSTANT":  # as in Python 3.14's own test that `all` is the builtin
+            return False
         if last.opname == "LOAD_CONST" and type(last.argval) not in (int, float):
             return False
         if (last.opname == "LOAD_ATTR" and last.argval in ("dtype", "device", "layout")) or _gives_a_class(

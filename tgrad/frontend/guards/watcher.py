@@ -20,7 +20,7 @@ from tgrad.frontend.guards.bytecode import Author, Mentions, file_author, mentio
 from tgrad.frontend.guards.callables import argument_names, definition_of, unread_parameters
 from tgrad.frontend.guards.changes import Change
 from tgrad.frontend.guards.guard import Guard
-from tgrad.frontend.guards.hooks import Hook, Hooks, Installed
+from tgrad.frontend.guards.hooks import Hook, Hooks, Installed, Unwatched
 from tgrad.frontend.guards.lookup import MODULE_GETATTR
 from tgrad.frontend.guards.reach import Reach
 from tgrad.frontend.guards.reads import Reads
@@ -90,7 +90,7 @@ class Watcher:
 
     def reach(self, obj: object) -> None:
         """Guards the state of an object that the call uses without a path from `fn` or its arguments."""
-        with Installed(self._hooks, None, self._refuse):
+        with Unwatched():
             self._reach.add_constant(obj, getattr(obj, "__name__", type(obj).__name__))
             self._settle()
 

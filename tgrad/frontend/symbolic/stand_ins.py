@@ -23,6 +23,7 @@ import torch
 from tgrad.errors import Unsupported
 from tgrad.frontend.guards.caches import CACHED_FUNCTION
 from tgrad.frontend.guards.changes import Change
+from tgrad.frontend.guards.hooks import stop_asking_for_instructions
 from tgrad.frontend.guards.values import is_value, same
 from tgrad.frontend.symbolic.numbers import SizeWithProduct, TracedFloat, applied, at_present, is_traced, untraced
 from tgrad.frontend.symbolic.tensors import SizedTensor
@@ -157,6 +158,7 @@ class StandIns:
         self.restore()
         if event == "return":
             frame.f_trace = None
+            stop_asking_for_instructions(frame)
         elif event == "opcode" and (load := loads.get(frame.f_lasti)) is not None:
             (name, is_module), scope = load, frame.f_globals
             own = scope.get(name, _ABSENT)
