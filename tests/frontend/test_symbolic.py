@@ -386,7 +386,7 @@ def test_the_identity_of_other_things_leaves_sizes_symbolic(fn):
 def test_a_numpy_scalar_becomes_a_tensor_of_eagers_dtype(number):
     def fn(x):
         made = torch.tensor(number), torch.as_tensor(number, dtype=torch.float16), x.new_tensor(number)
-        return x * made[2], *made
+        return x * made[2], *made, torch.tensor(number, device="meta").itemsize
 
     assert traces_for(fn, rows, order=1) == 2
 

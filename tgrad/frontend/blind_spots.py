@@ -25,7 +25,7 @@ def _with_python_number(
 ) -> tuple[Sequence[Any], dict[str, Any]]:
     """Torch takes the scalars of newer NumPy releases through DLPack, which shows no literal to the recorder."""
     with torch_private.outside_modes():
-        made = func(*args, **kwargs)
+        made = func(*args, **kwargs | {"device": "cpu"})
         number = made.item()
     return (*args[:at], number, *args[at + 1 :]), kwargs | {"dtype": made.dtype}
 
