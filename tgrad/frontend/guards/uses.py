@@ -20,6 +20,7 @@ _HIGHER_ORDER = {
     *("accumulate", "starmap", "groupby", "takewhile", "dropwhile", "filterfalse"),
 }
 _TO_TEXT = {"str", "repr", "ascii", "format"}
+_NEVER_NUMBERS = {"dtype", "device", "layout"}
 _FORMATS = {"FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE"}
 _KEY_METHODS = {"add", "append", "count", "discard", "get", "index", "pop", "remove", "setdefault"}
 _KEY_INSTRUCTIONS = {
@@ -172,9 +173,7 @@ def _may_compare_numbers(ops: Instructions, at: int) -> bool:
             return False
         if last.opname == "LOAD_CONST" and type(last.argval) not in (int, float):
             return False
-        if (last.opname == "LOAD_ATTR" and last.argval in ("dtype", "device", "layout")) or _gives_a_class(
-            ops, end - 1
-        ):
+        if (last.opname == "LOAD_ATTR" and last.argval in _NEVER_NUMBERS) or _gives_a_class(ops, end - 1):
             return False
     return True
 
