@@ -52,3 +52,8 @@ def test_a_checkpoint_replays_a_jitted_block_that_was_part_of_a_failed_trace():
 def test_an_error_that_is_caught_for_some_samples_is_no_bug():
     samples = [("per_sample_gradients", {"rows": rows, "number": 0.5, "samples": 5}) for rows in (1, 5, 3, 2, 9)]
     assert len(replay(history("module", *samples, settings=[("extra", "caught error")])).history) == 6
+
+
+def test_a_table_that_is_first_made_under_a_transform_serves_later_steps():
+    samples = ("per_sample_gradients", {"rows": 3, "number": 0.5, "samples": 2})
+    assert len(replay(history("blocks", samples, whole_steps(3), settings=[("blocks.1.has_table", True)])).history) == 3

@@ -42,6 +42,7 @@ def described(value):
     extents, found = {}, {}
     for path, x in flattened(value):
         if isinstance(x, torch.Tensor):
+            x = torch._C._functorch.unwrap_if_dead(x)  # a table that was first made under a transform
             start, end = extents[path] = x.data_ptr(), x.data_ptr() + span(x.shape, x.stride()) * x.itemsize
             owner = next((other for other, (low, high) in extents.items() if low < end and start < high), path)
             found[f"{path} is"] = (
@@ -80,9 +81,10 @@ class Twins:
         try:
             with mock.patch.object(trace_cache, "KEPT_TRACES", self.history[0]["kept_traces"]):
                 compare(*(self._outcome(world, name, arguments) for world in self._worlds), self._tolerance)
-        except Mismatch as mismatch:
+        except Exception as error:  # a state that cannot be compared is a finding too, and must not end a long run
+            mismatch = Mismatch(error if isinstance(error, Mismatch) else repr(error))
             mismatch.history = self.history
-            raise
+            raise mismatch from error
 
     @staticmethod
     def _outcome(world, name, arguments):
