@@ -29,6 +29,8 @@ from tgrad.frontend.guards import Watcher
 from tgrad.frontend.tracer import active_tracer
 from tgrad.runtime import comparison
 from tgrad.runtime.backends import Compiler
+from tgrad.runtime.comparison import compare
+from tgrad.runtime.interpreter import other_size
 
 jit = functools.partial(tgrad.jit, backend="interpreter", strict=True)
 lenient = functools.partial(tgrad.jit, backend="interpreter")
@@ -159,6 +161,33 @@ def test_rounding_does_not_trip_the_check(dtype, backend, device):
     jitted = tgrad.jit(sensitive, backend=backend, strict=True)
     jitted(torch.randn(9, 300, dtype=dtype, device=device))
     assert tgrad.stats(jitted).compiled_calls == 1
+
+
+def test_a_sum_that_cancels_to_zero_in_only_one_order_is_no_bug():
+    def fn(x):
+        return (x - x.mean()).mean() != 0
+
+    differing = 0
+    for _ in range(12):
+        x, jitted = torch.randn(37), tgrad.jit(fn, backend="c", strict=True)
+        differing += bool(jitted(x) != fn(x))
+        assert tgrad.stats(jitted).compiled_calls == 1
+    assert differing
+
+
+def test_a_disturbed_run_that_selects_other_elements_does_not_decide_the_check():
+    def interpreted(rounding, with_checks):
+        runs.append(rounding)
+        if len(runs) == 2 or (not is_decided and not with_checks):
+            raise other_size()
+        return [torch.tensor([1.0 if with_checks else 2.0])]
+
+    pairs, runs, is_decided = {0: (torch.tensor([1.0]), torch.tensor([2.0]))}, [], True
+    compare(pairs, interpreted, 0)
+    assert len(runs) == 3
+    is_decided = False
+    with pytest.raises(type(other_size())):  # the call then runs eagerly, and no bug is claimed
+        compare(pairs, interpreted, 0)
 
 
 def test_rounding_does_not_trip_the_check_of_gradients(backend, device):

@@ -10,7 +10,7 @@ import torch
 from tgrad import torch_private
 from tgrad.errors import Bug
 from tgrad.ir import HALVES, Graph, Kind, Node
-from tgrad.ir.calls import MATMUL, rounds
+from tgrad.ir.calls import MATMUL, ValueChanged, rounds
 from tgrad.ir.loop import loop_of
 from tgrad.ir.size import concrete
 from tgrad.ir.sources import CONST
@@ -95,12 +95,18 @@ def compare(
     pairs = {at: (got, y) for at, (got, y) in pairs.items() if y.numel() and not y.is_meta}
     wrong = {at: count for at, pair in pairs.items() if (count := _wrong_elements(*pair))}
     if wrong:
-        exact = interpreted(evaluate, with_checks=True)
-        for seed in range(_NOISY_RUNS):
-            noisy = interpreted(_rounding_differently(seed, coarsest), with_checks=False)
+        exact, undecided = interpreted(evaluate, with_checks=True), None
+        for rounding in (*(_rounding_differently(seed, coarsest) for seed in range(_NOISY_RUNS)), _cancelling):
+            try:
+                noisy = interpreted(rounding, with_checks=False)
+            except ValueChanged as error:  # the noise has changed the size of a selection, so this run tells nothing
+                undecided = error
+                continue
             wrong = {at: count for at, count in wrong.items() if 10 * _wrong_elements(noisy[at], exact[at]) < count}
             if not wrong:
-                break
+                return
+        if undecided is not None:
+            raise undecided
     for at, count in wrong.items():
         raise Bug(
             f"its compiled {describe(at)} differed from {reference} in {count} of {pairs[at][0].numel()} elements"
@@ -144,3 +150,13 @@ def _rounding_differently(seed: int, coarsest: float) -> Callable[..., Any]:
         return value
 
     return noisily
+
+
+def _cancelling(node: Node, *operands: Any) -> Any:
+    """Sums that are lost in the rounding of their terms come out as exactly 0, which noise never gives."""
+    value = evaluate(node, *operands, in_loops=_cancelling)
+    if not (rounds(node) and node.op.name in ("add", "sub", "sum")):
+        return value
+    terms = [abs(x) for x in operands]
+    total = evaluate(node, *terms) if node.op.name == "sum" else sum(terms)
+    return torch.where(value.abs() < _NOISE_IN_ULPS * torch.finfo(node.dtype).eps * total, 0, value)
