@@ -164,3 +164,15 @@ def test_workload_compiles_whole_and_matches_float64(name, backend, device):
         runs.append((loss, *torch.autograd.grad(loss, [x for x in inputs if x.requires_grad])))
     for got, expected in zip(*runs, strict=True):
         assert (got - expected).abs().max() <= 1e-5 * expected.abs().max()
+
+
+def test_a_cotangent_for_an_empty_slice_alone_finds_its_saved_values(backend, device):
+    def fn(x, w):
+        return torch.linalg.solve_triangular(w, x[:0], upper=True, left=False), x[1:] * 2
+
+    x, w = torch.randn(4, 3, device=device, requires_grad=True), torch.eye(3, device=device)
+    jitted = tgrad.jit(fn, backend=backend, strict=True)
+    for used in ([0], [0, 1]):
+        got, expected = (torch.autograd.grad(sum(ys[at].sum() for at in used), x) for ys in (jitted(x, w), fn(x, w)))
+        torch.testing.assert_close(got, expected)
+    assert tgrad.stats(jitted).compiled_calls == 2

@@ -74,7 +74,9 @@ def total(terms: Sequence[Node]) -> Node:
     padded: dict[int, list[Node]] = defaultdict(list)
     summands: list[Node] = []
     for term in terms:
-        (padded[term.attrs.axis] if term.op is PAD else summands).append(term)
+        # Joining would drop an empty slice, and a pass with fewer cotangents would then read more than was saved.
+        joins = term.op is PAD and hint(term.inputs[0].shape[term.attrs.axis]) > 0
+        (padded[term.attrs.axis] if joins else summands).append(term)
     for axis, group in padded.items():
         summands += _joined(group, axis)
     if len(summands) == 1:
