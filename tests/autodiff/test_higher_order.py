@@ -176,3 +176,34 @@ def test_a_cotangent_for_an_empty_slice_alone_finds_its_saved_values(backend, de
         got, expected = (torch.autograd.grad(sum(ys[at].sum() for at in used), x) for ys in (jitted(x, w), fn(x, w)))
         torch.testing.assert_close(got, expected)
     assert tgrad.stats(jitted).compiled_calls == 2
+
+
+@pytest.mark.parametrize("op", [torch.mul, torch.add, lambda a, b: (a + b).sin()], ids=["mul", "add", "sin"])
+def test_a_gradient_through_empty_tensors_alone_requires_grad_as_in_eager(op, backend, device):
+    def fn(x, w):
+        return op(x[:0], w.sum()).sum()
+
+    def second_order(fn):
+        (slope,) = torch.autograd.grad(fn(x, w), x, create_graph=True)
+        return slope, slope.requires_grad and torch.autograd.grad(slope.sum(), w)
+
+    x, w = (torch.randn(4, 3, device=device, requires_grad=True) for _ in "xw")
+    jitted = tgrad.jit(fn, backend=backend, strict=True)
+    torch.testing.assert_close(second_order(jitted), second_order(fn))
+    assert tgrad.stats(jitted).compiled_calls == 1
+
+
+def test_a_second_derivative_through_a_saturated_log_softmax_is_as_exact_as_eagers():
+    def fn(gain, scores):
+        return torch.log_softmax(gain * scores.softmax(-1), -1).mean(-1).sum()
+
+    def curvature(fn, dtype):
+        gain, scores = (x.to(dtype).requires_grad_() for x in given)
+        (slope,) = torch.autograd.grad(fn(gain, scores), gain, create_graph=True)
+        return torch.autograd.grad(slope, scores, direction.to(dtype))[0].double()
+
+    given = 20 + torch.randn(64, 16), torch.randn(64, 16) + 10 * torch.eye(16).repeat(4, 1)
+    direction, jitted = torch.randn(64, 16), tgrad.jit(fn, backend="interpreter", strict=True)
+    own, eagers = ((curvature(f, torch.float32) - curvature(fn, torch.float64)).norm() for f in (jitted, fn))
+    assert own < 4 * eagers
+    assert tgrad.stats(jitted).compiled_calls == 1

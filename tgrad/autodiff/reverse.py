@@ -103,4 +103,4 @@ def _joined(pads: Sequence[Node], axis: int) -> list[Node]:
         if end > start:
             pieces.append(total(by_place[start, end]))
         filled = end
-    return [concat(pieces, axis) if pieces else like]
+    return [concat(pieces, axis)]

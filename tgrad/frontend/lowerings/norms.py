@@ -59,11 +59,32 @@ def log_softmax_backward(g: Node, y: Node, dim: int, input_dtype: torch.dtype) -
     return g - ir.exp(ir.widen(y)) * ir.reduce_sum(g, axes_of(y, dim))
 
 
-@lowers(aten._log_softmax.default)
-def log_softmax(x: Node, dim: int, half_to_float: bool) -> Node:
-    axes = axes_of(x, dim)
+def _shares_vjp(g: Node, y: Node, x: Node, whole: Node, axes: tuple[int, ...]) -> tuple[Node, Node]:
+    weights = _softmax(x, axes, g.dtype)
+    return _softmax_vjp(g * whole, weights, x, axes, g.dtype), ir.reduce_sum(g * weights, axes)
+
+
+@ir.differentiated_by(_shares_vjp)
+def _shares(x: Node, whole: Node, axes: tuple[int, ...]) -> Node:
+    """`softmax(x) * whole`, in one product for each element."""
+    weights = ir.exp(_shifted(x, axes))
+    return weights * (whole / ir.reduce_sum(weights, axes))
+
+
+def _log_softmax_vjp(g: Node, y: Node, x: Node, axes: tuple[int, ...]) -> Node:
+    """The definition's next derivative has two parts, through the weights and their sum, that may cancel much later."""
+    return ir.cast(g - _shares(x, ir.reduce_sum(g, axes), axes), x.dtype)
+
+
+@ir.differentiated_by(_log_softmax_vjp)
+def _log_softmax(x: Node, axes: tuple[int, ...]) -> Node:
     shifted = _shifted(x, axes)
     return shifted - ir.log(ir.reduce_sum(ir.exp(shifted), axes))
+
+
+@lowers(aten._log_softmax.default)
+def log_softmax(x: Node, dim: int, half_to_float: bool) -> Node:
+    return _log_softmax(x, tuple(axes_of(x, dim)))
 
 
 def _standardised(x: Node, axes: Sequence[int], eps: float) -> tuple[Node, Node, Node]:
