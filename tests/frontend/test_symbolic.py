@@ -344,11 +344,29 @@ def test_a_cached_tensor_or_effect_is_for_one_size():
     assert list(SIZES) == NOTED
 
 
+@pytest.mark.parametrize(
+    ("fn", "make"),
+    [
+        (lambda x: x.unfold(1, 9, 1) * 2, lambda n: (double(3, n + 8),)),
+        (lambda x: x.sin(), lambda n: (double(3, n + 8).detach().unfold(1, 9, 1),)),
+        (lambda x: x.sin(), lambda n: (double(3000).detach().as_strided((n, n + 1), (2, 71) if n > 9 else (73, 3)),)),
+    ],
+    ids=["windows", "given windows", "given strides"],
+)
+def test_a_result_is_laid_out_as_in_eager_when_sizes_change_the_order_of_axes(fn, make):
+    assert traces_for(fn, make, (5, 7, 12, 9, 33, 6, 14), order=0) <= 4
+
+
 NO_LIMIT = 9
+SLOT = types.SimpleNamespace(device=9)
 
 
 def identity_in_an_unfollowed_frame(x, n):
     return x * (locals()["n"] is NO_LIMIT)
+
+
+def identity_with_a_named_number_in_an_unfollowed_frame(x, n):
+    return x * (locals()["n"] is SLOT.device)
 
 
 @pytest.mark.parametrize(
@@ -362,8 +380,13 @@ def identity_in_an_unfollowed_frame(x, n):
         lambda x, n: x * operator.is_(n, NO_LIMIT),
         identity_in_an_unfollowed_frame,
         lambda x, n: x * x.is_same_size(x.new_zeros(9, 4)),
+        lambda x, n: x * (n is SLOT.device),
+        identity_with_a_named_number_in_an_unfollowed_frame,
     ],
-    ids=["number", "size", "torch's result", "reversed", "both unknown", "operator", "unfollowed", "is_same_size"],
+    ids=[
+        *("number", "size", "torch's result", "reversed", "both unknown", "operator", "unfollowed", "is_same_size"),
+        *("named like a tensor's attribute", "named and unfollowed"),
+    ],
 )
 def test_questions_that_reach_no_symbol_get_each_calls_answer(fn):
     assert traces_for(fn, lambda n: (*rows(n), n), order=1) > 2

@@ -86,8 +86,8 @@ class Reads:
             for owner, name in uses_in(code).asked_for_names:
                 attributes.native.read(resolve(owner, frame), name)
             self.compares_numbers_by_identity |= not {"is_", "is_not"}.isdisjoint(code.co_names)
-            for chains in uses_in(code).identity_tests.values():
-                self.identity([resolve(chain, frame) for chain in chains])
+            for test in uses_in(code).identity_tests.values():
+                self.identity([resolve(chain, frame) for chain in test.operands], test.names_tensor_attribute)
 
     def escape_variables(self, frame: FrameType) -> None:
         if frame.f_code.co_flags & inspect.CO_OPTIMIZED or frame.f_locals is not frame.f_globals:
@@ -190,8 +190,10 @@ class Reads:
             self._containers.read_membership(container, key)
             self._reach.settle()
 
-    def identity(self, operands: Iterable[Any]) -> None:
+    def identity(self, operands: Sequence[Any], names_tensor_attribute: bool = False) -> None:
         """A symbol is not told of an `is`. Torch and the standard library are taken not to use that on numbers."""
+        if names_tensor_attribute and not any(type(x) in (int, float) for x in operands):
+            return
         if all(x is MISSING or type(x) in (int, float, _TorchResult) for x in operands):
             self.compares_numbers_by_identity = True
 

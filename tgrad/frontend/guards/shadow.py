@@ -284,8 +284,8 @@ class ShadowFrame:
 
     def _is(self, frame: FrameType, op: Any) -> None:
         operands = self._pop_many(2)
-        if self._author is Author.USER and op.offset in uses_in(frame.f_code).identity_tests:
-            self._reads.identity(operands)
+        if self._author is Author.USER and (test := uses_in(frame.f_code).identity_tests.get(op.offset)):
+            self._reads.identity(operands, test.names_tensor_attribute)
         self._stack.append(MISSING)
 
     def _branch(self, frame: FrameType, op: Any) -> None:

@@ -7,6 +7,7 @@ import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from types import CodeType
+from typing import NamedTuple
 
 from tgrad.frontend.guards.bytecode import LOAD_VARIABLE, Chain, instructions
 from tgrad.frontend.guards.values import TRACKED_BY_OWNER
@@ -20,7 +21,7 @@ _HIGHER_ORDER = {
     *("accumulate", "starmap", "groupby", "takewhile", "dropwhile", "filterfalse"),
 }
 _TO_TEXT = {"str", "repr", "ascii", "format"}
-_NEVER_NUMBERS = {"dtype", "device", "layout"}
+_NO_NUMBERS_IN_A_TENSOR = {"dtype", "device", "layout"}
 _FORMATS = {"FORMAT_VALUE", "FORMAT_SIMPLE", "CONVERT_VALUE"}
 _KEY_METHODS = {"add", "append", "count", "discard", "get", "index", "pop", "remove", "setdefault"}
 _KEY_INSTRUCTIONS = {
@@ -29,12 +30,19 @@ _KEY_INSTRUCTIONS = {
 }
 
 
+class IdentityTest(NamedTuple):
+    """An `is` that may be one of numbers."""
+
+    operands: list[Chain]
+    names_tensor_attribute: bool  # as `x.dtype is y.dtype` does
+
+
 @dataclass
 class Uses:
     """What one code object does with particular objects, on any of its branches."""
 
     read_whole: set[Chain] = field(default_factory=set)  # compared, or turned into text
-    identity_tests: dict[int, list[Chain]] = field(default_factory=dict)  # by offset, those that may be of numbers
+    identity_tests: dict[int, IdentityTest] = field(default_factory=dict)  # by offset
     called_from_c: list[tuple[str, Chain]] = field(default_factory=list)  # each with the builtin that it is handed to
     asked_for_names: set[tuple[Chain | None, str]] = field(default_factory=set)  # as in `act.__name__`; None for any
     tensor_facts: set[str] = field(default_factory=set)  # keys of TENSOR_FACTS
@@ -64,9 +72,14 @@ def uses_in(code: CodeType) -> Uses:
             operands, _ = _operands(ops, at, 2)
             if not any(isinstance(operand, str) for operand in operands):
                 uses.read_whole.update(_chains(operands))
-        elif op.opname == "IS_OP" and _may_compare_numbers(ops, at):
-            chains = _chains(_operands(ops, at, 2)[0] or _operands(ops, at, 1)[0])
-            uses.identity_tests[op.offset] = [chain for chain in chains if chain[0] not in assigned]
+        elif op.opname == "IS_OP":
+            lasts = [end - 1 for end in (at, _operands(ops, at, 1)[1]) if end]
+            if all(_may_give_a_number(ops, last) for last in lasts):
+                chains = _chains(_operands(ops, at, 2)[0] or _operands(ops, at, 1)[0])
+                uses.identity_tests[op.offset] = IdentityTest(
+                    [chain for chain in chains if chain[0] not in assigned],
+                    any(ops[i].opname == "LOAD_ATTR" and ops[i].argval in _NO_NUMBERS_IN_A_TENSOR for i in lasts),
+                )
         elif op.opname in _FORMATS or (op.opname == "BINARY_OP" and op.argrepr == "%"):
             uses.read_whole.update(_chains(_operands(ops, at, 1)[0]))
         elif _is_subscript(op):
@@ -164,18 +177,12 @@ def _is_tested(ops: Instructions, maker: int) -> bool:
     return ops[at].opname.startswith(("POP_JUMP", "TO_BOOL"))
 
 
-def _may_compare_numbers(ops: Instructions, at: int) -> bool:
-    """Whether the spelling of both operands of an `is` leaves open that they are numbers."""
-    _, right_start = _operands(ops, at, 1)
-    for end in filter(None, (at, right_start)):
-        last = ops[end - 1]
-        if last.opname == "LOAD_COMMON_CONSTANT":  # as in Python 3.14's own test that `all` is the builtin
-            return False
-        if last.opname == "LOAD_CONST" and type(last.argval) not in (int, float):
-            return False
-        if (last.opname == "LOAD_ATTR" and last.argval in _NEVER_NUMBERS) or _gives_a_class(ops, end - 1):
-            return False
-    return True
+def _may_give_a_number(ops: Instructions, at: int) -> bool:
+    """By the spelling of the expression that the instruction ends."""
+    if ops[at].opname == "LOAD_CONST":
+        return type(ops[at].argval) in (int, float)
+    # Python 3.14 tests with a common constant that `all` is the builtin.
+    return ops[at].opname != "LOAD_COMMON_CONSTANT" and not _gives_a_class(ops, at)
 
 
 def _gives_a_class(ops: Instructions, at: int) -> bool:

@@ -49,6 +49,17 @@ def _settled(node: Node) -> Node:
     return ir.reshape(node, [concrete(n) if n <= 1 and decide(n, "==", concrete(n)) else n for n in node.shape])
 
 
+def _keep_order_of_axes(x: SizedTensor) -> None:
+    """Torch lays a result out in the order of its operands' strides, and goes by size where two of those are equal."""
+    shape, strides = x.symbolic_type[:2]
+    axes = [(stride, n) for stride, n in zip(strides, shape, strict=True) if concrete(stride) and concrete(n) > 1]
+    for inner, outer in itertools.pairwise(sorted(axes, key=concrete)):
+        for a, b in zip(inner, outer, strict=True):
+            if decide(a, "<", b):
+                break
+            decide(a, "==", b)
+
+
 def _shape_of(node: Node, real: torch.Tensor) -> Shape:
     return node.shape[: real.ndim]  # without the last axis of a complex value
 
@@ -205,6 +216,9 @@ class SymbolicRecorder(Recorder):
         if op is aten.is_same_size.default and args[0].ndim == args[1].ndim:
             shapes = (TensorType.of(x).shape for x in args)
             all(decide(a, "==", b) for a, b in zip(*shapes, strict=True))  # which leaves the answer's conditions
+        for x in tensors_in((args, kwargs)) if self._symbols is not None and not schemas.is_view(op) else ():
+            if type(x) is SizedTensor and not x.real_tensor.is_contiguous():
+                _keep_order_of_axes(x)
         super()._record(op, args, kwargs, output)
 
     def _record_detached(self, detached: torch.Tensor, source: torch.Tensor) -> None:
