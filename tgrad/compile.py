@@ -161,7 +161,7 @@ def rewrite(job: Job, policy: Policy) -> Graph:
     graph = _verified(simplify(graph, policy), policy)
     graph = _verified(prune_loops(graph, policy), policy)
     chunked = job.of.repeated_products(policy) if policy.by_size else frozenset()
-    graph = _verified(contract_products(graph, chunked, policy), policy)
+    graph = _verified(contract_products(graph, chunked, job.of.blockwise_products, policy), policy)
     if torch.are_deterministic_algorithms_enabled():
         graph = _verified(order_scatters(graph), policy)
     if policy.by_size:

@@ -273,3 +273,14 @@ def test_a_long_gradient_penalty_runs_under_a_tenth_of_eagers_memory():
     assert done.returncode == 0, done.stderr
     short, long, cap = map(int, done.stdout.split())
     assert long <= 5 * short and long < cap / 4
+
+
+def test_a_backward_pass_that_needs_the_scores_whole_rounds_them_as_the_forward_pass_did():
+    def fn(q, k, v, u, w):  # the bias is too deep a product for its gradients to be taken by blocks
+        return (1e20 * (q @ k.mT) + (u @ w).tanh()).softmax(-1) @ v
+
+    args = *operands(), leaf(2, 2, 75, 300, dtype=torch.float64), leaf(2, 2, 300, 83, dtype=torch.float64)
+    with prepared("planner", {"implicit_side": 20}) as backend:  # which sums in another order than the library
+        jitted = tgrad.jit(fn, backend=backend, strict=True)
+        torch.testing.assert_close(gradients(jitted(*args), args), gradients(fn(*args), args))
+    assert tgrad.stats(jitted).compiled_calls == 1

@@ -14,11 +14,12 @@ from tgrad.autodiff.custom_rules import in_grad_mode
 from tgrad.autodiff.partition import choose_saved
 from tgrad.autodiff.reverse import backpropagate, vjp
 from tgrad.ir import Graph, Kind, Node, Shape
+from tgrad.ir.calls import MATMUL
 from tgrad.ir.loop import Refusal
 from tgrad.ir.markers import STOP, unnamed
 from tgrad.ir.strides import dense_strides
 from tgrad.policy import Policy
-from tgrad.rewrites.implicit_matrices import dimensions
+from tgrad.rewrites.implicit_matrices import dimensions, implicit_matrices
 from tgrad.rewrites.ownership import Request, Sharing
 from tgrad.rewrites.row_regions import loss_regions
 from tgrad.rewrites.simplify import simplify
@@ -76,6 +77,7 @@ class Differentiable:
     gradient_sources: Mapping[int, int] = field(default_factory=dict)  # equal for inputs that share one in eager
     order: int = 0
     chunked_products: frozenset[Shape] = frozenset()  # the dimensions of those that lower orders compute in chunks
+    blockwise_products: frozenset[Shape] = frozenset()  # and of those that they compute in kernels
     cuts: Sequence[Cut] = ()
     has_hooks: bool = False
     activations: Collection[int] = ()  # the inputs that count against a memory budget if they are saved
@@ -231,7 +233,8 @@ def backward_pass(
     strides = [layout for layout in layouts if layout is not None]
     products = source.repeated_products(policy)
     gradients = Differentiable(graph, strides, results, order=source.order + 1, chunked_products=products)
-    gradients = replace(gradients, saved_count=len(saved))
+    blockwise = {dimensions(x) for x in implicit_matrices(source.graph, policy) if x.op is MATMUL}
+    gradients = replace(gradients, saved_count=len(saved), blockwise_products=source.blockwise_products | blockwise)
 
     numbers = [places.get(inputs[at], COTANGENT) for at in targets]  # a cut may be handed a cotangent as it is
     sources = [source.gradient_sources.get(number, number) for number in numbers]

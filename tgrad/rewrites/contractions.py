@@ -9,18 +9,31 @@ from tgrad import ir
 from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import MATMUL
 from tgrad.ir.contractions import contract, is_implicit_product
+from tgrad.ir.markers import copy
 from tgrad.ir.movement import BROADCAST, PERMUTE, RESHAPE
 from tgrad.ir.size import same
 from tgrad.policy import Policy
-from tgrad.rewrites.implicit_matrices import Frames, Region, consumed_operand, find_regions, frames_of, is_pick
+from tgrad.rewrites.implicit_matrices import (
+    Frames,
+    Region,
+    consumed_operand,
+    dimensions,
+    find_regions,
+    frames_of,
+    is_pick,
+    is_source,
+)
 
 _COMPARISONS = ("eq", "ne", "lt", "le")
 
 
-def contract_products(graph: Graph, chunked: Collection[Shape], policy: Policy) -> Graph:
-    """For a simplified graph. `chunked` has the dimensions of the products that other passes compute in chunks."""
+def contract_products(graph: Graph, chunked: Collection[Shape], blockwise: Collection[Shape], policy: Policy) -> Graph:
+    """For a simplified graph. `chunked` and `blockwise` have the dimensions of the products that others compute so."""
     regions, frames = find_regions(graph, policy, chunked)
-    if not regions:
+    # The library would round these otherwise, and then a softmax's saved maximum and sum would not fit them.
+    alike = set(blockwise).difference(chunked)
+    repeated = {x for x in graph.nodes if is_source(x, policy) and dimensions(x) in alike}
+    if not (regions or repeated):
         return graph
     exact = {x for region in regions if _compares_extremes(region, graph.nodes, frames) for x in region.matrices}
     new: dict[Node, Node] = {}
@@ -31,6 +44,8 @@ def contract_products(graph: Graph, chunked: Collection[Shape], policy: Policy) 
                 new[node] = _product(node, inputs, None, node in exact)
             elif (position := consumed_operand(node, frames, policy)) is not None:
                 new[node] = _product(node, inputs, position, False)
+            elif node in repeated:
+                new[node] = copy(_product(node, inputs, None, False), "product")
             elif is_pick(node, frames):
                 new[node] = _picked(inputs[0], inputs[1], node.attrs.axis)
             else:
