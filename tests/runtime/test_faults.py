@@ -27,9 +27,9 @@ from tgrad import ir, torch_private
 from tgrad.frontend import lowerings
 from tgrad.frontend.guards import Watcher
 from tgrad.frontend.tracer import active_tracer
+from tgrad.ir.calls import ValueChanged
 from tgrad.runtime import comparison
 from tgrad.runtime.backends import Compiler
-from tgrad.runtime.comparison import compare
 from tgrad.runtime.interpreter import other_size
 
 jit = functools.partial(tgrad.jit, backend="interpreter", strict=True)
@@ -175,6 +175,15 @@ def test_a_sum_that_cancels_to_zero_in_only_one_order_is_no_bug():
     assert differing
 
 
+def test_a_gradient_that_cancels_exactly_only_here_raises_no_false_alarm():
+    def fn(x, wide):
+        return x - wide.clone().copy_(x)  # eager sums one term in float32 and the other in float64
+
+    x, wide, jitted = leaf(1, 16, 5), torch.randn(7, 16, 5, dtype=torch.float64), tgrad.jit(fn, strict=True)
+    assert not torch.autograd.grad(jitted(x, wide), x, wide)[0].any()
+    assert tgrad.stats(jitted).compiled_calls == 1
+
+
 def test_a_disturbed_run_that_selects_other_elements_does_not_decide_the_check():
     def interpreted(rounding, with_checks):
         runs.append(rounding)
@@ -183,11 +192,11 @@ def test_a_disturbed_run_that_selects_other_elements_does_not_decide_the_check()
         return [torch.tensor([1.0 if with_checks else 2.0])]
 
     pairs, runs, is_decided = {0: (torch.tensor([1.0]), torch.tensor([2.0]))}, [], True
-    compare(pairs, interpreted, 0)
+    comparison.compare(pairs, interpreted, 0)
     assert len(runs) == 3
     is_decided = False
-    with pytest.raises(type(other_size())):  # the call then runs eagerly, and no bug is claimed
-        compare(pairs, interpreted, 0)
+    with pytest.raises(ValueChanged):  # the call then runs eagerly, and no bug is claimed
+        comparison.compare(pairs, interpreted, 0)
 
 
 def test_rounding_does_not_trip_the_check_of_gradients(backend, device):

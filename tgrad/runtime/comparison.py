@@ -146,6 +146,9 @@ def _rounding_differently(seed: int, coarsest: float) -> Callable[..., Any]:
             dtype = torch.promote_types(node.dtype, torch.float32)
             noise = torch.randn(concrete(node.shape), generator=generator, dtype=dtype, device="cpu").to(node.device)
             size = max(_NOISE_IN_ULPS * torch.finfo(node.dtype).eps, coarsest)
+            if node.op.name in ("add", "sub"):  # terms that cancel exactly here may be rounded apart in eager
+                terms = (abs(operands[0]) + abs(operands[1])).nan_to_num(0, 0, 0)
+                return noise.mul_(size).mul_(terms).add_(value).to(node.dtype)
             return noise.mul_(size).add_(1).mul_(value).to(node.dtype)
         return value
 
