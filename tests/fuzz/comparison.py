@@ -122,6 +122,7 @@ class _Rounding(TorchDispatchMode):
                     size = y.double().nan_to_num(0, 0, 0).abs()
                     if torch.Tag.pointwise not in op.tags:  # what cancels inside may have been as large as the rest
                         size = size + size.mean()
+                    size = size.clamp(min=torch.finfo(y.dtype).tiny) * (size > 0)  # subnormals share one ulp
                     y.data.copy_(y + ulps * torch.finfo(y.dtype).eps * size)
         return result
 
