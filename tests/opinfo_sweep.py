@@ -256,7 +256,9 @@ def run_case(op, sample, variant, dtype, backend, device, order):
             if re.search("bug in tgrad|tgrad failed|differed from", reason)
             else (EAGER, reason)
         )
-    calls = sorted(set(calls) - {"random_seed"})
+    results = tensors_of(expected["result"])
+    is_empty = results and not any(y.numel() for y in results)
+    calls = [] if is_empty else sorted(set(calls) - {"random_seed"})
     return (LIBRARY_CALLS, ", ".join(calls)) if calls else (FUSED, "")
 
 
@@ -343,7 +345,7 @@ def page(verdicts, command):
             120,
         ),
         "\nAn entry counts by its worst float32 sample, forward and backward, and as differing if a sample of any",
-        "dtype does. A matrix product is a library call.\n",
+        "dtype does. A matrix product is a library call. Calls for an empty result do not count.\n",
         "| outcome | differentiable entries | other entries |\n| --- | ---: | ---: |",
         *(f"| {outcome} | {counts(differentiable)[outcome]} | {counts(rest)[outcome]} |" for outcome in OUTCOMES[::-1]),
     ]

@@ -193,6 +193,11 @@ def test_a_gradient_through_empty_tensors_alone_requires_grad_as_in_eager(op, ba
     assert tgrad.stats(jitted).compiled_calls == 1
 
 
+def test_work_on_empty_tensors_makes_no_calls():
+    report = tgrad.explain(lambda x: (x[:0].exp() * x[0]).sum() + x.sum(), (torch.randn(4, 3, requires_grad=True),))
+    assert report.steps == report.kernels
+
+
 def test_a_second_derivative_through_a_saturated_log_softmax_is_as_exact_as_eagers():
     def fn(gain, scores):
         return torch.log_softmax(gain * scores.softmax(-1), -1).mean(-1).sum()

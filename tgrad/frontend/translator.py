@@ -106,8 +106,8 @@ class Translator:
         if not any(plain(tensor).numel() for tensor in (*results, *(tensor for tensor, _ in writes))):
             if schemas.shape_depends_on_values(op, args):  # other values may give some elements
                 return False
-            if schemas.is_differentiated(args, kwargs):  # torch's formula tells what the gradient depends on
-                return False
+            if schemas.is_differentiated(args, kwargs) and not schemas.is_random(op, args, kwargs):
+                return False  # torch's formula tells what the gradient depends on
             nothing = [ir.full(0, shape, dtype, device) for shape, _, dtype, device in map(packed_type, results)]
             values = with_zero_gradient(nothing, [self._memory.read(tensor) for tensor in operands])
         elif lowered_op not in ON_EMPTY and not all(plain(tensor).numel() for tensor in (results[0], *operands)):

@@ -14,6 +14,7 @@ import torch
 
 from tgrad import ir
 from tgrad.ir import Graph, Kind, Node, Shape
+from tgrad.ir.calls import LIBRARY, RESULT
 from tgrad.ir.contractions import is_implicit_product
 from tgrad.ir.indexing import GATHER, SCATTER
 from tgrad.ir.markers import CUSTOM_RESULT, KEPT, NAMED, STOP
@@ -59,7 +60,7 @@ def _simpler(policy: Policy, implicit: Collection[Shape], node: Node) -> Node:
     if node.op is CUSTOM_RESULT:
         position: int = node.attrs.position
         return node.inputs[0].inputs[position]
-    if node.op.kind in (Kind.INPUT, Kind.OPAQUE, Kind.MARKER):
+    if node.op.kind in (Kind.INPUT, Kind.OPAQUE, Kind.MARKER) and not _is_empty_by_its_operands(node):
         return node
     if node.numel == 0:
         return ir.full_like(node, 0)
@@ -72,6 +73,13 @@ def _simpler(policy: Policy, implicit: Collection[Shape], node: Node) -> Node:
     if node.op.name in _ON_BOOLS and node.dtype == torch.bool:
         return PRIMITIVES[_ON_BOOLS[node.op.name]].build(*node.inputs)
     return node
+
+
+def _is_empty_by_its_operands(node: Node) -> bool:
+    """Whether it is an empty result of a call that has no effects, on an empty tensor."""
+    if node.op is not RESULT or node.numel != 0 or (call := node.inputs[0]).op is not LIBRARY:
+        return False
+    return getattr(call.attrs.routine, "is_repeatable", False) and any(x.numel == 0 for x in call.inputs)
 
 
 def _without_empty_operands(node: Node) -> Node:
