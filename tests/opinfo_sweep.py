@@ -72,8 +72,11 @@ def matches(name, patterns):
     return any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns)
 
 
-def as_function(op, sample, variant):
-    """A function of the sample's tensors alone, and those tensors."""
+def as_function(op, sample, variant, is_gauged=False):
+    """A function of the sample's tensors alone, and those tensors.
+
+    A gauged one drops what has no derivative, such as the phase of an eigenvector.
+    """
     leaves, structure = tree_flatten((sample.input, sample.args, sample.kwargs), lambda x: isinstance(x, torch.Size))
     places = [at for at, leaf in enumerate(leaves) if isinstance(leaf, torch.Tensor)]
     tensors = [leaves[at] for at in places]
@@ -98,7 +101,8 @@ def as_function(op, sample, variant):
             out = out[0] if single else out
             plain(first, *args, **kwargs, out=out)
             return out
-        return plain(first, *args, **kwargs)
+        result = plain(first, *args, **kwargs)
+        return sample.output_process_fn_grad(result) if is_gauged else result
 
     return function, tensors
 
@@ -228,10 +232,12 @@ def run_case(op, sample, variant, dtype, backend, device, order):
     """An outcome and its cause; None if eager rejects the case."""
     order = order if variant == "plain" and op.supports_gradgrad else 1
     options = {"differentiate": variant != "out=", "order": order}
-    try:
-        function, tensors = as_function(op, sample, variant)
-        expected = observe(function, tensors, device, **options)
-    except Exception:
+    for is_gauged in (False, True):
+        with contextlib.suppress(Exception):
+            function, tensors = as_function(op, sample, variant, is_gauged)
+            expected = observe(function, tensors, device, **options)
+            break
+    else:
         return None
 
     def exact():

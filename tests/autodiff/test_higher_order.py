@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import tgrad
 from benchmarks.workloads import WORKLOADS
 from tests.scenarios import assert_same_story, data, grad, orders
-from tests.support import moved
+from tests.support import assert_like_eager, leaf, moved
 
 FUNCTIONS = {
     "rms_norm": lambda x, w: x * torch.rsqrt(x.square().mean(-1, keepdim=True) + 1e-3) * w[0],
@@ -196,6 +196,10 @@ def test_a_gradient_through_empty_tensors_alone_requires_grad_as_in_eager(op, ba
 def test_work_on_empty_tensors_makes_no_calls():
     report = tgrad.explain(lambda x: (x[:0].exp() * x[0]).sum() + x.sum(), (torch.randn(4, 3, requires_grad=True),))
     assert report.steps == report.kernels
+
+
+def test_a_call_on_empty_tensors_that_also_writes_one_compiles():
+    assert_like_eager(lambda x: torch.rrelu(x[:0], training=True).sum() + x.sum(), [leaf(4, 3)], "interpreter")
 
 
 def test_a_second_derivative_through_a_saturated_log_softmax_is_as_exact_as_eagers():

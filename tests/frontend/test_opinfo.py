@@ -55,7 +55,9 @@ def test_samples_fuse_on_each_back_end(name, backend, device):
     assert verdict.outcome == FUSED, str(verdict)
 
 
-@pytest.mark.parametrize(("name", "outcome"), [("sin", FUSED), ("mm", LIBRARY_CALLS), ("to_sparse", EAGER)])
+@pytest.mark.parametrize(
+    ("name", "outcome"), [("sin", FUSED), ("mm", LIBRARY_CALLS), ("linalg.eig", LIBRARY_CALLS), ("to_sparse", EAGER)]
+)
 def test_outcomes_are_told_apart(name, outcome):
     assert sweep(*entries([name]), dtypes=["float32"], samples=3).outcome == outcome
 
