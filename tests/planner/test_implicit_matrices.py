@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import tgrad
+from benchmarks.problem import full_size
 from benchmarks.workloads import WORKLOADS
 from tests import attention_cases
 from tests.attention_cases import CASES, places, scores
@@ -80,6 +81,13 @@ def test_workloads_move_little_more_than_their_inputs_and_results(name):
     args = tuple(torch.empty_like(x, device="meta").requires_grad_(x.requires_grad) for x in args)
     least = sum(x.nbytes * (1 + x.requires_grad) for x in args) + 2 * fn(*args).nbytes
     assert sum(step.bytes for step in tgrad.explain(fn, args, target="sm_90").steps) <= 8 * least + 32 * MIB
+
+
+@pytest.mark.parametrize("name", [name for name, make in WORKLOADS.items() if make.group == "attention"])
+def test_workloads_in_bfloat16_have_blockwise_kernels(name):
+    fn, args = full_size(name, torch.bfloat16)
+    kernels = blockwise(tgrad.explain(fn, tuple(args), target="sm_90"))
+    assert kernels and all("tl.dot(" in step.source for step in kernels)
 
 
 def test_attention_takes_one_kernel_forward_and_one_for_each_kept_axis_backward():
@@ -165,6 +173,22 @@ def test_masked_blocks_are_not_computed(backend, device, name, small):
     fn(q, k, v)
     torch.testing.assert_close(fn(q, k, poisoned)[:, :128], CASES[name](q, k, v)[:, :128])
     assert tgrad.stats(fn).eager_calls == 0
+
+
+@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("fill", [-math.inf, -1e4])
+def test_a_masked_value_that_is_rounded_to_bfloat16_still_skips_its_blocks(backend, device, fill, small):
+    def fn(q, k, v):
+        i, j = places(q, k)
+        return ((q @ k.mT).masked_fill(j > i, fill) / 3).softmax(-1) @ v
+
+    q, k, v = (torch.randn(1, 200, 8, dtype=torch.bfloat16, device=device) for _ in range(3))
+    poisoned = v.index_fill(1, torch.tensor(199, device=device), math.nan)
+    jitted = tgrad.jit(fn, backend=backend, strict=True)
+    jitted(q, k, v)
+    got, exact = jitted(q, k, poisoned)[:, :128], fn(q.double(), k.double(), v.double())[:, :128]
+    assert (got - exact).norm() <= 2 * (fn(q, k, v)[:, :128] - exact).norm()
+    assert tgrad.stats(jitted).eager_calls == 0
 
 
 def test_dropout_draws_the_same_mask_in_every_pass(small):
