@@ -9,6 +9,7 @@ changes a kernel, with its time relative to that. This is how the defaults of `t
 import argparse
 import contextlib
 import dataclasses
+import functools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -17,7 +18,7 @@ import torch
 from triton.runtime.errors import OutOfResources
 
 from benchmarks.catalog import CATALOG
-from benchmarks.problem import full_size
+from benchmarks.problem import Problem
 from benchmarks.timing import GpuClock
 from tgrad.kernels.triton.autotune import CHANGES, fingerprint, runner
 from tgrad.kernels.triton.backend import TritonRenderer
@@ -28,13 +29,19 @@ from tgrad.tools.explain.planning import plan_stages
 SETTINGS = [",".join(f"{name}={value}" for name, value in change.items()) for change in CHANGES]
 
 
+@functools.lru_cache(1)
+def problem_on_gpu(workload: str, dtype: str) -> Problem:
+    return Problem.of(workload, 1, "cuda", getattr(torch, dtype))
+
+
 def passes(workload: str, dtype: str, setting: str) -> list[list]:
     """The launches of the forward and of the backward pass."""
-    fn, args = full_size(workload, getattr(torch, dtype))
+    problem = problem_on_gpu(workload, dtype)
+    trace = traced(problem.fn, problem.args, None)
     renderer = TritonRenderer.for_device(torch.device("cuda"))
     changes = {name: int(value) for name, _, value in (item.partition("=") for item in setting.split(",") if item)}
     renderer.device = dataclasses.replace(renderer.device, **changes)
-    return [stage.schedule.launches for stage in plan_stages(traced(fn, args, None), "fn", renderer, 1, DEFAULT)]
+    return [stage.schedule.launches for stage in plan_stages(trace, "fn", renderer, 1, DEFAULT)]
 
 
 def compile_case(case: tuple[str, str, str]) -> None:
@@ -54,7 +61,7 @@ def main() -> None:
     problems = [(name, dtype) for name, dtype in problems if dtype == "float32" or CATALOG[name].group != "complex"]
     settings = ["", *(options.settings or SETTINGS)]
     with ProcessPoolExecutor(os.cpu_count(), multiprocessing.get_context("spawn")) as pool:
-        list(pool.map(compile_case, [(*problem, setting) for setting in settings for problem in problems]))
+        list(pool.map(compile_case, [(*problem, setting) for problem in problems for setting in settings]))
     clock = GpuClock("cuda")
     for problem in problems:
         seen: list[dict] = [{}, {}]
