@@ -22,6 +22,12 @@ def _shifted(x: Node, axes: Sequence[int]) -> Node:
     return x - ir.reduce_max(ir.stop_gradient(x), axes)
 
 
+def _divided(whole: Node | int, x: Node, axes: Sequence[int]) -> Node:
+    """`softmax(x) * whole`, in one product for each element."""
+    weights = ir.exp(_shifted(x, axes))
+    return weights * (whole / ir.reduce_sum(weights, axes))
+
+
 def _softmax_vjp(g: Node, y: Node, x: Node, axes: tuple[int, ...], dtype: torch.dtype) -> Node:
     g, y = ir.widen(g), ir.widen(y)
     return ir.cast(y * (g - ir.reduce_sum(g * y, axes)), x.dtype)
@@ -29,8 +35,7 @@ def _softmax_vjp(g: Node, y: Node, x: Node, axes: tuple[int, ...], dtype: torch.
 
 @ir.differentiated_by(_softmax_vjp)
 def _softmax(x: Node, axes: tuple[int, ...], dtype: torch.dtype) -> Node:
-    weights = ir.exp(_shifted(x, axes))
-    return ir.cast(weights * (1 / ir.reduce_sum(weights, axes)), dtype)
+    return ir.cast(_divided(1, x, axes), dtype)
 
 
 @lowers(aten._softmax.default)
@@ -66,9 +71,7 @@ def _shares_vjp(g: Node, y: Node, x: Node, whole: Node, axes: tuple[int, ...]) -
 
 @ir.differentiated_by(_shares_vjp)
 def _shares(x: Node, whole: Node, axes: tuple[int, ...]) -> Node:
-    """`softmax(x) * whole`, in one product for each element."""
-    weights = ir.exp(_shifted(x, axes))
-    return weights * (whole / ir.reduce_sum(weights, axes))
+    return _divided(whole, x, axes)
 
 
 def _log_softmax_vjp(g: Node, y: Node, x: Node, axes: tuple[int, ...]) -> Node:
