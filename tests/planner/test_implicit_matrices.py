@@ -8,6 +8,7 @@ import sys
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 import tgrad
 from benchmarks.problem import full_size
@@ -306,5 +307,24 @@ def test_a_backward_pass_that_needs_the_scores_whole_rounds_them_as_the_forward_
     args = *operands(), leaf(2, 2, 75, 300, dtype=torch.float64), leaf(2, 2, 300, 83, dtype=torch.float64)
     with prepared("planner", {"implicit_side": 20}) as backend:  # which sums in another order than the library
         jitted = tgrad.jit(fn, backend=backend, strict=True)
+        torch.testing.assert_close(gradients(jitted(*args), args), gradients(fn(*args), args))
+    assert tgrad.stats(jitted).compiled_calls == 1
+
+
+@pytest.mark.parametrize("is_checkpointed", [False, True], ids=["budget", "checkpoint"])
+@pytest.mark.parametrize("name", ["softmax", "log_softmax", "logsumexp"])
+def test_scores_that_the_library_made_and_a_kernel_repeats_get_a_new_maximum(name, is_checkpointed):
+    def block(q, k, v):
+        x = 1e20 * (q @ k.mT)
+        y = getattr(x, name)(-1)
+        return y if name == "logsumexp" else y @ v, x.detach().argsort(-1)  # a sort needs the scores whole
+
+    def fn(*args):
+        y, order = checkpoint(block, *args, use_reentrant=False) if is_checkpointed else block(*args)
+        return y.square(), order  # whose derivative has `y` saved
+
+    args = operands()
+    with prepared("planner", {"implicit_side": 20}) as backend:
+        jitted = tgrad.jit(fn, backend=backend, strict=True, memory_budget=None if is_checkpointed else 0.5)
         torch.testing.assert_close(gradients(jitted(*args), args), gradients(fn(*args), args))
     assert tgrad.stats(jitted).compiled_calls == 1

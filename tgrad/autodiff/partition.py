@@ -21,6 +21,8 @@ from tgrad.autodiff.recomputation import (
     is_alias,
     is_repeatable,
     is_rounded_anew,
+    is_summed_anew,
+    shifts,
     spellings,
     unaliased,
 )
@@ -88,16 +90,17 @@ def _choose(
     if not (policy.has_budget or has_checkpoints(forward)) or not costs.held(usual):
         return saved, None
     compared = [between for between in costs.compared if all(map(is_repeatable, between))]
+    costs.shifts = [between for between in shifts(gradients) if all(map(is_repeatable, between))]
     costs.kept |= choices(forward)
     if has_checkpoints(forward):
         saved = _cut_at_checkpoints(needed, costs, Checkpoints(forward, compared), gradients)
     if policy.has_budget and costs.held(saved):
         usual = saved
-        costs.dropped = costs.dropped.union(*compared)
+        dropped = costs.dropped.union(*compared)
         sizes = {x: x.nbytes or 1 for x in costs.held(usual)}
 
         def cut_at(price: float, segments: int) -> list[Node]:
-            costs.price, costs.pinned = price, segment_borders(forward, sizes, segments)
+            costs.price, costs.pinned, costs.dropped = price, segment_borders(forward, sizes, segments), set(dropped)
             return _cut_with_whole_calls(needed, costs)
 
         saved = within_budget(cut_at, costs.held, usual, policy)
@@ -162,6 +165,7 @@ class _Costs:
         self._reads: dict[Node, set[Node]] = {}
         self.loops = {x.inputs[0] for x in differentiated if x.op is RESULT and loop_of(x.inputs[0])}
         self.compared: list[set[Node]] = []
+        self.shifts: list[set[Node]] = []
         self.dropped: set[Node] = set()  # never saved, like the values inside a checkpoint
         self.pinned: set[Node] = set()  # never recomputed, like those at a checkpoint's border
         self.kept: set[Node] = set()  # not recomputed for a checkpoint or a budget
@@ -183,6 +187,9 @@ class _Costs:
                     self.pinned |= values
                 elif all(map(is_repeatable, between)):
                     self.dropped |= between
+        for between in self.shifts:
+            if not saved.isdisjoint(between) and is_summed_anew(compared_sources(between), saved, self._never_whole):
+                self.dropped |= between
         return before != (len(self.dropped), len(self.pinned))
 
     def read_by_derivative(self, call: Node) -> Collection[Node]:

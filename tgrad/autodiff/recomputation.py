@@ -104,15 +104,26 @@ def compared_values(roots: Iterable[Node]) -> Iterator[set[Node]]:
     for node in ir.ancestors(roots):
         is_call = node.op is LIBRARY and node.attrs.routine.name in _COMPARING_CALLS
         if is_call or (node.op.name in _COMPARISONS and node.inputs[0].dtype.is_floating_point):
-            near = _nearby(node.inputs)
-            for selected in filter(_selects, near):
-                behind = _nearby(_sources(selected))
-                between = set[Node]()
-                for x in sorted((near | behind) - (common := near & behind), key=lambda x: x.serial):
-                    if any(source in common or source in between for source in _sources(x)):
-                        between.add(x)
-                if between:
-                    yield between
+            yield from _extremes_of_operands(node)
+
+
+def shifts(roots: Iterable[Node]) -> Iterator[set[Node]]:
+    """The same for each `exp(x - x.max())`, as in a softmax. It overflows if a large `x` outgrows the saved maximum."""
+    for node in ir.ancestors(roots):
+        if node.op.name == "exp":
+            yield from _extremes_of_operands(node)
+
+
+def _extremes_of_operands(node: Node) -> Iterator[set[Node]]:
+    near = _nearby(node.inputs)
+    for selected in filter(_selects, near):
+        behind = _nearby(_sources(selected))
+        between = set[Node]()
+        for x in sorted((near | behind) - (common := near & behind), key=lambda x: x.serial):
+            if any(source in common or source in between for source in _sources(x)):
+                between.add(x)
+        if between:
+            yield between
 
 
 def compared_sources(between: set[Node]) -> set[Node]:
@@ -123,6 +134,12 @@ def compared_sources(between: set[Node]) -> set[Node]:
 def is_rounded_anew(values: Iterable[Node], saved: Collection[Node]) -> bool:
     again = set(ir.ancestors(values, stop_at=saved)).difference(saved)
     return any(x.op is RESULT or rounds(x) for x in again)
+
+
+def is_summed_anew(values: Iterable[Node], saved: Collection[Node], repeated: Collection[Node]) -> bool:
+    """Whether their terms may be added in another order. Every pass computes the `repeated` nodes alike."""
+    again = set(ir.ancestors(values, stop_at=saved)).difference(saved, repeated)
+    return any(x.op.kind in (Kind.OPAQUE, Kind.REDUCE, Kind.SCAN, Kind.SCATTER) for x in again)
 
 
 class Checkpoints:
