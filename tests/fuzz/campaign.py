@@ -25,7 +25,7 @@ from tests.fuzz.generator import generate
 from tests.fuzz.shrinking import shrink
 from tgrad.kernels.c import toolchain
 
-_HUNG_AFTER_SECONDS = 300
+_HUNG_AFTER_SECONDS = 900  # emulating and compiling one program's Triton kernels can take 8 minutes
 
 
 class Outcome(NamedTuple):
