@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 from torch.fx.experimental.proxy_tensor import make_fx
+from torch.utils.flop_counter import FlopCounterMode
 
 import tgrad
 
@@ -319,3 +320,19 @@ assert "torch._dynamo" not in sys.modules
 
 def test_dynamo_is_never_imported():
     subprocess.run([sys.executable, "-c", WITHOUT_DYNAMO], check=True)
+
+
+@pytest.mark.parametrize("mode", [lambda: FlopCounterMode(display=False), lambda: torch.device("cpu")])
+def test_a_function_that_has_drawn_runs_under_a_mode_and_a_transform(mode):
+    def fn(x):
+        return F.dropout(x).sin().sum()
+
+    jitted, x = tgrad.jit(fn), torch.randn(8)
+    with torch.no_grad():
+        jitted(x)
+    assert tgrad.stats(jitted).compiled_calls == 1
+    torch.manual_seed(0)
+    expected = torch.func.grad(fn)(x)
+    torch.manual_seed(0)
+    with pytest.warns(tgrad.EagerFallbackWarning, match="called under"), mode():
+        torch.testing.assert_close(torch.func.grad(jitted)(x), expected)

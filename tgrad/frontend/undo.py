@@ -112,16 +112,18 @@ class Undo:
 
 def fingerprint(generators: Sequence[Generator]) -> int:
     """Equal for equal states."""
-    with torch_private.outside_modes():
+    with torch_private.outside_modes(), torch_private.outside_transforms():
         return hash(b"".join([generator.get_state().numpy().tobytes() for generator in generators]))
 
 
 def bookmark(generators: Sequence[Generator]) -> Callable[[], None]:
     """A function that takes the generators back to where they are now."""
-    states = [generator.get_state() for generator in generators]
+    with torch_private.outside_transforms():  # which would wrap the states
+        states = [generator.get_state() for generator in generators]
 
     def restore() -> None:
-        for generator, state in zip(generators, states, strict=True):
-            generator.set_state(state)
+        with torch_private.outside_transforms():
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
 
     return restore

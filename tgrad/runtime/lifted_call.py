@@ -82,7 +82,7 @@ class LiftedCall:
 
     def __call__(self, externals: Sequence[Any]) -> Any:
         """If it raises, it has changed nothing."""
-        rewind = _bookmark(self.trace) if self.trace.generators else None
+        rewind = bookmark(self.trace.generators) if self.trace.generators else None
         try:
             with self._at_sizes(externals):
                 return self.trace.build(self._leaves(externals, self._compiled))
@@ -110,14 +110,15 @@ class LiftedCall:
 
     def checked_first_run(self, externals: Sequence[Any], run: EagerRun) -> Any:
         """Raises Unsupported if it does not do what the eager run did. That run's random draws have been taken back."""
-        rewind, expected = _bookmark(self.trace), run.leaves()
+        rewind, expected = bookmark(self.trace.generators), run.leaves()
 
         def again(lifted: Variants[_Chain]) -> list[Any]:
             rewind()
             return self._leaves(externals, lifted)
 
         def interpreted(evaluate: Callable[..., Any], *, with_checks: bool) -> list[torch.Tensor]:
-            resume, lifted = _bookmark(self.trace), self._lifted(functools.partial(self._interpreted, evaluate))
+            resume = bookmark(self.trace.generators)
+            lifted = self._lifted(functools.partial(self._interpreted, evaluate))
             try:
                 return [_whole(y) for y in again(lifted)]
             finally:
@@ -158,12 +159,6 @@ class LiftedCall:
                         lost.append((spec.position, position))
                         levels |= more
         return lost
-
-
-def _bookmark(trace: Trace) -> Callable[[], None]:
-    with torch_private.outside_transforms():
-        rewind = bookmark(trace.generators)
-    return torch_private.outside_transforms()(rewind)
 
 
 def _batch_levels(tensor: torch.Tensor) -> set[int]:
