@@ -12,6 +12,12 @@ import pytest
 import torch
 
 import tgrad
+from tgrad.frontend.symbolic.batch_sizes import batch_sizes
+from tgrad.frontend.tracer import active_tracer
+from tgrad.ir import size
+from tgrad.ir.updates import _journal
+from tgrad.runtime.function import switched_off
+from tgrad.runtime.writes import pending
 
 
 def randn(*shape):
@@ -99,6 +105,20 @@ def cases():
 
 def check(job, options):
     (assert_falls_back if "cause" in options else assert_compiles)(job, **options)
+
+
+def thread_state():
+    """What a call may change while it runs, and must put back however it ends."""
+    variables = (active_tracer, switched_off, pending, _journal, size.decider, batch_sizes)
+    return {variable.name: variable.get() for variable in variables} | {
+        "sizes": dict(size.values.get()),
+        "modes": (torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()),
+        "keys": (str(torch._C._dispatch_tls_local_include_set()), str(torch._C._dispatch_tls_local_exclude_set())),
+        "grad mode": torch.is_grad_enabled(),
+        "autocast cache": torch.is_autocast_cache_enabled(),
+        "hooks": (sys.getprofile(), sys.gettrace()),
+        "collector": gc.isenabled(),
+    }
 
 
 def interrupted(fn, countdown):

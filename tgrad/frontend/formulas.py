@@ -113,7 +113,7 @@ def recorded(
     cotangents = [placeholder(seeds[at]) if at in seeds else None for at in range(len(present))]
     wanted = [tensor for tensor, need in zip(tensors, needed, strict=True) if need]
     recorder.draws.in_kernels = False  # the routine's own op must stay a library call
-    with recorder.recording(), ValuesWithheld():
+    with torch_private.restoring_modes(), recorder.recording(), ValuesWithheld():
         outputs = routine(*tensors)
         recorder.random = False
         found = torch.autograd.grad(

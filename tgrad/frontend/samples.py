@@ -45,7 +45,7 @@ class EagerRun(torch_private.DispatchMode):
         self._refusal: Unsupported | None = None
         self.watcher = watcher = Watcher(fn, args, kwargs, self._on_event)
         try:
-            with torch_private.restoring_modes(), self, watcher.watching():
+            with contextlib.closing(watching := watcher.watching()), torch_private.restoring_modes(), self, watching:
                 self.output = fn(*args, **kwargs)
         finally:
             watcher.on_frame = None
@@ -65,14 +65,13 @@ class EagerRun(torch_private.DispatchMode):
     @contextlib.contextmanager
     def drawing_again(self) -> Iterator[None]:
         """Takes back this run's random numbers, unless the block fails and its result has to stand."""
+        resume = bookmark(self._draws.generators)
         with torch_private.outside_transforms():
-            resume = bookmark(self._draws.generators)
             self._draws()
         try:
             yield
         except BaseException:
-            with torch_private.outside_transforms():
-                resume()
+            resume()
             raise
 
     def _refuse(self, cause: str, where: str | None = None) -> None:
@@ -180,7 +179,7 @@ def traces_of_sample(run: EagerRun, profile: Profile | None) -> list[tuple[Trace
         raise Unsupported("it is called in forward mode and in inference mode")
     is_hidden, visible = in_forward_mode and not torch.is_grad_enabled(), {}
     substitution = Substitution(run.args, run.watcher.places)
-    with torch_private.outside_transforms(), grad_mode_for_trace(), substitution:
+    with torch_private.outside_transforms(), grad_mode_for_trace(), contextlib.closing(substitution), substitution:
         for tensor in run.watcher.tensors():
             layers = torch_private.wrapping_of(tensor)
             if len(torch_private.layers_of(tensor)) > 1 or layers[-1].may_be_dual:

@@ -130,9 +130,10 @@ class Tracer:
             self._new_objects.start()
             output = self._watched_call()
             self._conclude(output)
+            self._new_objects.stop()  # here too, so that an interrupt can skip only one of the two
         finally:
-            to_completion(self._new_objects.stop)
             active_tracer.reset(token)
+            self._new_objects.stop()
             # These make cycles, which would keep the call's tensors alive until the next garbage collection.
             self.recorder.detach()
             self.watcher.on_frame = None
@@ -145,13 +146,14 @@ class Tracer:
 
     def _watched_call(self) -> Any:
         with (
+            contextlib.closing(watching := self.watcher.watching()),
             torch_private.restoring_modes(),
             torch_private.without_autocast_cache(),
             torch_private.without_saved_tensor_hooks(),
             torch.autograd.set_multithreading_enabled(False),  # an inner backward must stay on the watched thread
             self._blind_spots,
             self.recorder.recording(),
-            self.watcher.watching(),
+            watching,
         ):
             return self.fn(*self.args, **self.kwargs)
 

@@ -56,21 +56,29 @@ _journal: ContextVar[Journal | None] = ContextVar("journal", default=None)
 
 
 class Transaction:
-    """Lets programs write into their inputs. The writes are undone if the block raises, or without `commit`."""
+    """Lets programs write into their inputs. The writes are undone if the block raises, or without `commit`.
+
+    An interrupt can cut `__exit__` short, and `contextlib.closing` around it then finishes its work.
+    """
 
     def __init__(self, *, commit: bool = True) -> None:
-        self._commit = commit
+        self._commit, self._outer = commit, _journal.get()
+        self._journal: Journal = []
 
     def __enter__(self) -> None:
-        self._journal: Journal = []
-        self._token = _journal.set(self._journal)
+        _journal.set(self._journal)
 
     def __exit__(self, error_type: object, *_: object) -> None:
-        _journal.reset(self._token)
-        if error_type is not None or not self._commit:
-            for undo in reversed(self._journal):
-                undo()
-        self._journal.clear()
+        if error_type is None and self._commit:
+            self._journal.clear()
+        self.close()
+
+    def close(self) -> None:
+        """Safe to repeat."""
+        _journal.set(self._outer)
+        while self._journal:
+            self._journal[-1]()
+            self._journal.pop()
 
 
 def keep_writes() -> None:

@@ -86,7 +86,7 @@ class CompiledCall:
         updates = Writes()
         if not self.may_write_in_place:
             return self.finish(externals, self.results(externals, staging, updates), updates=updates)
-        with Transaction():
+        with contextlib.closing(transaction := Transaction()), transaction:
             return self.finish(externals, self.results(externals, staging, updates), updates=updates)
 
     def results(

@@ -58,7 +58,7 @@ class Record:
         inputs = list(externals[: call.input_count])
         for write in call.trace.writes if call.trace.depends_on_values else ():
             inputs[write.target] = _copy_of(inputs[write.target])  # the call may change a value that it checks
-        with Transaction():
+        with contextlib.closing(transaction := Transaction()), transaction:
             results = call.results(externals, staging)
             output = call.finish(externals, results)
         self.saved, self.guard, self._call, self._staging = Saved.BY_PROGRAM, guard, call, staging
@@ -83,7 +83,7 @@ class Record:
         late = [write for write in call.trace.writes if write.follows_last_save]
         if len(late) == len(call.trace.writes):
             return call(externals, self._staging)
-        with packing_afterwards(), Transaction():
+        with packing_afterwards(), contextlib.closing(transaction := Transaction()), transaction:
             results = call.results(externals, self._staging)
             call.write_back(externals, results, [write for write in call.trace.writes if write not in late])
         return call.finish(externals, results, late)

@@ -47,7 +47,7 @@ def checked_first_run(call: CompiledCall, externals: Sequence[Any], expected: Se
     try:
         if call.trace.random:
             expected = interpreted(evaluate, with_checks=True) if is_affordable(graph) else ()
-        with Transaction(commit=False):
+        with contextlib.closing(transaction := Transaction(commit=False)), transaction:
             results = call.results(externals)
             pairs = {at: _pair(results[at], y, call, at) for at, y in enumerate(expected) if y is not None}
         with torch.no_grad():

@@ -48,6 +48,7 @@ from tgrad.torch_private import (
     has_saved_tensor_hooks,
     is_capturing_program,
     is_only_transformed,
+    restoring_modes,
     skip_frames_in_dynamo,
     without_saved_tensor_hooks,
 )
@@ -454,7 +455,7 @@ def _drawing_as(earlier: Drawn | None) -> Iterator[Callable[[], None]]:
     token = switched_off.set(earlier in (Drawn.IN_A_TRACE, Drawn.IN_KERNELS))
     try:
         if earlier is Drawn.IN_KERNELS:
-            with KernelDraws() as mode:
+            with restoring_modes(), KernelDraws() as mode:
                 yield mode.check
         else:
             yield lambda: None

@@ -136,7 +136,12 @@ class Snapshot:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Meanwhile each existing tensor or generator is kept at its first use, however the code has reached it."""
-        with on_new_buffer(self._note_assignment), on_new_parameter(self._note_assignment), self._observer:
+        with (
+            on_new_buffer(self._note_assignment),
+            on_new_parameter(self._note_assignment),
+            torch_private.restoring_modes(),
+            self._observer,
+        ):
             yield
 
     def is_new(self, x: Tensor) -> bool:

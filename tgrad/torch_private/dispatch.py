@@ -66,7 +66,7 @@ def outside_modes() -> Iterator[None]:
 
 @contextlib.contextmanager
 def restoring_modes() -> Iterator[None]:
-    """An interrupt can land between a mode's push and its `with` block. This pops whatever that leaves behind."""
+    """An interrupt can cut short a mode's `__enter__` or `__exit__`. This pops whatever that leaves behind."""
     dispatch_modes, function_modes = count_dispatch_modes(), count_function_modes()
     try:
         yield

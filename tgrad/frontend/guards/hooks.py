@@ -26,14 +26,13 @@ class Hooks:
     def show_instructions(self) -> bool:
         return sys.gettrace() is self._trace_hook
 
-    def take_trace_hook(self, taker: FrameType) -> bool:
+    def take_trace_hook(self, taker: FrameType) -> None:
         if sys.gettrace() is not None or Hooks.is_unreliable:
-            return False
+            return
         # Python 3.12 shows no instructions unless some frame has asked beforehand. This one never runs.
         (_ for _ in ()).gi_frame.f_trace_opcodes = True  # type: ignore[attr-defined]
         self._taker = id(taker)
         sys.settrace(self._trace_hook)
-        return True
 
     def release_trace_hook(self) -> None:
         if self.show_instructions():
@@ -76,24 +75,37 @@ class Unwatched:
 
 
 class Installed:
-    """Installs a profile hook for a while. A class, since contextlib's frames would be watched."""
+    """Installs a profile hook for a while. A class, since contextlib's frames would be watched.
+
+    An interrupt can cut `__exit__` short, and `contextlib.closing` around it then finishes its work.
+    """
 
     def __init__(self, hooks: Hooks, profile_hook: Hook, refuse: Callable[[str], None]) -> None:
         self._hooks = hooks
         self._profile_hook = profile_hook
         self._refuse = refuse
-        self._outer: list[tuple[Any, bool]] = []  # the previous profile hook, and whether the trace hook was taken
+        self._outer: tuple[Any, bool] | None = None  # the previous profile hook, and whether it had the trace hook
 
     def __enter__(self) -> None:
-        self._outer.append((sys.getprofile(), self._hooks.take_trace_hook(sys._getframe(1))))
+        self._outer = sys.getprofile(), self._hooks.show_instructions()
+        self._hooks.take_trace_hook(sys._getframe(1))
         sys.setprofile(self._profile_hook)
 
     def __exit__(self, *exception: object) -> None:
-        hook, (outer, took_trace_hook) = sys.getprofile(), self._outer.pop()
-        sys.setprofile(outer if callable(outer) else None)
-        if took_trace_hook:
-            self._hooks.release_trace_hook()
+        hook = sys.getprofile()
+        sys.setprofile(None)  # or it would watch `close`
+        self.close()
         if hook is not self._profile_hook:
             self._refuse("it replaces the profile hook that tgrad watches it with")
+
+    def close(self) -> None:
+        """Safe to repeat."""
+        if self._outer is None:
+            return
+        outer, had_trace_hook = self._outer
+        sys.setprofile(outer if callable(outer) else None)
+        if not had_trace_hook:
+            self._hooks.release_trace_hook()
         if not callable(outer) and hasattr(outer, "enable"):
             outer.enable()  # before Python 3.12, cProfile's hook is a C function that only it can install
+        self._outer = None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import importlib.util
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from contextlib import AbstractContextManager
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -78,7 +77,7 @@ class Watcher:
     def compares_numbers_by_identity(self) -> bool:
         return self._reads.compares_numbers_by_identity
 
-    def watching(self) -> AbstractContextManager[None]:
+    def watching(self) -> Installed:
         """Watches the code that runs in this thread. May be entered more than once."""
         return Installed(self._hooks, self._hook, self._refuse)
 

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from tgrad import torch_private
 from tgrad.errors import Unsupported, as_unsupported
 from tgrad.frontend.guards import Guard
 from tgrad.frontend.observed import Source
@@ -25,7 +27,7 @@ def _symbolic_run(
 ) -> SymbolicTracer:
     if tracer.watcher.compares_numbers_by_identity:
         raise Unsupported("it may compare numbers with `is`, which a symbol cannot answer")
-    with inputs.substitution, facts.open():
+    with contextlib.closing(inputs.substitution), torch_private.restoring_modes(), inputs.substitution, facts.open():
         inputs.substitute()
         run = SymbolicTracer(tracer, inputs.substitution, symbols, facts)
         try:
@@ -33,6 +35,7 @@ def _symbolic_run(
             if run.failure is not None:
                 raise run.failure
             run.check_values(expected)
+            run.take_back()  # here too, so that an interrupt can skip only one of the two
         finally:
             run.take_back()
     run.trace.backward_states = [

@@ -17,14 +17,26 @@ from tgrad.frontend.guards.values import layout_of
 _MUTABLE = (dict, list, deque)
 
 
-class Substitution(contextlib.ExitStack):
+class Substitution:
     """`places` has, for each tuple by its id, all the places that hold it. A tuple is replaced by a changed copy."""
 
     def __init__(self, args: tuple[Any, ...], places: Mapping[int, Sequence[Place | None]]) -> None:
-        super().__init__()
         self._args, self._places = args, places
         self._latest: dict[int, Any] = {}  # by the id of the original
         self._originals: dict[int, tuple[Any, Any]] = {}  # by the id of the stand-in, which is kept alive
+        self._restores: list[Callable[[], None]] = []
+
+    def __enter__(self) -> None:
+        pass
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        """Puts the originals back. Safe to repeat, for an interrupt can cut `__exit__` short."""
+        while self._restores:
+            self._restores[-1]()
+            self._restores.pop()
 
     @property
     def args(self) -> tuple[Any, ...]:
@@ -69,7 +81,7 @@ class Substitution(contextlib.ExitStack):
                 if read() is value:
                     write(original)
 
-        self.callback(restore)
+        self._restores.append(restore)
         write(value)
 
 

@@ -10,7 +10,6 @@ import contextlib
 import dataclasses
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager
 from types import FrameType
 from typing import Any
 
@@ -51,7 +50,7 @@ class _Follower(Watcher):
         self._hooks, self._stand_ins = Hooks(), StandIns(watcher.changes)
         self._substituted = {change.place: change for change in watcher.changes()}
 
-    def watching(self) -> AbstractContextManager[None]:
+    def watching(self) -> Installed:
         return Installed(self._hooks, self._hook, self._refuse)
 
     def stop(self) -> None:

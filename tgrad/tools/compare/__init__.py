@@ -19,6 +19,7 @@ from tgrad.tools.compare.verdicts import Comparison
 from tgrad.tools.snapshot import Snapshot
 from tgrad.tools.trees import tensors_of
 from tgrad.tools.widening import InFloat64, is_inexact, lent, wide_dtype
+from tgrad.torch_private import restoring_modes
 
 __all__ = ["Comparison", "compare", "compare_runs"]
 
@@ -79,7 +80,7 @@ def compare_runs(call: Invocation, trace: Trace, externals: Sequence[Any], compi
         draws.rewind()
 
     try:
-        with eagerly(), drawing:
+        with eagerly(), restoring_modes(), drawing:
             eager = observed(call.run)
         if not eager:
             raise ValueError(f"there is nothing to compare: `{call.name}` returns no tensor and changes none")
@@ -95,7 +96,7 @@ def compare_runs(call: Invocation, trace: Trace, externals: Sequence[Any], compi
             notes.append("No gradient was compared, because grad mode is off.")
         try:
             wide = [(x, x.detach().to(wide_dtype(x.dtype), copy=True)) for x in used.values() if is_inexact(x)]
-            with lent(wide), eagerly(), drawing, InFloat64():
+            with lent(wide), eagerly(), restoring_modes(), drawing, InFloat64():
                 exact = observed(call.run)
         except (RuntimeError, TypeError, ValueError) as error:
             notes.append(f"There is no float64 reference: {str(error).splitlines()[0]}")

@@ -95,7 +95,7 @@ class Subject:
             )
         with self._lending(self.wide) as values:
             copies, mode = [x.clone() for x in values], InFloat64()
-            with mode:
+            with torch_private.restoring_modes(), mode:
                 self.eager(copies)
         self._written = [at for at, x in enumerate(copies) if torch_private.storage_id(x) in mode.written]
         self._needs_widening = mode.was_needed
@@ -251,7 +251,8 @@ class Subject:
 
     @contextlib.contextmanager
     def in_float64(self, wide: Sequence[Tensor]) -> Iterator[list[Tensor]]:
-        with self._lending(wide) as values, InFloat64() if self._needs_widening else contextlib.nullcontext():
+        mode = InFloat64() if self._needs_widening else contextlib.nullcontext()
+        with self._lending(wide) as values, torch_private.restoring_modes(), mode:
             yield values
 
     def exact(self, at: int, shift: Tensor | float, *, batched: bool = False) -> list[Tensor]:
