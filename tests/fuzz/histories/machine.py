@@ -15,6 +15,7 @@ from hypothesis.stateful import RuleBasedStateMachine, initialize, rule, run_sta
 import tgrad
 from tests.fuzz.generator import seeded
 from tests.fuzz.histories.world import ACTIONS, ATTRIBUTES, OPTIMIZERS, World
+from tests.stepping import thread_state
 from tgrad import policy
 from tgrad.ir.strides import span
 from tgrad.runtime import trace_cache
@@ -88,6 +89,7 @@ class Twins:
 
     @staticmethod
     def _outcome(world, name, arguments):
+        before = thread_state()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
             try:
@@ -95,8 +97,10 @@ class Twins:
             except Exception as error:
                 result, world.pending = f"raises {type(error).__name__}: {str(error)[:40]}", []
         bugs = [str(warning.message) for warning in caught if "bug in tgrad" in str(warning.message)]
-        modes = torch.is_grad_enabled(), torch._C._len_torch_dispatch_stack(), torch._C._len_torch_function_stack()
-        return {"bugs": "".join(bugs), "result": result, "state": world.state(), "modes": modes}
+        # Both worlds run on one thread, so each answers for its own changes to it.
+        left = {name: value for name, value in thread_state().items() if value != before[name]}
+        error = result if isinstance(result, str) else None
+        return {"bugs": "".join(bugs), "error": error, "left": repr(left), "result": result, "state": world.state()}
 
 
 def replay(history):
