@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import copy
 import functools
+import sys
 from collections.abc import Callable, Iterator
 from types import MethodType
 from typing import Any, NamedTuple
@@ -117,7 +118,9 @@ class JitModule:
     @property
     def __class__(self) -> type:
         """The original's, so that what parametrizations and FSDP derive from it or add to it reaches the original."""
-        kind: type = self._tgrad_original.__class__ if JitModule in type(self).__bases__ else type(self)
+        if JitModule not in type(self).__bases__ or torch_private.looks_up_for_dynamo(sys._getframe().f_back):
+            return type(self)
+        kind: type = self._tgrad_original.__class__
         return kind
 
     @__class__.setter

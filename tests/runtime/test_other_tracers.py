@@ -275,6 +275,14 @@ def test_torch_compile_leaves_a_jitted_call_to_tgrad(form, dynamo):
     assert (counts(jitted), tgrad.stats(jitted).traces) == ((inside * 3 // 2, 0), traces)
 
 
+def test_torch_compile_calls_the_forward_that_a_library_assigned(dynamo):
+    jitted = jit(plain := Block())
+    inner = jitted.forward
+    jitted.forward = lambda x: inner(x) * 2
+    same(dynamo.compile(lambda x: jitted(x.exp()))(X), plain(X.exp()) * 2)
+    assert counts(jitted) == (1, 0)
+
+
 def test_torch_compile_of_the_jitted_thing_itself(dynamo):
     module = Block()
     for jitted, plain in ((jit(wave), wave), (jit(module), module), (jit(module).forward, module)):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from types import CodeType, FunctionType
+from types import CodeType, FrameType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -64,6 +64,11 @@ def outside_dynamo(function: F) -> F:
     skip_frames_in_dynamo(function)
     function._torchdynamo_disable = True  # type: ignore[attr-defined]
     return function
+
+
+def looks_up_for_dynamo(frame: FrameType | None) -> bool:
+    """In torch 2.13, Dynamo finds an object's attributes through its `__class__`, where Python uses its type."""
+    return frame is not None and frame.f_globals.get("__name__") == "torch._dynamo.variables.user_defined"
 
 
 def dynamo_needs_one_graph() -> bool:
