@@ -34,7 +34,7 @@ class Attributes:
     def __init__(self, script: Script, found: deque[Found], containers: Containers, problems: list[str]) -> None:
         self.entered: set[int] = set()  # the ids of the code that has run
         self.assigned: set[str] = set()  # the names that this thread's code may have assigned, on any object
-        self.native = NativeAttributes(found)
+        self.native = NativeAttributes(found, problems)
         self._script = script
         self._found = found
         self._containers = containers

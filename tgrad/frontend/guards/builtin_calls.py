@@ -112,7 +112,5 @@ def check_callback(builtin: str, function: object) -> None:
 
 def check_tensor_method(method: Any) -> None:
     """`Tensor.tolist` may be handed to `map`, whose calls no hook sees."""
-    if type(method) is MethodDescriptorType:
-        effect, label = calls.classify(method)
-        if effect is Effect.IMPURE:
-            raise Unsupported(f"it calls {label}(), which tgrad cannot follow")
+    if label := calls.impure_label(method):
+        raise Unsupported(f"it calls {label}(), which tgrad cannot follow")

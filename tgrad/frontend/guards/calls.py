@@ -6,7 +6,7 @@ import enum
 import functools
 import re
 from collections.abc import Callable, Iterable
-from types import ModuleType
+from types import BuiltinFunctionType, MethodDescriptorType, ModuleType
 from typing import Any
 
 import torch
@@ -93,6 +93,14 @@ def classify(function: Any) -> tuple[Effect, str]:
         return _classify(module or getattr(owner, "__name__", ""), None, function.__name__)
     kind = owner if isinstance(owner, type) else getattr(function, "__objclass__", type(owner))
     return _classify(None, kind, function.__name__)
+
+
+def impure_label(function: Any) -> str | None:
+    """Its name for messages, if it is written in C and no trace can stand in for a call of it."""
+    if type(function) not in (BuiltinFunctionType, MethodDescriptorType):
+        return None
+    effect, label = classify(function)
+    return label if effect is Effect.IMPURE else None
 
 
 @functools.lru_cache(maxsize=4096)

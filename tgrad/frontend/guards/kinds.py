@@ -23,7 +23,7 @@ import torch
 from tgrad.frontend.guards import values
 from tgrad.frontend.guards.bytecode import Author, file_author, module_author
 from tgrad.frontend.guards.caches import CACHED_FUNCTION
-from tgrad.frontend.guards.calls import is_pure_package
+from tgrad.frontend.guards.calls import impure_label, is_pure_package
 from tgrad.frontend.guards.values import is_value
 
 MAX_ARRAY_BYTES = 1 << 16
@@ -111,6 +111,14 @@ def native_attributes(obj: Any) -> list[str]:
         return []
     members = _own_members(base).items()
     return [name for name, member in members if inspect.isdatadescriptor(member) and not name.startswith("__")]
+
+
+@functools.lru_cache(maxsize=1024)
+def impure_methods(base: type) -> dict[str, str]:
+    """Those that pybind11 has made for a type written in C, with their labels."""
+    members = _own_members(base).items()
+    wrapped = {name: x.__func__ for name, x in members if type(x).__name__ == "instancemethod" and name[:2] != "__"}
+    return {name: label for name, function in wrapped.items() if (label := impure_label(function))}
 
 
 def _is_immutable(base: type) -> bool:

@@ -1,4 +1,8 @@
-"""Guards the attributes that code reads and that are in no `__dict__`, such as a function's name."""
+"""Guards the attributes that code reads and that are in no `__dict__`, such as a function's name.
+
+To name a pybind11 method counts as calling it. The profile hook misses these calls before Python 3.12.5, and those
+with `*args` on later releases.
+"""
 
 from __future__ import annotations
 
@@ -8,15 +12,16 @@ from types import FunctionType, MethodType
 
 from tgrad.frontend.guards import kinds
 from tgrad.frontend.guards.script import Found, Reached
-from tgrad.frontend.guards.values import MISSING, TRACKED_BY_OWNER, peek, same
+from tgrad.frontend.guards.values import MISSING, TRACKED_BY_OWNER, layout_of, peek, same
 
 
 class NativeAttributes:
-    def __init__(self, found: deque[Found]) -> None:
+    def __init__(self, found: deque[Found], problems: list[str]) -> None:
         self.class_members: set[int] = set()  # the ids of the values in the known classes
-        self._found = found
+        self._found, self._problems = found, problems
         self._loose_names: set[str] = set()  # read from unknown objects
         self._owners: defaultdict[str, list[Reached]] = defaultdict(list)  # by the name of an attribute
+        self._methods: defaultdict[str, list[tuple[object, str]]] = defaultdict(list)  # owners and labels, by name
         self._before: dict[tuple[Reached, str], object] = {}  # those that are guarded, as they were
         self._all_open = False
 
@@ -26,6 +31,10 @@ class NativeAttributes:
             is_opened = is_open or (self._all_open and name not in TRACKED_BY_OWNER)
             if is_opened or name in already_read or (name in self._loose_names and self._may_differ(owner)):
                 self._follow(owner, name)
+        for name, label in kinds.impure_methods(layout_of(type(owner.obj))[0]).items():
+            self._methods[name].append((owner.obj, label))
+            if name in already_read or name in self._loose_names:
+                self._refuse_call(label)
 
     def read(self, obj: object, name: str) -> None:
         """Code reads this attribute of `obj`, or of any object if that is MISSING."""
@@ -38,6 +47,9 @@ class NativeAttributes:
         for owner in self._owners.get(name, ()):
             if owner.obj is obj or (obj is MISSING and self._may_differ(owner)):
                 self._follow(owner, name)
+        for holder, label in self._methods.get(name, ()):
+            if holder is obj or obj is MISSING:
+                self._refuse_call(label)
 
     def open(self, obj: object) -> None:
         """Code may read every attribute of `obj`, or of any object if that is MISSING."""
@@ -52,6 +64,9 @@ class NativeAttributes:
             if not same(peek(owner.obj, name), value):
                 return f"{owner.name}.{name}"
         return None
+
+    def _refuse_call(self, label: str) -> None:
+        self._problems.append(f"it calls {label}(), which tgrad cannot follow")
 
     def _may_differ(self, owner: Reached) -> bool:
         """False for a method or a top-level function: its code, which is guarded, tells it from every other."""

@@ -18,7 +18,6 @@ from types import (
     CodeType,
     FrameType,
     FunctionType,
-    MethodDescriptorType,
     MethodType,
     MethodWrapperType,
     ModuleType,
@@ -33,7 +32,7 @@ from tgrad.frontend.guards import caches, identity, kinds, values
 from tgrad.frontend.guards.attributes import Attributes
 from tgrad.frontend.guards.bytecode import Author, file_author, instructions, module_author
 from tgrad.frontend.guards.caches import CACHED_FUNCTION
-from tgrad.frontend.guards.calls import Effect, classify
+from tgrad.frontend.guards.calls import impure_label
 from tgrad.frontend.guards.changes import Change, is_unchanged, write_cell, write_slot
 from tgrad.frontend.guards.containers import CONTAINERS, Containers, is_member_table
 from tgrad.frontend.guards.script import Found, Number, Place, Reached, Reading, Script, unsupported_kind
@@ -255,10 +254,9 @@ class Reach:
             self._field(reached, expression, "self" if is_self else expression.replace("@", reached.name))
         for name in slots:
             self._field(reached, f"slot(@, {name!r})", f"{reached.name}.{name}", Place(obj, name))
-        if base is functools.partial and type(obj.func) in (BuiltinFunctionType, MethodDescriptorType):
-            effect, label = classify(obj.func)  # no hook sees a call from C to C
-            if effect is Effect.IMPURE:
-                self.problems.append(f"it can reach `{reached.name}`, which calls {label}()")
+        called = obj.func if base is functools.partial else obj.__func__ if base is MethodType else None
+        if label := impure_label(called):  # no hook sees a call from C to C
+            self.problems.append(f"it can reach `{reached.name}`, which calls {label}()")
         if issubclass(base, values.MAPPINGS + values.SEQUENCES):
             self.containers.add(reached)
         if base not in _COMPARED_BY_PARTS and not is_member_table(reached):
