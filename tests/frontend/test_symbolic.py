@@ -61,6 +61,10 @@ def two_sizes(n):
     return double(n, 4), double(n * n % 11 + 3, 4)
 
 
+def sequences(n):
+    return (double(2, n, 4),)
+
+
 def image(n):
     return (double(2, 2, n + 3, 2 * n % 13 + 6),)
 
@@ -126,6 +130,8 @@ class Settings:
 
 Batch = collections.namedtuple("Batch", "x gain")
 KERNEL = torch.randn(2, 2, 3, 3, dtype=torch.float64)
+MATRIX = torch.randn(4, 4, dtype=torch.float64)
+HEADS = torch.nn.MultiheadAttention(4, 2, batch_first=True, dtype=torch.float64)
 
 CASES = {
     "two sizes": (lambda x, y: (x @ y.T).softmax(-1).view(len(x) * len(y)) / (len(x) + len(y)), two_sizes),
@@ -158,6 +164,14 @@ CASES = {
     "global pools": (lambda x: F.avg_pool2d(x, x.shape[2:]) * F.max_pool2d(x, x.shape[2:]), image),
     "interpolate": (lambda x: F.interpolate(F.interpolate(x, scale_factor=2), size=(5, x.shape[2])).sin(), image),
     "sort and topk": (lambda x: x.sort(0).values * x.topk(len(x) // 2, 0).values.sum(0), rows),
+    "linear": (lambda x: (F.linear(x, MATRIX), F.linear(x.transpose(0, 1), MATRIX, MATRIX[0])), sequences),
+    "folded products": (
+        lambda x: (x @ MATRIX, MATRIX @ x.mT, x @ MATRIX[0], torch.linalg.matmul(x, MATRIX)),
+        sequences,
+    ),
+    "batched products": (lambda x: (x @ x.mT, x[:, None] @ x.mT, torch.vmap(torch.matmul)(x, x.mT)), sequences),
+    "unfused attention": (lambda x: F.scaled_dot_product_attention(x, x, x[..., :3], is_causal=True), sequences),
+    "MultiheadAttention": (lambda x: HEADS(x, x, x), sequences),
     "linalg": (lambda x: torch.linalg.cholesky(x @ x.T + torch.eye(len(x))), rows),
     "fft": (lambda x: torch.view_as_real(torch.fft.rfft(x, dim=0)).sin(), rows),
     "inner grad": (forces, rows),

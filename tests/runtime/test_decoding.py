@@ -24,7 +24,7 @@ def test_generate(cache):
 
         return step
 
-    assert_compiles(job, steps=4, traces=6, tolerance=1e-6)  # the logits come back in float32
+    assert_compiles(job, steps=4, traces=4, tolerance=1e-6)  # the logits come back in float32
 
 
 def test_gradients_flow_through_a_cache_from_call_to_call():

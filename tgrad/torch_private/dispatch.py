@@ -64,6 +64,11 @@ def outside_modes() -> Iterator[None]:
         yield
 
 
+def python_kernels() -> contextlib.AbstractContextManager[Any]:
+    """In it, the composite ops that torch has also written in Python run that version."""
+    return torch._C._EnablePythonDispatcher()
+
+
 @contextlib.contextmanager
 def restoring_modes() -> Iterator[None]:
     """An interrupt can cut short a mode's `__enter__` or `__exit__`. This pops whatever that leaves behind."""

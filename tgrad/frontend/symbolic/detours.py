@@ -15,7 +15,7 @@ import torch
 from torch.nn import functional
 
 from tgrad import torch_private
-from tgrad.frontend.schemas import aten, map_instances
+from tgrad.frontend.schemas import aten, map_instances, tensors_in
 from tgrad.frontend.symbolic.numbers import at_present, is_traced, untraced
 from tgrad.ir.size import same, symbols_in
 
@@ -143,16 +143,12 @@ def _linspace(start: Any, end: Any, steps: int, dtype: Any = None, device: Any =
     return torch.where(at < steps // 2, start + step * at, end - step * (steps - 1 - at)).to(dtype)
 
 
-@_instead_of(torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__)
-def _matmul(a: torch.Tensor, b: Any) -> Any:
-    """Torch 2.11 reads plain sizes for a batch of products. This is the route that it then takes."""
-    if not (isinstance(b, torch.Tensor) and a.ndim == b.ndim > 2 and _has_symbols(a.shape, b.shape)):
+def _with_symbolic_matmul(func: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+    """Before torch 2.13, matmul's C++ reads plain sizes, also where another op calls it. Its Python twin does not."""
+    if not _has_symbols([x.shape for x in tensors_in((args, kwargs)) if not x.is_nested]):
         return NotImplemented
-    if not same(*untraced((a.shape[:-2], b.shape[:-2]))) or torch_private.in_transform():
-        return NotImplemented
-    count = math.prod(a.shape[:-2])
-    product = torch.bmm(a.reshape(count, *a.shape[-2:]), b.reshape(count, *b.shape[-2:]))
-    return aten._unsafe_view(product, (*a.shape[:-1], b.shape[-1]))
+    with torch_private.python_kernels():
+        return func(*args, **kwargs)
 
 
 def _pair_indices(is_upper: bool, row: int, col: int, offset: int = 0, dtype: Any = None, device: Any = None) -> Any:
@@ -206,3 +202,9 @@ for _rank in (1, 2, 3):
     _DETOURS[getattr(torch, f"max_pool{_rank}d")] = functools.partial(_max_pool, _rank)
 for _name, _function in torch_private.upsampling_functions().items():
     _DETOURS[_function] = functools.partial(_upsampled, getattr(aten, _name).default)
+if torch.__version__ < "2.13":
+    for _function in (
+        *(torch.matmul, torch.linalg.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__, torch.Tensor.__rmatmul__),
+        *(functional.linear, functional.scaled_dot_product_attention, functional.multi_head_attention_forward),
+    ):
+        _DETOURS[_function] = functools.partial(_with_symbolic_matmul, _function)
