@@ -17,6 +17,7 @@ def main(argv=None):
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--seconds", type=float, default=1e9, help="start no batch after this long")
     parser.add_argument("--backend", default="interpreter", choices=["interpreter", "c", "triton"])
+    parser.add_argument("--device", default="cpu")
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args(argv)
     seeds, totals = range(options.seed, options.seed - (-options.histories // machine.BATCH)), collections.Counter()
@@ -27,7 +28,8 @@ def main(argv=None):
             totals.update(counts, mismatches=script is not None)
             if script:
                 print(script, flush=True)
-    print(f"# {options.backend} from seed {options.seed}: {', '.join(f'{n} {name}' for name, n in totals.items())}")
+    counts = ", ".join(f"{n} {name}" for name, n in totals.items())
+    print(f"# {options.backend} on {options.device} from seed {options.seed}: {counts}")
     return int(totals["mismatches"] > 0)
 
 

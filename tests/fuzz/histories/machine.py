@@ -129,9 +129,9 @@ def _failure(history):
 
 
 class History(RuleBasedStateMachine):
-    def __init__(self, backend, totals):
+    def __init__(self, backend, device, totals):
         super().__init__()
-        self._backend, self._totals, self.twins = backend, totals, None
+        self._backend, self._device, self._totals, self.twins = backend, device, totals, None
 
     @initialize(
         style=st.sampled_from(["module", "function", "blocks"]),
@@ -140,7 +140,7 @@ class History(RuleBasedStateMachine):
         kept_traces=st.sampled_from([256, 256, 1, 2]),
     )
     def start(self, **start):
-        self.twins = Twins(self._backend, **start)
+        self.twins = Twins(self._backend, device=self._device, **start)
 
     def teardown(self):
         if self.twins is not None:
@@ -162,11 +162,11 @@ for _name, (_times, _strategies) in ACTIONS.items():
         _add_rule(_name, _copy, _strategies)
 
 
-def run(seed, histories, backend="interpreter", steps=14):
+def run(seed, histories, backend="interpreter", steps=14, device="cpu"):
     """Gives the totals, and the first Mismatch if there is one."""
     totals, found = collections.Counter(), []
     settings = hypothesis.settings(seeded(histories), derandomize=False, stateful_step_count=steps, print_blob=False)
-    machine = hypothesis.seed(seed)(lambda: History(backend, totals))
+    machine = hypothesis.seed(seed)(lambda: History(backend, device, totals))
     with _keeping(found):
         run_state_machine_as_test(machine, settings=hypothesis.settings(settings, report_multiple_bugs=False))
     return totals, found[0] if found else None
@@ -190,7 +190,7 @@ def batch(seed, options, deadline):
         return {}, None
     torch.set_num_threads(1)
     policy.DEFAULT = policy.Policy(verify=True)
-    totals, mismatch = run(seed, BATCH, options.backend, options.steps)
+    totals, mismatch = run(seed, BATCH, options.backend, options.steps, options.device)
     if mismatch is None:
         return totals, None
     mismatch = shrunk(mismatch)

@@ -44,7 +44,7 @@ class Block(nn.Module):
 
     def forward(self, x):
         if self.has_table and self.table is None:
-            self.table = torch.linspace(1, 2, WIDTH)
+            self.table = torch.linspace(1, 2, WIDTH, device=x.device)
         h = x + self.activation(self.linear(x * self.table if self.has_table else x)) * self.gain()
         signs = random_signs(h, self.has_dropout and self.training)
         return h * signs, signs
@@ -83,7 +83,7 @@ class Net(nn.Module):
 
     def with_extra(self, h, number):
         if self.extra == "NumPy":  # which makes the call eager, with its blocks compiled
-            return h * float(np.tanh(h.detach().double().numpy()).mean())
+            return h * float(np.tanh(h.detach().double().cpu().numpy()).mean())
         if self.extra == "branch":
             return h.cos() if h.sum() > 0 else h * number
         if self.extra == "item":

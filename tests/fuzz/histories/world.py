@@ -21,10 +21,9 @@ OPTIMIZERS = {
     "fused Adam": lambda parameters: torch.optim.Adam(parameters, 0.02, eps=0.01, fused=True),
 }
 MODES = {
-    "grad": contextlib.nullcontext,
-    "no_grad": torch.no_grad,
-    "inference": torch.inference_mode,
-    "autocast": lambda: torch.autocast("cpu", torch.bfloat16),
+    "no_grad": lambda device: torch.no_grad(),
+    "inference": lambda device: torch.inference_mode(),
+    "autocast": lambda device: torch.autocast(device.type, torch.bfloat16),
 }
 ATTRIBUTES = [
     *(("scale", x) for x in (0.5, 2, 1.0)),
@@ -65,10 +64,10 @@ class Doubling:
 class World:
     """`style` says what `jit` is put on, besides the whole step."""
 
-    def __init__(self, jit, style, optimizer, settings):
+    def __init__(self, jit, style, optimizer, settings, device="cpu"):
         torch.manual_seed(0)
         self.jit, self.data = jit, torch.Generator().manual_seed(0)
-        self.net = model.Net().double()
+        self.net = model.Net().to(device, torch.float64)
         self.optimizer = OPTIMIZERS[optimizer](self.net.parameters())
         self.net.call_block = jit(model.call_block) if style == "blocks" else model.call_block
         self.net = jit(self.net) if style == "module" else self.net
@@ -85,7 +84,7 @@ class World:
         return tensors, optimizer.state_dict(), python, [block.table for block in net.blocks]
 
     def _random(self, *shape):
-        return torch.randn(shape, dtype=torch.float64, generator=self.data).to(self.net.token.dtype)
+        return torch.randn(shape, dtype=torch.float64, generator=self.data).to(self.net.token)
 
     def _drop_pending(self, *, only_replays=False):
         """A pass cannot outlive a change of parameters, nor a checkpoint's any change of what it reads."""
@@ -159,7 +158,7 @@ class World:
             return None
         if mode == "inference" and any(block.has_table and block.table is None for block in self.net.blocks):
             return None  # a table that is made there could never be trained with
-        with MODES[mode]():
+        with MODES[mode](self.net.token.device):
             _, shown = self._call(self._random(rows, WIDTH), number, None, records=False)
         return [(y.dtype, y.shape) for y in shown] if mode == "autocast" else shown
 
