@@ -12,7 +12,7 @@ out=${1:-$root/build/gpu}
 mkdir -p "$out" && out=$(cd "$out" && pwd) && cd "$root" || exit 1
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH} PYTHONUNBUFFERED=1
 
-cores=$(nproc)
+cores=$(env -u OMP_NUM_THREADS nproc) # which would report that variable instead
 jobs=${JOBS:-$((cores < 16 ? cores : 16))}
 read -ra test_args <<<"${TEST_ARGS:-}"
 read -ra race_args <<<"${RACE_ARGS:-}"
@@ -28,7 +28,7 @@ PYTHON
 
 tests() {
     local parallel=()
-    if python3 -c "import xdist" 2>/dev/null; then parallel=(-n "$jobs"); fi
+    if python3 -c "import xdist" 2>/dev/null; then parallel=(-n "$jobs" --dist worksteal); fi
     python3 -m pytest -q --tb=short --durations=10 "${parallel[@]}" "${test_args[@]}"
 }
 
