@@ -293,7 +293,8 @@ def _tile_rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
     blocks = {axis: _power_of_two(axis.hint) for axis in inner}
     if fast in outer:  # memory is contiguous across rows, so a tile takes several
         blocks[fast] = min(_power_of_two(fast.hint), 4 * vector)
-    per_thread = max(vector, device.row_elements // _registers_per_value(kernel))
+    interleaving = max(map(len, vector_groups(kernel.accesses, fast)), default=1)  # elements at each point of a row
+    per_thread = max(vector, device.row_elements // (interleaving * _registers_per_value(kernel)))
     row_loop, threads = _loop_or_hold(kernel, blocks, per_thread, device)
     tile = threads * per_thread
     if kernel.holds_rows:  # as many elements as leave room for all their neighbours
