@@ -2,6 +2,7 @@
 
 import math
 import os
+import re
 import subprocess
 import sys
 
@@ -94,7 +95,7 @@ def test_workloads_in_bfloat16_have_blockwise_kernels(name):
 def test_attention_takes_one_kernel_forward_and_one_for_each_kept_axis_backward():
     args = tuple(on_meta(4, 8, 2048, 64) for _ in range(3))
     on_gpu, on_cpu = (tgrad.explain(attention_cases.causal, args, target=target) for target in ("sm_90", "cpu"))
-    assert [step.source.count("tl.dot(") for step in on_gpu.steps] == [2, 5, 4]
+    assert [len(re.findall(r"[=+] dot_\w*parts\(", step.source)) for step in on_gpu.steps] == [2, 5, 4]
     assert len(on_cpu.steps) == 2
     assert [value.type for value in on_gpu.saved if not value.is_input] == ["f32[4, 8, 2048, 1]"] * 2
 
@@ -298,6 +299,36 @@ def test_a_long_gradient_penalty_runs_under_a_tenth_of_eagers_memory():
     assert done.returncode == 0, done.stderr
     short, long, cap = map(int, done.stdout.split())
     assert long <= 5 * short and long < cap / 4
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("depth", [16, 64, 128])
+def test_every_kernel_gives_a_score_the_same_bits(depth, dtype, backend, device, small):
+    """One unit in the last place of these would turn a weight of 1 into 0 or infinity."""
+
+    def fn(q, k, v):
+        return (2.0**60 * (q @ k.mT)).softmax(-1) @ v
+
+    length = 160 if device.type == "cpu" else 2048
+    args = moved([leaf(1, length, depth, dtype=dtype) for _ in range(3)], device)
+    jitted = tgrad.jit(fn, backend=backend, strict=True)
+    assert blockwise(tgrad.explain(fn, args, target="sm_90"))
+    jitted(*args).sum().backward()
+    assert args[2].grad[..., 0].double().sum().item() == pytest.approx(length, rel=1e-3)  # each row's weights add to 1
+    assert tgrad.stats(jitted).compiled_calls == 1
+
+
+@pytest.mark.parametrize("backend", ["triton"])
+@pytest.mark.parametrize("value", [math.inf, math.nan, torch.finfo().max])
+@pytest.mark.parametrize("operand", [1, 2], ids=["keys", "values"])
+def test_float32_products_keep_extreme_values(operand, value, backend, device, small):
+    def fn(q, k, v):
+        return (q @ k.mT).sigmoid() @ v
+
+    args = [torch.randn(1, 70, 8) / 8 for _ in range(3)]
+    args[operand][0, 3, 2], args[0][0, 5, 2], args[0][0, 6, 2] = value, 0.0, 0.5
+    assert_implicit(fn, args, backend, device)
 
 
 def test_a_backward_pass_that_needs_the_scores_whole_rounds_them_as_the_forward_pass_did():

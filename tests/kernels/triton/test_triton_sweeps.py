@@ -54,9 +54,11 @@ def tf32():
 def test_float32_products_follow_torchs_precision(tf32):
     jitted, args = tgrad.jit(plain, backend="interpreter", strict=True), [leaf(1, 4, 4) for _ in range(3)]
     jitted(*args)
-    assert "mma" not in kernels(plain, 32, torch.float32)[0].resources.assembly
+    assert "tf32_parts" in kernels(plain, 32, torch.float32)[0].source
+    assert "tf32" not in kernels(plain, 32, torch.float32, "gfx942")[0].source
     tf32()
-    assert "tf32" in kernels(plain, 32, torch.float32)[0].resources.assembly
+    forward = kernels(plain, 32, torch.float32)[0]
+    assert "tf32" in forward.resources.assembly and "tf32_parts" not in forward.source
     jitted(*args)
     assert tgrad.stats(jitted).traces == 2
 
@@ -66,4 +68,4 @@ def test_kernels_that_compare_a_product_with_its_maximum_compute_it_alike():
     assert len(backward) == 2
     for step in backward:
         assert [*step.launch.tiling.blocks.values()][-2:] == [32, 32]
-        assert re.search(r"tl\.dot\(q\w*, tl\.trans\(k\w*\)\)", step.source) and "atomic" not in step.source
+        assert re.search(r"tl\.dot\(q\w*, tl\.trans\(k\w*\), ", step.source) and "atomic" not in step.source

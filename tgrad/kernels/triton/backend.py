@@ -31,7 +31,13 @@ TARGETS = {
     "sm_90": Device(),
     "sm_100": Device(processors=148),
     "gfx942": Device(
-        processors=304, warp_size=64, threads=256, is_nvidia=False, shared_bytes=64 << 10, multiplies_from_shared=False
+        processors=304,
+        warp_size=64,
+        threads=256,
+        is_nvidia=False,
+        has_tf32=False,
+        shared_bytes=64 << 10,
+        multiplies_from_shared=False,
     ),
 }
 _KEPT_KERNELS = 4096
@@ -62,6 +68,7 @@ class TritonRenderer(Renderer[TritonLaunch]):
         if model.is_nvidia:
             shared = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
             model = replace(model, shared_bytes=shared, multiplies_from_shared=properties.major in (9, 10))
+            model = replace(model, has_tf32=properties.major >= 8)
         return TritonRenderer(model, tuned_on=device if autotune else None)
 
     def render(self, kernel: Kernel, name: str) -> list[TritonLaunch]:

@@ -95,35 +95,45 @@ class BlockWriter(TileWriter):
     def _turned(self, value: Expr) -> str:
         return f"tl.trans({self.text(value)})" if self.shape(value.axes) else self.text(value)
 
+    def _is_split(self, product: Expr) -> bool:
+        return self._tiling.splits_float32 and product.args[0].dtype.itemsize == 4
+
     def _dot(self, product: Expr, a: str, b: str, total: str | None = None) -> str:
         options = [f"input_precision={self._tiling.precision!r}"] if product.args[0].dtype.itemsize > 2 else []
         options += ["out_dtype=tl.float64"] if product.dtype.itemsize == 8 else []
         return f"tl.dot({', '.join([a, b, *([total] if total else []), *options])})"
 
     def make_block(self, source: Expr) -> None:
-        """An exact product keeps the order of its factors, so that all kernels run the very same instructions."""
+        """An exact product keeps the order of its factors, so that all kernels run the very same instructions.
+
+        A split product keeps three sums apart, so that it does not depend on that order, or on the steps of its depth.
+        """
         (axis,), product = source.attr.axes, source.args[0]
         sides = dict(zip((self.sweep.rows, self.sweep.columns), self.sweep.factors(source), strict=True))
         is_turned = product.attr.is_exact and sides[self.sweep.rows] is not product.args[0]
-        order, step = [*sides][:: -1 if is_turned else 1], self._tiling.depth_block
-        if step >= self._widths[axis]:
-            a, b = (self._operand(sides[side], side, axis) for side in order)
-            block = self.assign(self._dot(product, a, f"tl.trans({b})"), "block")
-        else:
-            for test in (x for load in product.args for x in load.args):
-                self.text(test)
-            shape = [self.tiling.blocks[side] for side in order]
-            block, start = (
-                self.assign(f"tl.zeros({shape}, {type_name(source.dtype)})", "block"),
-                self.names.new("d_start"),
-            )
-            # The factor of 1 hides the bound, or the compiler would unroll the loop and hold all that it loads.
-            with self.loop(axis, f"for {start} in range(0, {axis.size} * tl.num_programs(1), {step}):"):
-                part = self.assign(f"{start} + {self.as_offset(f'tl.arange(0, {step})')}[None, :]", "d_part")
-                chunk = part, f"({part} < {axis.size})" if axis.size % step else ""
-                a, b = (self._operand(sides[side], side, axis, chunk) for side in order)
-                self.emit(f"{block} = {self._dot(product, a, f'tl.trans({b})', block)}")
+        order, is_split = [*sides][:: -1 if is_turned else 1], self._is_split(product)
+        zeros = f"tl.zeros({[self.tiling.blocks[side] for side in order]}, {type_name(source.dtype)})"
+        sums = ", ".join([self.assign(zeros, "block") for _ in range(3 if is_split else 1)])
+        with self._along_depth(product, axis) as chunk:
+            a, b = (self._operand(sides[side], side, axis, chunk) for side in order)
+            b = f"tl.trans({b})"
+            self.emit(f"{sums} = {f'dot_parts({a}, {b}, {sums})' if is_split else self._dot(product, a, b, sums)}")
+        block = self.assign(f"sum_of_parts({sums})", "block") if is_split else sums
         self.scopes[-1].known[source] = self.assign(f"tl.trans({block})", "block") if is_turned else block
+
+    @contextlib.contextmanager
+    def _along_depth(self, product: Expr, axis: Axis) -> Iterator[tuple[str, str] | None]:
+        """Opens a loop if the product is too deep for one step. Gives that step's part of the axis, and its mask."""
+        if (step := self._tiling.depth_block) >= self._widths[axis]:
+            yield None
+            return
+        for test in (x for load in product.args for x in load.args):
+            self.text(test)
+        start = self.names.new("d_start")
+        # The factor of 1 hides the bound, or the compiler would unroll the loop and hold all that it loads.
+        with self.loop(axis, f"for {start} in range(0, {axis.size} * tl.num_programs(1), {step}):"):
+            part = self.assign(f"{start} + {self.as_offset(f'tl.arange(0, {step})')}[None, :]", "d_part")
+            yield part, f"({part} < {axis.size})" if axis.size % step else ""
 
     def consumed(self, result: Expr, total: str) -> str:
         """`total` plus this block's share of a product."""
@@ -132,4 +142,7 @@ class BlockWriter(TileWriter):
         if mask := self.mask([columns]):
             block = f"tl.where({mask}, {block}, {self.scalars.typed(0.0, term.dtype)})"
         (axis,) = result.axes.intersection(self._widths)
-        return self._dot(result.args[0], block, self._operand(load, columns, axis), total)
+        product, operand = result.args[0], self._operand(load, columns, axis)
+        if self._is_split(product):  # tensor cores round toward zero, so the long sum stays out of them
+            return f"{total} + dot_in_parts({block}, {operand})"
+        return self._dot(product, block, operand, total)

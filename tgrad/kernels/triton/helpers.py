@@ -46,6 +46,30 @@ _ROUND = """
     # A bfloat16 packed above a zero is already its own float32.
     return ptx_f32("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", x)
 """
+_TF32_PARTS = """
+    # Rounding toward zero cannot overflow.
+    high = (x.to(tl.int32, bitcast=True) & -0x2000).to(tl.float32, bitcast=True)
+    return high, x - high
+"""
+_DOT_PARTS = """
+    a_high, a_low = tf32_parts(a)
+    b_high, b_low = tf32_parts(b)
+    high = tl.dot(a_high, b_high, high, input_precision="tf32")
+    left = tl.dot(a_low, b_high, left, input_precision="tf32")
+    right = tl.dot(a_high, b_low, right, input_precision="tf32")
+    return high, left, right
+"""
+_SUM_OF_PARTS = """
+    # The same bits whichever factor came first. An infinity's low part is NaN, which must not spread.
+    low = left + right
+    return high + tl.where(low == low, low, 0.0)
+"""
+_DOT_IN_PARTS = """
+    a_high, a_low = tf32_parts(a)
+    b_high, b_low = tf32_parts(b)
+    low = tl.dot(a_high, b_low, tl.dot(a_low, b_high, input_precision="tf32"), input_precision="tf32")
+    return tl.dot(a_high, b_high, tl.where(low == low, low, 0.0), input_precision="tf32")
+"""
 
 HELPERS = {
     # Triton's own maximum and minimum drop NaN, where torch keeps it.
@@ -60,6 +84,10 @@ HELPERS = {
     "log1p_f32": _in_ptx("log1p_f32", _LOG1P, "libdevice.log1p(x)"),
     "quick_exp_f32": _in_ptx("quick_exp_f32", _EXP_FLUSHED, "tl.exp(x)"),
     "round_to_bf16": _in_ptx("round_to_bf16", _ROUND, "x.to(tl.bfloat16).to(tl.float32)"),
+    "dot_parts": _function("dot_parts(a, b, high, left, right)", _DOT_PARTS),
+    "sum_of_parts": _function("sum_of_parts(high, left, right)", _SUM_OF_PARTS),
+    "dot_in_parts": _function("dot_in_parts(a, b)", _DOT_IN_PARTS),
+    "tf32_parts": _function("tf32_parts(x)", _TF32_PARTS),
     "ptx_f32": _function(
         "ptx_f32(code: tl.constexpr, x)", 'return tl.inline_asm_elementwise(code, "=r,r", [x], tl.float32, True, 1)'
     ),

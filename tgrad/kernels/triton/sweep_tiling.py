@@ -30,6 +30,7 @@ _FEWEST_STEPS = 8  # along the columns, for a program that has only a part of th
 class SweepTiling(Tiling):
     depth_block: int  # a deeper product is summed in a loop, which loads both its operands a part at a time
     precision: str  # of float32 operands
+    splits_float32: bool  # into two TF32 numbers, whose three largest products keep nearly all of its digits
     is_coarse: bool  # its products take halves, beside whose rounding a quicker `exp` costs nothing
 
     @property
@@ -101,8 +102,21 @@ def _on_tensor_cores(needs: _Needs, sweep: Sweep, device: Device) -> Iterator[_C
     yield _Choice(64, 16, 4, 1, 64)
 
 
+def _for_split_products(needs: _Needs, device: Device) -> _Choice:
+    """Both parts of every operand pass through registers."""
+    if needs.is_exact:
+        return _Choice(32, 32, 4 if needs.sums <= 128 else 8, 1, 32)
+    if needs.for_rows + needs.sums <= 128:
+        return _Choice(64, 32, 4, 1)
+    if needs.sums <= 256 and device.multiplies_from_shared:
+        return _Choice(64, 32, 4 if needs.sums <= 64 else 8, 1, 32)
+    return _Choice(32, 32 if needs.sums <= 256 else 16, 8, 1, 32)
+
+
 def _choose(needs: _Needs, sweep: Sweep, precision: str, device: Device) -> _Choice:
     adds_in_order = needs.itemsize == 4 and precision == "ieee" and device.is_nvidia  # whatever the blocks
+    if adds_in_order and device.has_tf32:
+        return _for_split_products(needs, device)
     if needs.is_exact and not adds_in_order:
         return _Choice(32, 32, 4, 1, 64) if needs.itemsize == 2 else _Choice(16, 16, 4, 1, 16)
     if needs.itemsize == 2 or precision == "tf32":
@@ -139,6 +153,7 @@ def choose_sweep_tiling(kernel: Kernel, device: Device) -> tuple[SweepTiling, li
         registers=_MOST_REGISTERS if device.is_nvidia else None,  # or the assembler may spill a few to use fewer
         depth_block=choice.depth,
         precision=precision,
+        splits_float32=precision == "ieee" and device.has_tf32,
         is_coarse=needs.itemsize == 2,
     )
     return tiling.after_split(main), finishers

@@ -82,6 +82,7 @@ _SAME_IN_NUMPY = (
     "exp exp2 expm1 log log2 log10 log1p sin cos tan sinh cosh tanh sqrt cbrt hypot fmod fabs "
     "rint trunc floor ceil copysign signbit isnan isinf isfinite"
 )
+_DOT_STEP = 16
 _LIBDEVICE: dict[str, Callable[..., Array]] = {
     **{name: getattr(np, name) for name in _SAME_IN_NUMPY.split()},
     **{"a" + name: getattr(np, "arc" + name) for name in ("sin", "cos", "tan", "tan2", "sinh", "cosh", "tanh")},
@@ -147,8 +148,12 @@ class _Builder(interpreter.InterpreterBuilder):  # type: ignore[misc]
         return self.create_extern_elementwise("", "", "erf", [x], x.dtype, True)
 
     def create_dot(self, a: Any, b: Any, total: Any, *precision: Any) -> Any:
-        # In float64, so that a narrower result does not depend on how NumPy cuts a product of this shape.
-        return _rounded(np.matmul(_values(a), _values(b), dtype=np.float64) + total.data, total.dtype.scalar)
+        """Goes along the depth in steps, as tensor cores do. In float64, NumPy's order of sums does not show."""
+        left, right = _values(a), _values(b)
+        for at in range(0, left.shape[-1], _DOT_STEP):
+            step = np.matmul(left[..., at : at + _DOT_STEP], right[..., at : at + _DOT_STEP, :], dtype=np.float64)
+            total = _rounded(step + total.data, total.dtype.scalar)
+        return total
 
     def create_extern_elementwise(self, lib: str, path: str, symbol: str, args: list[Any], dtype: Any, _: bool) -> Any:
         name = symbol.removeprefix("__nv_")
