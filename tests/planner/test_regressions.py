@@ -12,6 +12,7 @@ from benchmarks import scaling
 from tests.fuzz import Input, Program, check
 from tests.support import assert_like_eager, leaf
 from tgrad import ir, policy
+from tgrad.ir.size import Symbol
 from tgrad.kernels.index import Axis, Index
 from tgrad.kernels.kernel import Access, Buffer, Kernel, Store, expr
 from tgrad.planner import fuse
@@ -180,3 +181,11 @@ def test_a_bias_that_a_product_overwrites_is_not_used_again(backend, device):
         return y.flip(0).cos() @ w, y
 
     assert_like_eager(fn, (torch.randn(12, 12), torch.randn(12, 12)), backend, device)
+
+
+def test_indices_whose_hashes_collide_are_told_apart_without_a_condition(monkeypatch):
+    n, axis = Symbol("n", 7, "n", least=1).number, Axis(4)
+    parts = [({axis: n}, 0), ({axis: 1}, 0), ({axis: 1}, n), ({}, 0), ({Axis(4): 1}, 0)]
+    monkeypatch.setattr("tgrad.kernels.index.hash", lambda _: 0, raising=False)
+    for at, own in enumerate(parts):
+        assert [Index(*own) == Index(*other) for other in parts] == [place == at for place in range(len(parts))]

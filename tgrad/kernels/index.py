@@ -69,9 +69,11 @@ class Index:
         return self._hash
 
     def __eq__(self, other: object) -> bool:
-        # Hashes go first, because comparing a symbolic number with 0 or 1 would add a condition.
-        is_alike = isinstance(other, Index) and self._hash == other._hash
-        return is_alike and (self.constant, self.terms) == (other.constant, other.terms)  # type: ignore[attr-defined]
+        if not isinstance(other, Index) or self._hash != other._hash or len(self.terms) != len(other.terms):
+            return False
+        # Hashes can collide, and `==` between a symbolic number and 0 or 1 would add a condition.
+        factors = map(other.terms.get, self.terms)
+        return same(self.constant, other.constant) and all(map(same, self.terms.values(), factors))
 
     def __repr__(self) -> str:
         return " + ".join([*(f"{factor}*{atom}" for atom, factor in self.terms.items()), str(self.constant)])
