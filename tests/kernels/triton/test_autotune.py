@@ -135,6 +135,7 @@ def test_a_function_is_tuned_once_and_runs_the_winners(stand_in_gpu):
 
 def test_nothing_is_timed_while_a_graph_is_captured(stand_in_gpu, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_current_stream_capturing", lambda: True)
+    monkeypatch.setattr(torch.cuda, "is_initialized", lambda: False)  # or a real GPU would forbid the tracing too
     assert_like_eager(torch.sin, (torch.randn(32, 256),), "triton", autotune=True)
     assert stand_in_gpu.called
     assert not stand_in_gpu.timed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import os
 import time
 from collections import Counter
@@ -67,6 +68,8 @@ class DeviceClock(HostClock):
         return float(start.elapsed_time(end)) / 1e3 / calls
 
     def peak_bytes(self, run: Run) -> int:
+        gc.collect()  # what an earlier call left would be freed during this one, and hide as much of its peak
+        self.synchronize()
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
         run()
