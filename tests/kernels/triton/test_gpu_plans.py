@@ -39,16 +39,14 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("row_case", cases, ids=lambda case: "-".join(map(str, case)))
 
 
-def test_a_row_of_pairs_gives_a_thread_as_many_elements_as_a_plain_row():
+def test_a_row_of_pairs_is_spread_over_many_threads():
     def rotated(x):
         pairs = x.unflatten(-1, (-1, 2))
         return F.normalize(x + torch.stack((-pairs[..., 1], pairs[..., 0]), -1).flatten(-2), dim=-1)
 
-    grids = [
-        [kernel.launch.grid for kernel in tgrad.explain(fn, (meta(1 << 16, 64),), target="sm_90").kernels]
-        for fn in (rotated, lambda x: F.normalize(x, dim=-1))
-    ]
-    assert grids[0] == grids[1] == [2048, 2048]
+    kernels = tgrad.explain(rotated, (meta(1 << 16, 64),), target="sm_90").kernels
+    assert [kernel.launch.grid for kernel in kernels] == [4096, 4096]
+    assert all(kernel.resources.registers <= 64 for kernel in kernels)
 
 
 def test_rows_neither_spill_nor_move_in_narrow_accesses(row_case):

@@ -1,6 +1,6 @@
 """Chooses the blocks of a blockwise kernel, from estimates of its registers and its shared memory.
 
-The estimates were fitted to what the compiler reports for attention and its derivatives. They have not been timed.
+The estimates were fitted to what the compiler reports for attention and its derivatives.
 """
 
 from __future__ import annotations
@@ -103,14 +103,17 @@ def _on_tensor_cores(needs: _Needs, sweep: Sweep, device: Device) -> Iterator[_C
 
 
 def _for_split_products(needs: _Needs, device: Device) -> _Choice:
-    """Both parts of every operand pass through registers."""
+    """The fastest on an H100 of those that do not spill. Both parts of every operand pass through registers."""
+    is_roomy = device.multiplies_from_shared and not device.has_tensor_memory
     if needs.is_exact:
         return _Choice(32, 32, 4 if needs.sums <= 128 else 8, 1, 32)
-    if needs.for_rows + needs.sums <= 128:
+    if needs.for_rows <= 64 and needs.sums <= 32 and needs.blocks < 4 and is_roomy:
+        return _Choice(64, 64, 4, 1)
+    if needs.for_rows + needs.sums <= (192 if is_roomy else 128):
         return _Choice(64, 32, 4, 1)
-    if needs.sums <= 256 and device.multiplies_from_shared:
-        return _Choice(64, 32, 4 if needs.sums <= 64 else 8, 1, 32)
-    return _Choice(32, 32 if needs.sums <= 256 else 16, 8, 1, 32)
+    if needs.for_rows <= 128 and needs.sums <= 128 and is_roomy:
+        return _Choice(128, 32, 8, 1)
+    return _Choice(32, 32 if needs.sums <= 256 else 16, 4 if needs.sums <= 192 else 8, 1, 32)
 
 
 def _choose(needs: _Needs, sweep: Sweep, precision: str, device: Device) -> _Choice:

@@ -47,6 +47,7 @@ class Device:
     has_tf32: bool = True  # NVIDIA's tensor cores, from sm_80 on
     shared_bytes: int = 227 << 10  # the most for one program
     multiplies_from_shared: bool = True  # its tensor cores can read both operands there, so neither takes registers
+    has_tensor_memory: bool = False  # sm_100, where the split operands of float32 take registers all the same
 
 
 @dataclass
@@ -294,8 +295,9 @@ def _tile_rows(kernel: Kernel, device: Device, vector: int) -> Tiling:
     blocks = {axis: _power_of_two(axis.hint) for axis in inner}
     if fast in outer:  # memory is contiguous across rows, so a tile takes several
         blocks[fast] = min(_power_of_two(fast.hint), 4 * vector)
-    interleaving = max(map(len, vector_groups(kernel.accesses, fast)), default=1)  # elements at each point of a row
-    per_thread = max(vector, device.row_elements // (interleaving * _registers_per_value(kernel)))
+    # Each point of an interleaved row is several elements. Pairs ran fastest with half the usual elements as well.
+    interleaving = max(map(len, vector_groups(kernel.accesses, fast)), default=1)
+    per_thread = max(vector, device.row_elements // (interleaving**2 * _registers_per_value(kernel)))
     row_loop, threads = _loop_or_hold(kernel, blocks, per_thread, device)
     tile = threads * per_thread
     if kernel.holds_rows:  # as many elements as leave room for all their neighbours
