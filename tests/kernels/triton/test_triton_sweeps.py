@@ -38,6 +38,8 @@ def test_nothing_spills_and_halves_take_the_tensor_cores(fn, depth, dtype, optio
     assert len(found) >= 3 and not any(x.spill_bytes for x in found)
     if dtype != torch.float32:
         assert all(re.search(r"mma|mfma", x.assembly) for x in found)
+    elif target == "sm_90":  # one instruction, so that all round alike
+        assert all("wgmma" in x.assembly and "mma.sync" not in x.assembly for x in found)
 
 
 def test_operands_are_loaded_in_whole_vectors_ahead_of_their_use():
@@ -55,7 +57,7 @@ def test_float32_products_follow_torchs_precision(tf32):
     jitted, args = tgrad.jit(plain, backend="interpreter", strict=True), [leaf(1, 4, 4) for _ in range(3)]
     jitted(*args)
     assert "tf32_parts" in kernels(plain, 32, torch.float32)[0].source
-    assert "tf32" not in kernels(plain, 32, torch.float32, "gfx942")[0].source
+    assert "tf32" not in kernels(plain, 32, torch.float32, "sm_80")[0].source
     tf32()
     forward = kernels(plain, 32, torch.float32)[0]
     assert "tf32" in forward.resources.assembly and "tf32_parts" not in forward.source

@@ -27,17 +27,17 @@ from tgrad.kernels.triton.tiling import Device
 __all__ = ["TARGETS", "TritonLaunch", "TritonRenderer"]
 
 TARGETS = {
-    "sm_80": Device(processors=108, shared_bytes=163 << 10, multiplies_from_shared=False),
+    "sm_80": Device(processors=108, shared_bytes=163 << 10, multiplies_from_shared=False, splits_float32=False),
     "sm_90": Device(),
-    "sm_100": Device(processors=148, has_tensor_memory=True),
+    "sm_100": Device(processors=148, splits_float32=False),
     "gfx942": Device(
         processors=304,
         warp_size=64,
         threads=256,
         is_nvidia=False,
-        has_tf32=False,
         shared_bytes=64 << 10,
         multiplies_from_shared=False,
+        splits_float32=False,
     ),
 }
 _KEPT_KERNELS = 4096
@@ -68,7 +68,7 @@ class TritonRenderer(Renderer[TritonLaunch]):
         if model.is_nvidia:
             shared = properties.shared_memory_per_block_optin  # type: ignore[attr-defined]
             model = replace(model, shared_bytes=shared, multiplies_from_shared=properties.major in (9, 10))
-            model = replace(model, has_tf32=properties.major >= 8, has_tensor_memory=properties.major == 10)
+            model = replace(model, splits_float32=properties.major == 9)
         return TritonRenderer(model, tuned_on=device if autotune else None)
 
     def render(self, kernel: Kernel, name: str) -> list[TritonLaunch]:

@@ -110,8 +110,9 @@ class BlockWriter(TileWriter):
         """
         (axis,), product = source.attr.axes, source.args[0]
         sides = dict(zip((self.sweep.rows, self.sweep.columns), self.sweep.factors(source), strict=True))
-        is_turned = product.attr.is_exact and sides[self.sweep.rows] is not product.args[0]
-        order, is_split = [*sides][:: -1 if is_turned else 1], self._is_split(product)
+        is_split = self._is_split(product)
+        is_turned = product.attr.is_exact and not is_split and sides[self.sweep.rows] is not product.args[0]
+        order = [*sides][:: -1 if is_turned else 1]
         zeros = f"tl.zeros({[self.tiling.blocks[side] for side in order]}, {type_name(source.dtype)})"
         sums = ", ".join([self.assign(zeros, "block") for _ in range(3 if is_split else 1)])
         with self._along_depth(product, axis) as chunk:

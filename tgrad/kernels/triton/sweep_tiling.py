@@ -102,24 +102,22 @@ def _on_tensor_cores(needs: _Needs, sweep: Sweep, device: Device) -> Iterator[_C
     yield _Choice(64, 16, 4, 1, 64)
 
 
-def _for_split_products(needs: _Needs, device: Device) -> _Choice:
-    """The fastest on an H100 of those that do not spill. Both parts of every operand pass through registers."""
-    is_roomy = device.multiplies_from_shared and not device.has_tensor_memory
-    if needs.is_exact:
-        return _Choice(32, 32, 4 if needs.sums <= 128 else 8, 1, 32)
-    if needs.for_rows <= 64 and needs.sums <= 32 and needs.blocks < 4 and is_roomy:
-        return _Choice(64, 64, 4, 1)
-    if needs.for_rows + needs.sums <= (192 if is_roomy else 128):
+def _for_split_products(needs: _Needs) -> _Choice:
+    """Both parts of every operand pass through registers.
+
+    Fewer than 64 rows would take other instructions, and every kernel must give a score the same bits.
+    """
+    if needs.for_rows + needs.sums <= 192:
         return _Choice(64, 32, 4, 1)
-    if needs.for_rows <= 128 and needs.sums <= 128 and is_roomy:
-        return _Choice(128, 32, 8, 1)
-    return _Choice(32, 32 if needs.sums <= 256 else 16, 4 if needs.sums <= 192 else 8, 1, 32)
+    if needs.sums <= 128 and needs.for_rows <= 128:
+        return _Choice(64, 32, 4, 1, 32)
+    return _Choice(64, 32, 8, 1, 16 if needs.is_exact and needs.sums >= 256 else 32)
 
 
 def _choose(needs: _Needs, sweep: Sweep, precision: str, device: Device) -> _Choice:
     adds_in_order = needs.itemsize == 4 and precision == "ieee" and device.is_nvidia  # whatever the blocks
-    if adds_in_order and device.has_tf32:
-        return _for_split_products(needs, device)
+    if adds_in_order and device.splits_float32:
+        return _for_split_products(needs)
     if needs.is_exact and not adds_in_order:
         return _Choice(32, 32, 4, 1, 64) if needs.itemsize == 2 else _Choice(16, 16, 4, 1, 16)
     if needs.itemsize == 2 or precision == "tf32":
@@ -156,7 +154,7 @@ def choose_sweep_tiling(kernel: Kernel, device: Device) -> tuple[SweepTiling, li
         registers=_MOST_REGISTERS if device.is_nvidia else None,  # or the assembler may spill a few to use fewer
         depth_block=choice.depth,
         precision=precision,
-        splits_float32=precision == "ieee" and device.has_tf32,
+        splits_float32=precision == "ieee" and device.splits_float32,
         is_coarse=needs.itemsize == 2,
     )
     return tiling.after_split(main), finishers

@@ -44,10 +44,9 @@ class Device:
     column_bytes: int = 2048  # the width of a tile that sums down columns
     stages: int = 1  # of the software pipeline in a reduction loop
     is_nvidia: bool = True
-    has_tf32: bool = True  # NVIDIA's tensor cores, from sm_80 on
     shared_bytes: int = 227 << 10  # the most for one program
     multiplies_from_shared: bool = True  # its tensor cores can read both operands there, so neither takes registers
-    has_tensor_memory: bool = False  # sm_100, where the split operands of float32 take registers all the same
+    splits_float32: bool = True  # for its tensor cores. Only on sm_90 have their roundings been checked
 
 
 @dataclass
