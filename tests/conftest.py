@@ -1,5 +1,6 @@
 """Where the tests run, and the checks that every generated Triton kernel gets along the way."""
 
+import contextlib
 import gc
 import sys
 
@@ -47,10 +48,14 @@ def launches(request, monkeypatch):
         targets = []
 
     def checked(run, *args, **options):
+        from triton import OutOfResources
+
         from tgrad.kernels.triton.without_gpu import audit, offline
 
         for target in targets:
-            with offline.compiling(target):
+            # An emulated blockwise kernel is planned for sm_90's memory. test_triton_sweeps.py checks the others' own.
+            is_planned_for_another = "num_stages" in options and target != "sm_90"
+            with offline.compiling(target), contextlib.suppress(*[OutOfResources] * is_planned_for_another):
                 run(*args, **options)
         with audit.auditing() as records:
             emulate(run, *args, **options)
