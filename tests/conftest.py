@@ -1,6 +1,5 @@
 """Where the tests run, and the checks that every generated Triton kernel gets along the way."""
 
-import contextlib
 import gc
 import sys
 
@@ -53,10 +52,13 @@ def launches(request, monkeypatch):
         from tgrad.kernels.triton.without_gpu import audit, offline
 
         for target in targets:
-            # An emulated blockwise kernel is planned for sm_90's memory. test_triton_sweeps.py checks the others' own.
-            is_planned_for_another = "num_stages" in options and target != "sm_90"
-            with offline.compiling(target), contextlib.suppress(*[OutOfResources] * is_planned_for_another):
-                run(*args, **options)
+            try:
+                with offline.compiling(target):
+                    run(*args, **options)
+            except OutOfResources as error:
+                # An emulated blockwise kernel is planned for sm_90's memory. test_triton_sweeps.py checks the others'.
+                if target == "sm_90" or "num_stages" not in options or not error.name.startswith("shared memory"):
+                    raise
         with audit.auditing() as records:
             emulate(run, *args, **options)
         traffic.extend(records)
