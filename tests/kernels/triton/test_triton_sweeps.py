@@ -62,7 +62,8 @@ def test_float32_products_follow_torchs_precision(tf32):
     forward = kernels(plain, 32, torch.float32)[0]
     assert "tf32" in forward.resources.assembly and "tf32_parts" not in forward.source
     jitted(*args)
-    assert tgrad.stats(jitted).traces == 2
+    stats = tgrad.stats(jitted)
+    assert (stats.traces, stats.compiled_calls, stats.eager_calls) == (2, 2, 0)
 
 
 def test_kernels_that_compare_a_product_with_its_maximum_compute_it_alike():
