@@ -31,7 +31,7 @@ class Mismatch(AssertionError):
 
 @dataclass
 class _Run:
-    values: dict = field(default_factory=dict)  # a gradient is None where nothing depends on its input
+    values: dict = field(default_factory=dict)  # zeros stand for a gradient of None
     facts: dict = field(default_factory=dict)
     order: int = 0
 
@@ -88,6 +88,8 @@ def _observe(function, program, device, order, *, mode=None, may_fail=False):
         run.order = level
         for (name, x), g in zip(leaves.items(), results, strict=True):
             run.values[f"gradient {level} of {name}"] = torch.zeros_like(x) if g is None else g.detach()
+            if level == 1:  # an optimizer skips a parameter without a gradient, and not one with zeros
+                run.facts[f"absence of the gradient of {name}"] = g is None
     return run
 
 

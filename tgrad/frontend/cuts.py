@@ -1,9 +1,11 @@
-"""Finds the tensors in the middle of a call whose gradients somebody may look at, and drops the names of all others."""
+"""Finds the tensors in the middle of a call whose gradients somebody may look at, and drops the names of the others."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Sequence
+import operator
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -16,6 +18,7 @@ from tgrad.frontend.aliasing import Memory
 from tgrad.frontend.outputs import OutputSpec
 from tgrad.ir import Graph, Kind, Node, TensorType
 from tgrad.ir.markers import NAMED, named, owner_of, unnamed
+from tgrad.ir.movement import CONCAT, NARROW, VIEWS
 from tgrad.ir.size import concrete
 
 Replay = Callable[[torch.Tensor], torch.Tensor]
@@ -36,6 +39,28 @@ def _behind(roots: Iterable[Node]) -> set[Node]:
                 seen.add(x)
                 stack.append(x)
     return seen
+
+
+def _ends_reached(roots: Sequence[Node], ends: Sequence[Node]) -> dict[Node, int]:
+    """For the roots and all before them, a bit for each of the ends that its gradient flows to."""
+    masks: dict[Node, int] = defaultdict(int)
+    for position, end in enumerate(ends):
+        masks[end] |= end.tracked << position
+    for node in ir.ancestors(roots):
+        if node.tracked:
+            masks[node] = functools.reduce(operator.or_, (masks[x] for x in node.inputs), masks[node])
+    return masks
+
+
+def _sliced_concatenations(nodes: Iterable[Node]) -> Iterator[Node]:
+    """The name nearest to each concatenation that one of the nodes takes a slice of."""
+    for node in nodes:
+        if node.op is NARROW:
+            value, name = node, None
+            while value.op in VIEWS or value.op is NAMED:
+                value, name = value.inputs[0], value if value.op is NAMED else name
+            if value.op is CONCAT and name is not None:
+                yield name
 
 
 def _viewed(replays: Sequence[Replay], is_packed: bool, base: torch.Tensor) -> tuple[torch.Tensor]:
@@ -127,8 +152,24 @@ class CutFinder:
         return Derivation([operand], functools.partial(_viewed, replays, is_packed))
 
     def finish(self, effects: Sequence[Node]) -> tuple[Graph, list[Cut]]:
-        """The graph, in which only the cuts have names. New inputs make each node anew, in the order of the run."""
+        """The graph, without the names that nothing needs."""
         tags = {cut.node.attrs.tag for cut in self._cuts if cut.node.op is NAMED}
+        roots = [*(result.node for result in self._results), *(cut.node for cut in self._cuts), *effects]
+        count, end = len(self._results), len(self._results) + len(self._cuts)
+        inputs, new = self._with_names(tags, roots)
+        # Without a name between them, a slice of a concatenation is that of one piece. In eager the other pieces get
+        # gradients of zeros, so the name stays where an input or a cut would otherwise get none.
+        before = _ends_reached(roots[:end], [*self._inputs, *roots[count:end]])
+        after = _ends_reached(new[:end], [*inputs, *new[count:end]])
+        if lost := functools.reduce(operator.or_, (before[roots[at]] & ~after[new[at]] for at in range(end)), 0):
+            tags |= {x.attrs.tag for x in _sliced_concatenations(x for x, mask in before.items() if mask & lost)}
+            inputs, new = self._with_names(tags, roots)
+        new = without_variables(new)
+        cuts = [cut._replace(node=node) for cut, node in zip(self._cuts, new[count:end], strict=True)]
+        return Graph(inputs, new[:count], list(dict.fromkeys(new[end:]))), cuts
+
+    def _with_names(self, tags: Collection[Any], roots: Sequence[Node]) -> tuple[list[Node], list[Node]]:
+        """New inputs, and the roots with only these names. Each node is made anew, in the order of the run."""
 
         def rewrite(node: Node) -> Node:
             if node.op is not NAMED or node.attrs.tag not in tags:
@@ -136,8 +177,4 @@ class CutFinder:
             return named(_parts_of(node), node.attrs.tag) if node.attrs.tag in self._complex else node
 
         inputs = [ir.placeholder_like(x.attrs.name, x, tracked=x.tracked) for x in self._inputs]
-        roots = [*(result.node for result in self._results), *(cut.node for cut in self._cuts), *effects]
-        roots = without_variables(ir.rebuild(roots, dict(zip(self._inputs, inputs, strict=True)), rewrite))
-        count, end = len(self._results), len(self._results) + len(self._cuts)
-        cuts = [cut._replace(node=node) for cut, node in zip(self._cuts, roots[count:end], strict=True)]
-        return Graph(inputs, roots[:count], list(dict.fromkeys(roots[end:]))), cuts
+        return inputs, ir.rebuild(roots, dict(zip(self._inputs, inputs, strict=True)), rewrite)

@@ -10,6 +10,7 @@ import torch
 
 from tgrad import ir
 from tgrad.frontend.lowerings.creation import valid_shape
+from tgrad.frontend.lowerings.derivatives import with_zero_gradient
 from tgrad.frontend.lowerings.registry import Site, assume, axis_of, convertible, lowers
 from tgrad.frontend.lowerings.views import diagonal
 from tgrad.frontend.schemas import aten
@@ -134,7 +135,8 @@ def padded(x: Node, axis: int, before: int, after: int, edge: Callable[[Node, in
         head = [edge(x, axis, front)] if front else []
         tail = [edge(x, axis, -back)] if back else []
         x = ir.concat([*head, x, *tail], axis)
-    return ir.narrow(x, axis, front - before, size)
+    cropped = ir.narrow(x, axis, front - before, size)
+    return cropped if cropped.tracked else with_zero_gradient([cropped], [x])[0]  # only padding may be left
 
 
 def pad_with(x: Node, axis: int, before: int, after: int, value: Scalar) -> Node:
