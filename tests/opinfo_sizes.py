@@ -33,6 +33,8 @@ from tgrad._jit import jit_function_of
 # Eager does not check all of their arguments, and may crash on a changed one.
 UNCHECKED = ("*unsafe*", "*ctc_loss", "*segment_reduce*", "*embedding_bag", "*max_unpool*", "as_strided*", "*lu_*")
 UNCHECKED += ("linalg.ldl_solve", "*batch_norm*", "*_backward*", "*fractional*", "jiterator*", "*grid_sample*")
+# Repeated elements would leave their gradients undefined: at a tie, or at a singular matrix.
+NEED_DISTINCT_ELEMENTS = ("*quantile", "linalg.qr")
 MOST_ELEMENTS = 20_000
 
 
@@ -66,6 +68,14 @@ def _changed(arguments, change, scale):
         return change(x) if x > 1 and (scale or (x in sizes and x > 3)) else x
 
     return [changed(x) for x in arguments]
+
+
+def _distinct(x):
+    """Shrinks each element of a tensor of floats by a factor of its own."""
+    if not (torch.is_tensor(x) and x.is_floating_point()):
+        return x
+    noise = torch.rand(x.shape, generator=torch.Generator().manual_seed(0))
+    return x.detach().clone().mul_(1 - noise / 2).requires_grad_(x.requires_grad)
 
 
 def _calls(arguments, source, *, is_checked):
@@ -129,6 +139,8 @@ def _check(op, sample, variant, dtype, backend, source, verdict):
     library_calls, stats, history = spy_on_calls(jitted), functools.partial(tgrad.stats, jitted), []
     failures = jit_function_of(jitted)._profile.failures
     for arguments, is_covered in _calls(first, source, is_checked=not matches(op.full_name, UNCHECKED)):
+        if matches(op.full_name, NEED_DISTINCT_ELEMENTS):
+            arguments = list(map(_distinct, arguments))
         history.append([tuple(x.shape) if isinstance(x, torch.Tensor) else x for x in arguments])
         label = f"{' -> '.join(map(str, history))}"[-300:]
         expected = _observed(function, arguments, differentiate=True)

@@ -444,3 +444,14 @@ def test_a_size_as_a_key_under_a_handler_for_type_errors():
             return x * 1
 
     assert traces_for(fn, rows, order=1) == len(SIZES)
+
+
+def test_a_library_result_with_gaps_keeps_its_strides():
+    def solution(a, b):
+        return torch.linalg.lstsq(a, b, driver="gels").solution
+
+    def make(n):
+        return double(n + 2, n), double(n + 2, 3)
+
+    assert traces_for(solution, make, (4, 5, 7), order=1) == 3
+    assert traces_for(lambda a, b: solution(a, b).sum(0), make, (4, 5, 7), order=1) == 2

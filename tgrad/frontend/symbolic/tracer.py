@@ -39,6 +39,7 @@ from tgrad.frontend.tracer import Expected, Tracer
 from tgrad.frontend.values import plain
 from tgrad.ir.conditions import Facts
 from tgrad.ir.size import concrete
+from tgrad.ir.strides import same_layout
 
 
 class _Follower(Watcher):
@@ -205,6 +206,9 @@ class SymbolicTracer(Tracer):
         self.trace = dataclasses.replace(earlier, **own, facts=self._facts, symbols=list(self._symbols.sources))
         if not (is_same and concrete(_outline(self.trace)) == _outline(earlier)):
             raise Unsupported("it takes another path when its sizes are symbolic")
+        for new, old in zip(self.trace.results, earlier.results, strict=True):
+            if not same_layout(old.node.shape, concrete(new.strides), old.strides):
+                raise Unsupported("it returns a tensor whose strides tgrad cannot tell at other sizes")
         self.trace.writes, self.externals = earlier.writes, self._plain.externals
 
     def check_values(self, expected: Sequence[Expected]) -> None:
