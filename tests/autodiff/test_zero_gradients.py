@@ -16,6 +16,21 @@ def first_of_two_states(a, b):
     return states[-1][0] * 2
 
 
+def rows_written_twice(a, b):
+    rows, h = torch.zeros(40, 3, 3), a
+    for t in range(40):
+        rows[t] = b
+        rows[t] = h = (h * a).sin()
+    return rows
+
+
+def all_rows_overwritten(a, b):
+    rows, h = b.repeat(40, 1, 1), a
+    for t in range(40):
+        rows[t] = h = (h * a).sin()
+    return rows
+
+
 def inner_gradient(a, b):
     first, second = torch.autograd.grad(torch.stack([a, b])[0].sin().sum(), (a, b), create_graph=True)
     return first + second
@@ -32,12 +47,14 @@ ONLY_ZEROS_FOR_B = {
     "real part": lambda a, b: torch.complex(a, b).real.sin(),
     "padding alone": lambda a, b: a + F.pad(b, (3, -3), value=1),
     "loop": first_of_two_states,
+    "rows written twice": rows_written_twice,
+    "all rows overwritten": all_rows_overwritten,
     "inner gradient": inner_gradient,
 }
 
 
 @pytest.mark.parametrize("name", ONLY_ZEROS_FOR_B)
-def test_an_input_that_is_sliced_away_gets_zeros(name):
+def test_an_input_that_is_sliced_away_or_overwritten_gets_zeros(name):
     jitted = assert_like_eager(ONLY_ZEROS_FOR_B[name], (leaf(3, 3), leaf(3, 3)), "interpreter")
     a, b = leaf(3, 3), leaf(3, 3)
     jitted(a, b).sum().backward()

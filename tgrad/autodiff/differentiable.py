@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
@@ -12,6 +11,7 @@ from tgrad import ir
 from tgrad.autodiff.budget import Trade
 from tgrad.autodiff.custom_rules import in_grad_mode
 from tgrad.autodiff.partition import choose_saved
+from tgrad.autodiff.reach import ends_reached
 from tgrad.autodiff.reverse import backpropagate, vjp
 from tgrad.ir import Graph, Kind, Node, Shape
 from tgrad.ir.calls import MATMUL
@@ -167,14 +167,11 @@ def _saved_values(source: Differentiable, policy: Policy) -> tuple[list[Node], T
 
 
 def _groups(graph: Graph, results: Sequence[Result]) -> dict[frozenset[int], list[int]]:
-    masks = {x: 1 << position for position, x in enumerate(graph.inputs) if x.tracked}  # a bit for each input reached
-    for node in graph.nodes:
-        if node.tracked and node not in masks:
-            masks[node] = functools.reduce(operator.or_, (masks.get(x, 0) for x in node.inputs), 0)
+    masks = ends_reached(graph, graph.inputs)
     by_mask: dict[int, list[int]] = {}
     for position, result in enumerate(results):
         if result.requires_grad:
-            by_mask.setdefault(masks.get(result.node, 0), []).append(position)
+            by_mask.setdefault(masks[result.node], []).append(position)
     positions = range(len(graph.inputs))
     return {frozenset(at for at in positions if mask >> at & 1): group for mask, group in by_mask.items()}
 

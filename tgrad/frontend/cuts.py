@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import functools
-import operator
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 
 from tgrad import ir
 from tgrad.autodiff.differentiable import Cut, Derivation, Result
+from tgrad.autodiff.reach import on_lost_paths
 from tgrad.autodiff.variables import without_variables
 from tgrad.errors import Unsupported
 from tgrad.frontend.aliasing import Memory
@@ -39,17 +38,6 @@ def _behind(roots: Iterable[Node]) -> set[Node]:
                 seen.add(x)
                 stack.append(x)
     return seen
-
-
-def _ends_reached(roots: Sequence[Node], ends: Sequence[Node]) -> dict[Node, int]:
-    """For the roots and all before them, a bit for each of the ends that its gradient flows to."""
-    masks: dict[Node, int] = defaultdict(int)
-    for position, end in enumerate(ends):
-        masks[end] |= end.tracked << position
-    for node in ir.ancestors(roots):
-        if node.tracked:
-            masks[node] = functools.reduce(operator.or_, (masks[x] for x in node.inputs), masks[node])
-    return masks
 
 
 def _sliced_concatenations(nodes: Iterable[Node]) -> Iterator[Node]:
@@ -159,10 +147,8 @@ class CutFinder:
         inputs, new = self._with_names(tags, roots)
         # Without a name between them, a slice of a concatenation is that of one piece. In eager the other pieces get
         # gradients of zeros, so the name stays where an input or a cut would otherwise get none.
-        before = _ends_reached(roots[:end], [*self._inputs, *roots[count:end]])
-        after = _ends_reached(new[:end], [*inputs, *new[count:end]])
-        if lost := functools.reduce(operator.or_, (before[roots[at]] & ~after[new[at]] for at in range(end)), 0):
-            tags |= {x.attrs.tag for x in _sliced_concatenations(x for x, mask in before.items() if mask & lost)}
+        if nodes := on_lost_paths(Graph(self._inputs, roots[:end]), Graph(inputs, new[:end])):
+            tags |= {x.attrs.tag for x in _sliced_concatenations(nodes)}
             inputs, new = self._with_names(tags, roots)
         new = without_variables(new)
         cuts = [cut._replace(node=node) for cut, node in zip(self._cuts, new[count:end], strict=True)]

@@ -8,6 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tgrad import ir
+from tgrad.autodiff.reach import on_lost_paths
 from tgrad.ir import Graph, Node
 from tgrad.ir.elementwise import WHERE
 from tgrad.ir.markers import STOP
@@ -104,7 +105,8 @@ def without_slice_writes(graph: Graph, policy: Policy) -> Graph:
             elif node not in new and node not in skipped:
                 new[node] = node.with_inputs([new[x] for x in node.inputs])
     roots = ir.rebuild([new[x] for x in (*graph.outputs, *graph.effects)], {new[x]: x for x in graph.inputs})
-    return Graph(graph.inputs, roots[: len(graph.outputs)], roots[len(graph.outputs) :])
+    joined = Graph(graph.inputs, roots[: len(graph.outputs)], roots[len(graph.outputs) :])
+    return graph if on_lost_paths(graph, joined) else joined  # what is overwritten still gets zeros in eager
 
 
 def _chains(
