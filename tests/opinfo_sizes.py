@@ -35,6 +35,8 @@ UNCHECKED = ("*unsafe*", "*ctc_loss", "*segment_reduce*", "*embedding_bag", "*ma
 UNCHECKED += ("linalg.ldl_solve", "*batch_norm*", "*_backward*", "*fractional*", "jiterator*", "*grid_sample*")
 # Repeated elements would leave their gradients undefined: at a tie, or at a singular matrix.
 NEED_DISTINCT_ELEMENTS = ("*quantile", "linalg.qr")
+# For an empty batch, eager returns whatever the memory held.
+UNINITIALISED_IF_EMPTY = ("*.multi_margin_loss", "*.multilabel_margin_loss")
 MOST_ELEMENTS = 20_000
 
 
@@ -162,6 +164,8 @@ def _check(op, sample, variant, dtype, backend, source, verdict):
             return None if isinstance(truth, Exception) else truth
 
         values = "random_seed" not in library_calls and not matches(op.full_name, UNINITIALISED)
+        if matches(op.full_name, UNINITIALISED_IF_EMPTY) and not arguments[0].numel():
+            values = False
         if cause := difference(got, expected, exact, values=values, tolerance=TOLERANCES.get(dtype.to_real(), 0)):
             verdict.differences.append(f"{label}: {cause}")
         elif stats().eager_calls > eager_calls:
