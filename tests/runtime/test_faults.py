@@ -442,6 +442,7 @@ def test_a_hundred_thousand_calls_at_changing_sizes_leak_nothing():
     before = blocks_after(200, 20)
     assert blocks_after(100_000, 251) - before < 500
     assert tgrad.stats(jitted).traces <= 3
+    assert tgrad.stats(jitted).compiled_calls == 100_200
 
 
 @pytest.fixture
